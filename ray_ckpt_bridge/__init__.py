@@ -1,0 +1,69 @@
+"""Whole, verified, exactly resumable Hugging Face checkpoints on Ray Train."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .core.errors import (
+    BridgeError,
+    CheckpointNotFoundError,
+    ConfigurationError,
+    CoordinationError,
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    LocalDiskError,
+    ResumeError,
+    StorageError,
+    SupersededError,
+    UnsupportedFormatError,
+)
+
+if TYPE_CHECKING:
+    from .cluster.run_config import prepare_run
+    from .hf.callback import RayTrainReportCallback
+    from .hf.exporting import export
+    from .hf.prepared import prepare_trainer
+    from .hf.restoring import restore
+    from .store.catalog import StoredCheckpoint
+    from .store.checkpoints import CheckpointStore
+
+# Loaded on first use, so that reading a bucket never pays for torch or Transformers.
+_HOMES = {
+    "CheckpointStore": ".store.checkpoints",
+    "RayTrainReportCallback": ".hf.callback",
+    "StoredCheckpoint": ".store.catalog",
+    "export": ".hf.exporting",
+    "prepare_run": ".cluster.run_config",
+    "prepare_trainer": ".hf.prepared",
+    "restore": ".hf.restoring",
+}
+
+__all__ = [
+    "BridgeError",
+    "CheckpointNotFoundError",
+    "CheckpointStore",
+    "ConfigurationError",
+    "CoordinationError",
+    "DamagedCheckpointError",
+    "IncompleteCheckpointError",
+    "LocalDiskError",
+    "RayTrainReportCallback",
+    "ResumeError",
+    "StorageError",
+    "StoredCheckpoint",
+    "SupersededError",
+    "UnsupportedFormatError",
+    "export",
+    "prepare_run",
+    "prepare_trainer",
+    "restore",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Ranks, disks and Ray."""

@@ -1,0 +1,81 @@
+"""Names in a run's folder, and their order. No clock takes part in it."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .errors import ConfigurationError
+
+MANIFEST = "manifest.json"
+ATTEMPTS = "attempts"
+EXPORTS = "exports"
+DEFAULT_FOLDER = "checkpoint"
+
+_OURS = re.compile(r"checkpoint_a(\d{1,18})_(\d{1,18})_step(\d{1,18})_([0-9a-z]+)", re.ASCII)
+_RAY_V1 = re.compile(r"checkpoint_\d{6}", re.ASCII)
+_RAY_V2 = re.compile(r"checkpoint_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(\.\d+)?", re.ASCII)
+_CLAIM = re.compile(r"(\d{1,18})_([0-9a-z]+)", re.ASCII)
+
+
+class Claim(NamedTuple):
+    """One start of the workers. The greatest claim owns the run."""
+
+    attempt: int
+    run_id: str
+
+    def __str__(self) -> str:
+        return f"{self.attempt:06d}_{self.run_id}"
+
+
+class SaveName(NamedTuple):
+    claim: Claim
+    number: int
+    step: int
+
+    def __str__(self) -> str:
+        attempt, run_id = self.claim
+        return f"checkpoint_a{attempt:06d}_{self.number:06d}_step{self.step:08d}_{run_id}"
+
+
+def parse_claims(names: Iterable[str]) -> list[Claim]:
+    matches = (_CLAIM.fullmatch(name) for name in names)
+    return sorted(Claim(int(match[1]), match[2]) for match in matches if match)
+
+
+def parse(name: str) -> SaveName | None:
+    match = _OURS.fullmatch(name)
+    return SaveName(Claim(int(match[1]), match[4]), int(match[2]), int(match[3])) if match else None
+
+
+def is_numbered(name: str) -> bool:
+    """Whether Train V1 chose this name. It ignores ours, so such a folder may hold a commit."""
+    return bool(_RAY_V1.fullmatch(name))
+
+
+def is_checkpoint(name: str) -> bool:
+    return bool(_OURS.fullmatch(name) or _RAY_V1.fullmatch(name) or _RAY_V2.fullmatch(name))
+
+
+def order(name: str) -> tuple[Claim, int, str]:
+    """Sort key, oldest first. Folders that Ray named come before all of ours."""
+    ours = parse(name)
+    return (ours.claim, ours.number, name) if ours else (Claim(-1, ""), 0, name)
+
+
+def is_safe_path(path: object) -> bool:
+    """Whether this is a relative path that stays inside whatever folder it is joined to."""
+    return (
+        isinstance(path, str)
+        and 0 < len(path) <= 1024
+        and not re.search(r"[\x00\\\ud800-\udfff]|^[A-Za-z]:", path)
+        and all(part not in ("", ".", "..") for part in path.split("/"))
+    )
+
+
+def export_name(name: str) -> str:
+    clean = name.strip().strip("/")
+    if not is_safe_path(clean) or "/" in clean or len(clean) > 128:
+        raise ConfigurationError(
+            f"{name!r:.200} cannot name an export. Use one folder name of at most 128 characters, such as 'model'."
+        )
+    return clean

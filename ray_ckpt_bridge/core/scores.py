@@ -1,0 +1,48 @@
+"""Metrics as Ray should see them, and which checkpoint scores best."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .manifest import Manifest
+
+
+def merge_history(history: Iterable[Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, int]]:
+    """The newest value of every logged key, as Ray's callback reports them, and the step of each."""
+    metrics: dict[str, Any] = {}
+    steps: dict[str, int] = {}
+    for entry in history:
+        metrics.update(entry)
+        steps.update(dict.fromkeys(entry, entry.get("step", 0)))
+    return metrics, steps
+
+
+def own_score(manifest: Manifest, key: str) -> float | None:
+    """A metric that ranks this checkpoint. An evaluation of another step's weights does not."""
+    value = manifest.metrics.get(key)
+    if not isinstance(value, int | float) or math.isnan(value) or _is_stale(manifest, key):
+        return None
+    return value
+
+
+def for_ray(manifest: Manifest) -> dict[str, Any]:
+    metrics = dict(manifest.metrics)
+    key = manifest.ranking.get("key")
+    if key not in metrics:
+        return metrics
+    if _is_stale(manifest, key):
+        del metrics[key]
+    elif (
+        manifest.ranking.get("guards_best")
+        and manifest.best_step != manifest.step
+        and metrics[key] == manifest.best_metric
+    ):
+        # On a tie the Trainer keeps the earlier checkpoint as its best, and Ray would delete that one.
+        # The smallest possible step toward "worse" makes them agree.
+        worse = math.inf if manifest.ranking.get("mode") == "min" else -math.inf
+        metrics[key] = math.nextafter(metrics[key], worse)
+    return metrics
+
+
+def _is_stale(manifest: Manifest, key: str) -> bool:
+    return key.startswith("eval_") and manifest.metric_steps.get(key) != manifest.step

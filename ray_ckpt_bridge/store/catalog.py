@@ -1,0 +1,134 @@
+"""What each folder of a run is: a commit, Ray's own checkpoint, an unfinished upload, or damage."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any, Literal
+
+from ..core import layouts, names, scores
+from ..core import manifest as manifests
+from ..core.errors import DamagedCheckpointError
+from ..core.manifest import FileEntry, Manifest, block_size_for
+from ..core.units import some
+from .backend import join
+from .remote import Remote
+
+Status = Literal["committed", "unverified", "incomplete", "damaged"]
+_READERS = 8
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    """One folder of a run.
+
+    `status` is "committed" (it has a manifest), "unverified" (Ray's own callback wrote it, so there are no
+    hashes), "incomplete" (never committed) or "damaged". `problem` explains the last two. The status comes
+    from the manifest alone: `CheckpointStore.verify` reads the files.
+    """
+
+    name: str
+    uri: str
+    status: Status
+    step: int | None
+    manifest: Manifest | None = None
+    problem: str | None = None
+
+    @property
+    def usable(self) -> bool:
+        return self.status in ("committed", "unverified")
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.manifest.metrics if self.manifest else {}
+
+    @property
+    def size(self) -> int | None:
+        return self.manifest.size if self.manifest else None
+
+    @property
+    def contents(self) -> Manifest:
+        """The manifest of a usable checkpoint; an error for any other."""
+        if not self.usable or self.manifest is None:
+            raise DamagedCheckpointError(self.problem or f"{self.uri} is {self.status}")
+        return self.manifest
+
+
+def inspect_all(run: Remote, folders: Sequence[str], listed: Collection[str] | None) -> Iterator[StoredCheckpoint]:
+    """Inspect folders in the given order, a growing batch at a time: most callers stop at the first."""
+    with ThreadPoolExecutor(_READERS) as pool:
+        at, batch = 0, 1
+        while at < len(folders):
+            yield from pool.map(lambda name: inspect(run, name, listed), folders[at : at + batch])
+            at, batch = at + batch, min(batch * 4, 64)
+
+
+def inspect(run: Remote, name: str, listed: Collection[str] | None) -> StoredCheckpoint:
+    """`listed` is what Ray's snapshot names, or None where there is no snapshot to ask."""
+    uri, key, ours = run.uri(name), join(name, names.MANIFEST), names.parse(name)
+    step = ours.step if ours else None
+    try:
+        data = run.read(key, manifests.MAX_BYTES)
+        if data is not None:
+            manifest = manifests.loads(data, run.uri(key))
+            if step not in (None, manifest.step):
+                raise DamagedCheckpointError(f"{run.uri(key)} belongs to another folder, of step {manifest.step}")
+            return StoredCheckpoint(name, uri, "committed", manifest.step, manifest)
+        if ours and name in (listed or ()):
+            raise DamagedCheckpointError(f"{run.uri(key)} is missing, though Ray lists the checkpoint")
+    except DamagedCheckpointError as error:
+        return StoredCheckpoint(name, uri, "damaged", step, problem=str(error))
+    if ours:
+        return StoredCheckpoint(name, uri, "incomplete", step, problem=f"{uri} was never committed")
+    return _inspect_foreign(run, name, listed)
+
+
+def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> StoredCheckpoint:
+    """Describe a folder with no manifest from its listing and the Trainer's own state file."""
+    uri = run.uri(name)
+    broken: Status = "damaged" if name in (listed or ()) else "incomplete"
+    stored = run.walk(name)
+    states = sorted((path for path in stored if path.rpartition("/")[2] == layouts.STATE), key=len)
+    if not states:
+        return StoredCheckpoint(name, uri, "incomplete", None, problem=f"{uri} has no {layouts.STATE}")
+    folder = states[0].rpartition("/")[0]
+    prefix = f"{folder}/" if folder else ""
+    sizes = {path.removeprefix(prefix): stat.size for path, stat in stored.items() if path.startswith(prefix)}
+    try:
+        state = json.loads(run.read(join(name, states[0]), manifests.MAX_BYTES) or b"")
+        step, max_steps = int(state["global_step"]), int(state.get("max_steps", 0))
+        metrics, metric_steps = scores.merge_history(state.get("log_history") or ())
+        best = re.search(r"checkpoint-(\d+)/?$", state.get("best_model_checkpoint") or "")
+        stopped = state.get("stateful_callbacks", {}).get("TrainerControl", {}).get("args", {})
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        return StoredCheckpoint(name, uri, broken, None, problem=f"{run.uri(join(name, states[0]))} is unreadable")
+
+    ranks = [rank for path in sizes if (rank := layouts.owner(path)) is not None and rank < 1 << 20]
+    world_size = max(ranks, default=0) + 1
+    if "rng_state_0.pth" in sizes:
+        world_size = max(world_size, 2)  # a lone rank's file has no number
+    weights_only = not any(map(layouts.is_training_state, sizes))
+    verdict = layouts.judge(sizes, layouts.detect(sizes), world_size, weights_only=weights_only)
+    manifest = Manifest(
+        step=step,
+        files=[FileEntry(path, size, 0, block_size_for(size), None) for path, size in sorted(sizes.items())],
+        folder=folder,
+        time=(stored[states[0]].modified or datetime.fromtimestamp(0)).astimezone(timezone.utc).isoformat(),
+        world_size=world_size,
+        layout=verdict.layout,
+        resumable=verdict.resumable,
+        finished=0 < max_steps <= step or bool(stopped.get("should_training_stop")),
+        max_steps=max_steps,
+        best_step=int(best[1]) if best else None,
+        metrics=metrics,
+        metric_steps=metric_steps,
+    )
+    if unsafe := [path for path in sizes if not names.is_safe_path(path)]:
+        return StoredCheckpoint(name, uri, broken, step, manifest, f"{uri} has paths that lead outside it: {unsafe}")
+    if verdict.missing:
+        return StoredCheckpoint(name, uri, broken, step, manifest, f"{uri} lacks {some(verdict.missing)}")
+    if listed is not None and name not in listed:
+        return StoredCheckpoint(name, uri, "incomplete", step, manifest, f"Ray never registered {uri}")
+    return StoredCheckpoint(name, uri, "unverified", step, manifest)

@@ -1,0 +1,34 @@
+"""Claims: which start of which driver owns a run's name. Plain writes and listings, so any store will do."""
+
+from ..core import names
+from ..core.errors import SupersededError
+from ..core.names import Claim
+from .remote import Remote
+
+
+def listed(run: Remote) -> list[Claim]:
+    return names.parse_claims(run.children(names.ATTEMPTS))
+
+
+def take(run: Remote, run_id: str) -> Claim:
+    """Claim the run. A driver that another has replaced is refused, however often Ray restarts its workers."""
+    claims = listed(run)
+    if claims and claims[-1].run_id != run_id and any(claim.run_id == run_id for claim in claims):
+        raise _superseded(run, claims[-1])
+    claim = Claim(claims[-1].attempt + 1 if claims else 1, run_id)
+    run.write(f"{names.ATTEMPTS}/{claim}", b"")
+    check(run, claim)
+    return claim
+
+
+def check(run: Remote, claim: Claim) -> None:
+    newest = max(listed(run), default=claim)
+    if newest > claim:
+        raise _superseded(run, newest)
+
+
+def _superseded(run: Remote, newest: Claim) -> SupersededError:
+    return SupersededError(
+        f"A newer job (attempt {newest.attempt}, run id {newest.run_id}) has taken over {run.uri()}, so this "
+        "one stops. Jobs that should run side by side each need their own RunConfig(name=...)."
+    )

@@ -1,0 +1,53 @@
+"""The one layer that retries."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..core.errors import StorageError
+from ..core.log import logger
+from .backend import Transient
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 900.0
+QUICK_TIMEOUT = 12.0  # with one last request that hangs, still under 30 s
+_LOG_INTERVAL = 15.0
+
+# The global generator belongs to training: one draw from it would change the weights.
+_jitter = random.Random()
+
+
+class Retrier:
+    """Repeats a storage call through passing faults, for `timeout` seconds from its first failure."""
+
+    def __init__(self, timeout: float, on_retry: Callable[[], None] = lambda: None) -> None:
+        self.timeout = timeout
+        self._on_retry = on_retry
+        self._logged = -_LOG_INTERVAL
+
+    def __call__(self, what: str, call: Callable[[], T], stop: threading.Event | None = None) -> T:
+        """Run `call`. `what` completes "could not ..."; setting `stop` ends the retries early."""
+        stop = stop or threading.Event()
+        first_failure = None
+        delay = 0.05
+        while True:
+            try:
+                return call()
+            except Transient as fault:
+                now = time.monotonic()
+                first_failure = first_failure or now
+                left = first_failure + self.timeout - now
+                if left <= 0 or stop.is_set():
+                    raise StorageError(
+                        f"Could not {what}, after trying for {now - first_failure:.0f} s: {fault}. Check that "
+                        "the store is up, and that this machine can reach its endpoint."
+                    ) from fault
+                if now - first_failure > 1 and now - self._logged > _LOG_INTERVAL:
+                    self._logged = now
+                    logger.warning(f"Waiting for the store to {what} ({fault}); giving up in {left:.0f} s.")
+                self._on_retry()
+            stop.wait(min(left, delay * _jitter.uniform(0.5, 1)))
+            delay = min(delay * 2, 5)

@@ -1,0 +1,112 @@
+"""Ray Train's list of a run's checkpoints. All that we know of that file's schema is here."""
+
+import json
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..core import scores
+from ..core.errors import DamagedCheckpointError
+from ..core.manifest import Manifest
+from .remote import Remote
+
+FILE = "checkpoint_manager_snapshot.json"
+MAX_BYTES = 256 << 20
+_NAME = "checkpoint_dir_name"
+_RESULTS, _INDICES, _LATEST = "checkpoint_results", "checkpoint_report_indices", "latest_checkpoint_result"
+_PENDING, _SPECS = "pending_training_results", "pending_validation_specs"
+_NAME_LISTS = (
+    "validated_checkpoint_dir_names",
+    "timed_out_validation_checkpoint_dir_names",
+    "failed_validation_checkpoint_dir_names",
+)
+
+
+class Snapshot:
+    def __init__(self, body: dict[str, Any]) -> None:
+        self._body = body
+
+    @classmethod
+    def parse(cls, data: bytes, where: str) -> "Snapshot":
+        try:
+            if len(data) > MAX_BYTES:
+                raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+            body = json.loads(data)
+            _validate(body)
+        except (ValueError, RecursionError) as problem:
+            raise DamagedCheckpointError(
+                f"Ray's list of checkpoints, {where}, is unusable: {problem}. `ray-ckpt repair` rebuilds it."
+            ) from None
+        return cls(body)
+
+    @classmethod
+    def of(cls, commits: Sequence[tuple[str, Manifest]]) -> "Snapshot":
+        """The snapshot that Ray would have written, had these been reported in this order."""
+        results = [{"version": 0, _NAME: name, "metrics": scores.for_ray(manifest)} for name, manifest in commits]
+        ranking = commits[-1][1].ranking
+
+        def rank(index: int) -> float:  # Ray keeps the list worst first
+            score = scores.own_score(commits[index][1], str(ranking.get("key")))
+            return -math.inf if score is None else score * (-1 if ranking.get("mode") == "min" else 1)
+
+        indices = sorted(range(len(commits)), key=rank)
+        return cls(
+            {
+                _RESULTS: [results[index] for index in indices],
+                _INDICES: indices,
+                _LATEST: results[-1],
+                "current_report_index": len(commits),
+                **{key: [] for key in (_PENDING, _SPECS, *_NAME_LISTS)},
+            }
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [result[_NAME] for result in self._body[_RESULTS]]
+
+    def without(self, gone: Collection[str]) -> "Snapshot":
+        body = dict(self._body)
+        for results, parallel in ((_RESULTS, _INDICES), (_PENDING, _SPECS)):
+            kept = [index for index, result in enumerate(body.get(results, ())) if result[_NAME] not in gone]
+            for key in {results, parallel} & body.keys():
+                body[key] = [body[key][index] for index in kept]
+        for key in body.keys() & _NAME_LISTS:
+            body[key] = [name for name in body[key] if name not in gone]
+        if body.get(_LATEST) and body[_LATEST][_NAME] in gone:
+            indices = body.get(_INDICES, range(len(body[_RESULTS])))
+            ordered = sorted(zip(indices, body[_RESULTS], strict=True), key=lambda pair: pair[0])
+            body[_LATEST] = ordered[-1][1] if ordered else None
+        return Snapshot(body)
+
+    def dumps(self) -> bytes:
+        return json.dumps(self._body).encode()
+
+
+def read(run: Remote) -> Snapshot | None:
+    data = run.read(FILE, MAX_BYTES)
+    return None if data is None else Snapshot.parse(data, run.uri(FILE))
+
+
+def _validate(body: Any) -> None:
+    def is_result(value: Any) -> bool:
+        return isinstance(value, dict) and isinstance(value.get(_NAME), str) and isinstance(value.get("metrics"), dict)
+
+    if not isinstance(body, dict) or _RESULTS not in body:
+        raise ValueError("it lists no checkpoints")
+    rules = {
+        _RESULTS: is_result,
+        _PENDING: is_result,
+        _INDICES: lambda value: isinstance(value, int),
+        _SPECS: lambda value: True,
+        **dict.fromkeys(_NAME_LISTS, lambda value: isinstance(value, str)),
+    }
+    for key, rule in rules.items():
+        if not isinstance(body.get(key, []), list) or not all(map(rule, body.get(key, []))):
+            raise ValueError(f"{key} is malformed")
+    for results, parallel in ((_RESULTS, _INDICES), (_PENDING, _SPECS)):
+        if parallel in body and len(body[parallel]) != len(body.get(results, ())):
+            raise ValueError(f"{results} and {parallel} differ in length")
+    known = {result[_NAME] for result in body[_RESULTS]}
+    mentioned = [*body.get(_PENDING, ()), *([] if body.get(_LATEST) is None else [body[_LATEST]])]
+    if not all(is_result(result) and result[_NAME] in known for result in mentioned):
+        raise ValueError("it refers to a checkpoint that it does not list")

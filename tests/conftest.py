@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+from tests.support.s3 import AWS_ENV, S3Server
+
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(AWS_ENV)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
