@@ -1,0 +1,48 @@
+"""A checkpoint's facts, as JSON and as people read them."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+from ..store.catalog import StoredCheckpoint
+from .output import Styled
+
+_STYLES = {
+    **dict.fromkeys(["ok", "committed"], "green"),
+    **dict.fromkeys(["unverified", "incomplete", "deleted", "warning"], "yellow"),
+    **dict.fromkeys(["damaged", "error"], "bold red"),
+}
+
+
+def summary(found: StoredCheckpoint) -> dict[str, Any]:
+    manifest = found.manifest
+    return {
+        "step": found.step,
+        "name": found.name,
+        "uri": found.uri,
+        "status": found.status,
+        "problem": found.problem,
+        "time": manifest.time if manifest else None,
+        "size": found.size,
+        "layout": manifest.layout if manifest else None,
+        "resumable": found.usable and found.contents.resumable,
+        "metrics": found.metrics,
+        "metric_steps": manifest.metric_steps if manifest else {},
+    }
+
+
+def status(word: str) -> Styled:
+    return Styled(word, _STYLES[word])
+
+
+def age(time: str | None) -> str:
+    if time is None:
+        return "-"
+    seconds = max(0, (datetime.now(timezone.utc) - datetime.fromisoformat(time)).total_seconds())
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def value(item: Any, digits: int = 6) -> str:
+    return "-" if item is None else f"{item:.{digits}g}" if isinstance(item, float) else str(item)

@@ -1,0 +1,120 @@
+"""`ray-ckpt ls`."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..core import names
+from ..core.errors import DamagedCheckpointError, UnsupportedFormatError
+from ..core.manifest import Manifest
+from ..core.units import human_size, some
+from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore, best_of
+from . import describing, output, places
+from .exits import Exit
+from .output import Cell, Styled
+
+_METRICS_SHOWN = 4
+# What the Trainer logs about the run, as against the model.
+_BOOKKEEPING = re.compile(r"step|epoch|learning_rate|grad_norm|total_flos|.*_(runtime|per_second|seen|time)")
+
+
+def ls(store: CheckpointStore, *, as_json: bool) -> Exit:
+    checkpoints = store.list()
+    if not checkpoints:
+        children = [] if store.only else store.remote.children()
+        runs = places.trials_of(store, children) if places.is_run(children) else places.runs_in(store, children)
+        if (runs and not places.is_run(children)) or len(runs) > 1:
+            return _runs(runs, as_json)
+        if runs:
+            return ls(next(iter(runs.values())), as_json=as_json)
+        if not places.is_run(children):
+            raise store.not_found()
+        output.note(f"{store.uri} has no checkpoint yet.")
+
+    # "Latest" and "best" are said of the run, also where only one of its checkpoints is shown.
+    whole = store.run.list() if store.only else checkpoints
+    latest, best = next((found for found in reversed(whole) if found.usable), None), best_of(whole)
+    rows = [
+        describing.summary(found) | {"latest": _same(found, latest), "best": _same(found, best)}
+        for found in checkpoints
+    ]
+    if as_json:
+        output.data(rows)
+        return Exit.OK
+    if rows:
+        cells = [_cells(row, found.manifest) for row, found in zip(rows, checkpoints, strict=True)]
+        output.table(["STEP", "AGE", "SIZE", "LAYOUT", "MARKS", "METRICS"], cells, right=(0, 1, 2))
+    for found in checkpoints:
+        if found.status == "damaged":
+            output.warn(str(found.problem))
+    if exports := store.exports():
+        output.note(f"Exports: {some(exports)}. Fetch one with `ray-ckpt pull RUN DIR --export NAME`.")
+    return Exit.OK
+
+
+def _same(found: StoredCheckpoint, other: StoredCheckpoint | None) -> bool:
+    return other is not None and found.name == other.name
+
+
+def _cells(row: dict[str, Any], manifest: Manifest | None) -> list[Cell]:
+    marks = [mark for mark in ("latest", "best") if row[mark]]
+    if row["status"] != "committed":
+        marks.append(row["status"])
+    return [
+        describing.value(row["step"]),
+        describing.age(row["time"]),
+        "-" if row["size"] is None else human_size(row["size"]),
+        row["layout"] or "-",
+        Styled(",".join(marks), describing.status(row["status"]).style),
+        _headline(manifest) if manifest else "",
+    ]
+
+
+def _headline(manifest: Manifest) -> str:
+    """The few metrics that tell checkpoints apart. An evaluation of an earlier step says nothing of this one."""
+    keys = [
+        key
+        for key in manifest.metrics
+        if not _BOOKKEEPING.fullmatch(key)
+        and not (key.startswith("eval_") and manifest.metric_steps.get(key, manifest.step) != manifest.step)
+    ]
+    keys.sort(key=lambda key: (key != manifest.ranking.get("key"), key not in ("loss", "eval_loss")))
+    shown = [f"{key:.60}={describing.value(manifest.metrics[key], 4):.40}" for key in keys[:_METRICS_SHOWN]]
+    return " ".join(shown) + (f" (+{len(keys) - len(shown)})" if len(keys) > len(shown) else "")
+
+
+def _runs(runs: dict[str, CheckpointStore], as_json: bool) -> Exit:
+    with ThreadPoolExecutor(places.READERS) as pool:
+        rows = list(pool.map(_run_summary, runs, runs.values()))
+    if as_json:
+        output.data(rows)
+        return Exit.OK
+    cells = [
+        [row["name"], str(row["checkpoints"]), describing.value(row["step"]), describing.age(row["time"])]
+        for row in rows
+    ]
+    output.table(["RUN", "CHECKPOINTS", "LATEST STEP", "AGE"], cells, right=(1, 2, 3))
+    for row in rows:
+        if row["problem"]:
+            output.warn(row["problem"])
+    return Exit.OK
+
+
+def _run_summary(name: str, run: CheckpointStore) -> dict[str, Any]:
+    children = run.remote.children()
+    if len(trials := places.trials_of(run, children)) == 1:
+        return _run_summary(name, *trials.values()) | {"uri": run.uri}
+    latest, problem = None, None
+    try:
+        latest = run.latest()
+    except (DamagedCheckpointError, UnsupportedFormatError) as error:  # one bad run must not hide the others
+        problem = str(error)
+    return {
+        "name": name,
+        "uri": run.uri,
+        "checkpoints": sum(map(names.is_checkpoint, children)),
+        "step": latest.step if latest else None,
+        "time": latest.contents.time if latest else None,
+        "problem": problem,
+    }

@@ -1,0 +1,77 @@
+"""What a typed location turns out to be: a run, one checkpoint, a folder of runs, or nothing."""
+
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from ..core import names
+from ..core.errors import CheckpointNotFoundError, StorageError
+from ..core.units import some
+from ..store import snapshot
+from ..store.checkpoints import CheckpointStore
+
+READERS = 8
+_RAY_MARKER = ".validate_storage_marker"  # the first thing that Ray writes into a run's folder
+_V1_FILES = ("trainer.pkl", "tuner.pkl")
+
+
+@contextmanager
+def opened(uri: str, endpoint_url: str | None, profile: str | None) -> Iterator[CheckpointStore]:
+    store = CheckpointStore(uri, endpoint_url=endpoint_url, profile=profile)
+    try:
+        yield store
+    except StorageError as error:
+        if "NoSuchBucket" in str(error) and (buckets := _buckets(store)):
+            raise StorageError(f"{error} Buckets at this endpoint: {some(buckets)}.") from error
+        raise
+
+
+def is_run(children: Collection[str]) -> bool:
+    """Whether a folder with these entries is a run, if only one that has yet to save."""
+    return any(name in (names.ATTEMPTS, snapshot.FILE, _RAY_MARKER) or names.is_checkpoint(name) for name in children)
+
+
+def runs_in(store: CheckpointStore, children: Collection[str]) -> dict[str, CheckpointStore]:
+    """The runs directly below a folder, by name."""
+    below = [name for name in children if names.is_safe_path(name)]
+    with ThreadPoolExecutor(READERS) as pool:
+        listings = dict(zip(below, pool.map(store.remote.children, below), strict=True))
+    return {name: CheckpointStore.over(store.remote.below(name)) for name in below if is_run(listings[name])}
+
+
+def trials_of(store: CheckpointStore, children: Collection[str]) -> dict[str, CheckpointStore]:
+    """Train V1 keeps checkpoints one folder further down, in a folder for each trial."""
+    is_v1 = any(name in _V1_FILES for name in children) and not any(map(names.is_checkpoint, children))
+    return runs_in(store, children) if is_v1 else {}
+
+
+def narrowed(store: CheckpointStore) -> CheckpointStore:
+    """The store that holds this run's checkpoints: itself, or its one Train V1 trial."""
+    trials = {} if store.only else trials_of(store, store.remote.children())
+    if len(trials) > 1:
+        raise CheckpointNotFoundError(f"{store.uri} holds several trials. Add one to the path: {some(trials)}.")
+    return next(iter(trials.values()), store)
+
+
+def whole_run(store: CheckpointStore) -> CheckpointStore:
+    """For the commands that act on a run: a mistyped one must not look like a tidy one."""
+    if store.only and not store.exists() and store.only not in (store.listed_by_ray() or ()):
+        raise store.not_found()
+    run = narrowed(store.run)
+    if not is_run(run.remote.children()):
+        raise run.not_found()
+    return run
+
+
+def _buckets(store: CheckpointStore) -> list[str]:
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    from ..store.s3 import S3Backend
+
+    backend = store.remote.backend
+    if not isinstance(backend, S3Backend):
+        return []
+    try:
+        return [bucket["Name"] for bucket in backend.connection.client().list_buckets().get("Buckets", ())]
+    except (BotoCoreError, ClientError):  # few roles may list buckets
+        return []

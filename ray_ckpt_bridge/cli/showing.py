@@ -1,0 +1,63 @@
+"""`ray-ckpt show`."""
+
+from typing import Any
+
+from ..core.units import human_size
+from ..store.catalog import StoredCheckpoint
+from . import describing, output
+from .exits import Exit
+
+
+def show(found: StoredCheckpoint, *, as_json: bool) -> Exit:
+    manifest, is_ours = found.contents, found.status == "committed"
+    details = describing.summary(found) | {
+        "attempt": manifest.attempt if is_ours else None,
+        "world_size": manifest.world_size,
+        "max_steps": manifest.max_steps or None,
+        "finished": manifest.finished,
+        "best_step": manifest.best_step,
+        "model": manifest.model,
+        "versions": manifest.versions,
+        "arguments": manifest.arguments,
+        "files": [
+            {"path": entry.path, "size": entry.size, "rank": entry.rank if is_ours else None}
+            for entry in sorted(manifest.files, key=lambda entry: entry.path)
+        ],
+    }
+    if as_json:
+        output.data(details)
+    else:
+        _print(details)
+    return Exit.OK
+
+
+def _print(details: dict[str, Any]) -> None:
+    value = describing.value
+    output.table(
+        None,
+        [
+            ["Checkpoint", details["uri"]],
+            ["Step", str(details["step"]) + (f" of {details['max_steps']}" if details["max_steps"] else "")],
+            ["Status", describing.status(details["status"])],
+            ["Saved", f"{details['time']} ({describing.age(details['time'])} ago)"],
+            ["Size", f"{human_size(details['size'])} in {output.count(len(details['files']), 'file')}"],
+            ["Layout", f"{details['layout']}, {output.count(details['world_size'], 'rank')}"],
+            ["Attempt", value(details["attempt"])],
+            ["Resumable", "yes" if details["resumable"] else "no"],
+            ["Finished", "yes" if details["finished"] else "no"],
+            ["Best step", value(details["best_step"])],
+        ],
+    )
+    files = [[file["path"], human_size(file["size"]), value(file["rank"])] for file in details["files"]]
+    metrics = [[key, value(item), value(details["metric_steps"].get(key))] for key, item in details["metrics"].items()]
+    _section(["FILE", "SIZE", "RANK"], files, right=(1, 2))
+    _section(["METRIC", "VALUE", "AT STEP"], metrics, right=(2,))
+    for key, title in (("model", "MODEL"), ("versions", "LIBRARY"), ("arguments", "ARGUMENT")):
+        rows = [[name, str(item)] for name, item in sorted(details[key].items())]
+        _section([title, "VERSION" if key == "versions" else "VALUE"], rows)
+
+
+def _section(header: list[str], rows: list[list[str]], right: tuple[int, ...] = ()) -> None:
+    if rows:
+        output.line()
+        output.table(header, rows, right)

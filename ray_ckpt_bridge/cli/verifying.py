@@ -1,0 +1,108 @@
+"""`ray-ckpt verify`."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from ..core.errors import DamagedCheckpointError
+from ..core.units import human_size
+from ..store import snapshot
+from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore
+from ..store.remote import Progress
+from . import bars, choice, describing, output, places
+from .exits import Exit
+
+
+class _Target(NamedTuple):
+    store: CheckpointStore
+    found: StoredCheckpoint
+    export: str | None = None
+
+
+def verify(store: CheckpointStore, step: int | None, *, quick: bool, as_json: bool) -> Exit:
+    store = places.narrowed(store)
+    is_whole_run = step is None and not store.only
+    listed = store.listed_by_ray() or ()
+    targets = [_Target(store, found) for found in store.list() if step in (None, found.step)]
+    if is_whole_run:
+        for name in store.exports():
+            versions = store.export(name)
+            targets += [_Target(versions, found, name) for found in versions.list()]
+    if all(target.found.status == "incomplete" for target in targets):  # success would say that something is good
+        raise choice.never_finished(targets[-1].found if targets else store.get(step))
+
+    total = 0 if quick else sum(target.found.contents.size for target in targets if target.found.usable)
+    with bars.bar("Verifying", total) as progress:
+        results = [_check(target, listed, quick, progress) for target in targets]
+    if is_whole_run:
+        results += _check_snapshot(store)
+
+    if as_json:
+        output.data(results)
+    else:
+        _print(results)
+    return _conclude(results, quick)
+
+
+def _check(target: _Target, listed: Collection[str], quick: bool, progress: Progress) -> dict[str, Any]:
+    store, found, export = target
+    problems = store.verify(found, quick=quick, progress=progress)
+    if not problems:
+        result = "ok" if found.status == "committed" else "unverified"
+    elif found.status == "incomplete":
+        result = "incomplete"
+    elif _was_deleted(store, found, listed):
+        result, problems = "deleted", []
+    else:
+        result = "damaged"
+    identity = {"step": found.step, "name": found.name, "uri": found.uri, "export": export, "size": found.size}
+    return identity | {"status": result, "problems": problems}
+
+
+def _was_deleted(store: CheckpointStore, found: StoredCheckpoint, listed: Collection[str]) -> bool:
+    """Whether a live job's retention took it meanwhile. Ray drops a name from its list, then deletes the folder."""
+    now = store.listed_by_ray()
+    if found.name in (now or ()):
+        return False
+    return (found.name in listed and now is not None) or not store.remote.children(found.name)
+
+
+def _check_snapshot(store: CheckpointStore) -> list[dict[str, Any]]:
+    """Ray does not start with an unreadable list, and without it a lost checkpoint goes unseen."""
+    try:
+        snapshot.read(store.remote)
+    except DamagedCheckpointError as error:
+        uri = store.remote.uri(snapshot.FILE)
+        identity = {"step": None, "name": snapshot.FILE, "uri": uri, "export": None, "size": None}
+        return [identity | {"status": "damaged", "problems": [str(error)]}]
+    return []
+
+
+def _print(results: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            describing.value(result["step"]),
+            "-" if result["size"] is None else human_size(result["size"]),
+            describing.status(result["status"]),
+            f"export {result['export']}: {result['name']}" if result["export"] else result["name"] or result["uri"],
+        ]
+        for result in results
+    ]
+    output.table(["STEP", "SIZE", "RESULT", "CHECKPOINT"], rows, right=(0, 1))
+
+
+def _conclude(results: list[dict[str, Any]], quick: bool) -> Exit:
+    for result in results:
+        for problem in result["problems"] if result["status"] == "damaged" else ():
+            output.error(problem if result["step"] is None else f"Step {result['step']} is damaged: {problem}")
+    counts = Counter(result["status"] for result in results)
+    words = [", ".join(f"{number} {status}" for status, number in counts.items()) + "."]
+    if quick:
+        words.append("Only sizes were checked.")
+    if counts["unverified"]:
+        words.append("Ray's own callback records no hashes or sizes to check against.")
+    if counts["damaged"]:
+        words.append("`ray-ckpt repair` takes damaged checkpoints off Ray's list.")
+    output.note(" ".join(words))
+    return Exit.DAMAGED if counts["damaged"] else Exit.OK
