@@ -1,0 +1,59 @@
+"""Saves as the cluster layer makes them, without a cluster."""
+
+import random
+from pathlib import Path
+
+from ray_ckpt_bridge.core.manifest import MIB, Manifest
+from ray_ckpt_bridge.core.names import SaveName
+from ray_ckpt_bridge.store import claims, commit, snapshot
+from ray_ckpt_bridge.store.snapshot import Snapshot
+from ray_ckpt_bridge.store.upload import upload
+
+BLOCK = 5 * MIB
+
+
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def trainer_files(step=1, weights=1000):
+    return {
+        "trainer_state.json": f'{{"global_step": {step}}}'.encode(),
+        "model.safetensors": noise(weights, step),
+        "optimizer.pt": noise(300, f"optimizer {step}"),
+        "scheduler.pt": b"scheduler %d" % step,
+        "rng_state.pth": b"rng %d" % step,
+    }
+
+
+def write_tree(folder, files):
+    for path, data in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(data)
+    return folder
+
+
+def read_tree(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def stage(run, claim, name, source, files):
+    """Announce and upload, and return the manifest's entries."""
+    sizes = {path: len(data) for path, data in files.items()}
+    commit.announce(run, claim, name, "checkpoint", sizes)
+    return upload(run.below(f"{name}/checkpoint"), write_tree(source, files), sizes)
+
+
+def save(run, scratch, files=None, *, claim=None, number=1, step=1, parent_folder="", **fields):
+    """Commit one checkpoint, and return its folder's name."""
+    claim = claim or claims.take(run, "aaaa")
+    name = f"{parent_folder}{SaveName(claim, number, step)}"
+    entries = stage(run, claim, name, scratch / "source" / name, trainer_files(step) if files is None else files)
+    fields = {"layout": "ddp", "resumable": True, "attempt": claim.attempt, **fields}
+    commit.commit(run, claim, name, Manifest(step, entries, **fields))
+    return name
+
+
+def tell_ray(run, folders):
+    """Write the snapshot of a controller that has heard of these folders."""
+    run.write(snapshot.FILE, Snapshot.of([(name, Manifest(0)) for name in folders]).dumps())
