@@ -35,10 +35,14 @@ def measure(checkpoints: int = 1000, repeats: int = 7) -> dict[str, Any]:
     """Seconds for each command: the median and the extremes of `repeats` runs that follow one warm-up."""
     if not shutil.which("minio"):
         raise SystemExit("This benchmark needs `minio` on PATH.")
-    results = {"help": _timed(["--help"], repeats, lines=1)}
-    with tempfile.TemporaryDirectory() as folder, S3Server(folder, "minio") as server:
-        _fill(server, "run", checkpoints)
-        results["ls"] = _timed(["ls", server.uri("run")], repeats, lines=checkpoints + 1)
+    with tempfile.TemporaryDirectory() as folder:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | AWS_ENV
+        # An installed package has its bytecode; a checkout may not. The warm-up compiles it.
+        env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/bytecode"}
+        results = {"help": _timed(["--help"], env, repeats, lines=1)}
+        with S3Server(folder, "minio") as server:
+            _fill(server, "run", checkpoints)
+            results["ls"] = _timed(["ls", server.uri("run")], env, repeats, lines=checkpoints + 1)
     return {
         "checkpoints": checkpoints,
         "repeats": repeats,
@@ -77,8 +81,7 @@ def _fill(server: S3Server, prefix: str, count: int) -> None:
         list(pool.map(lambda key: server.write(f"{prefix}/{key}", objects[key]), objects))
 
 
-def _timed(arguments: list[str], repeats: int, lines: int) -> dict[str, float]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | AWS_ENV
+def _timed(arguments: list[str], env: dict[str, str], repeats: int, lines: int) -> dict[str, float]:
     seconds = []
     for _ in range(repeats + 1):
         start = time.perf_counter()

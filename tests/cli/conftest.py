@@ -1,5 +1,7 @@
 import socket
+from functools import cache
 
+import botocore.session
 import pytest
 
 from ray_ckpt_bridge.cli import main
@@ -17,6 +19,14 @@ def nowhere(monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         monkeypatch.delenv("RAY_CKPT_DEBUG", raising=False)
         yield endpoint
+
+
+@pytest.fixture(autouse=True, scope="package")
+def one_parse_of_the_s3_model():
+    """Each command makes a new client, and parsing botocore's data files again would be most of its time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(botocore.session, "create_loader", cache(botocore.session.create_loader))
+        yield
 
 
 @pytest.fixture
