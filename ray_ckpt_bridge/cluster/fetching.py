@@ -1,0 +1,55 @@
+"""Bring one checkpoint to every disk, with all ranks agreeing on which."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..core.errors import DamagedCheckpointError
+from ..core.manifest import Manifest
+from ..store.catalog import StoredCheckpoint
+from .choosing import Candidates
+from .group import Group
+
+
+def share(group: Group, leaders: list[int], find: Callable[[], StoredCheckpoint | None]) -> StoredCheckpoint | None:
+    """Give all ranks what rank 0 finds. Only the leaders of disks get its list of files."""
+
+    def answer(_: object) -> list[Any]:
+        found = find()
+        if found is None:
+            return [None] * group.size
+        whole = {**vars(found), "manifest": found.contents.to_json()}
+        brief = {**whole, "manifest": replace(found.contents, files=[]).to_json()}
+        return [whole if leader == rank else brief for rank, leader in enumerate(leaders)]
+
+    fields = group.scatter("choose a checkpoint", None, answer)
+    return fields and StoredCheckpoint(**{**fields, "manifest": Manifest.from_json(fields["manifest"])})
+
+
+def on_every_disk(group: Group, leaders: list[int], fetch: Callable[[], object]) -> None:
+    """Let each disk's leader fetch. Damage that any one meets is raised on all, and leaves the group usable."""
+    problem = None
+    with group.together():
+        try:
+            if leaders[group.rank] == group.rank:
+                fetch()
+        except DamagedCheckpointError as error:
+            problem = f"{error} [{group.origin}]"
+    if problem := group.agree("fetch a checkpoint", problem, lambda problems: next(filter(None, problems), None)):
+        raise DamagedCheckpointError(problem)
+
+
+def first_intact(
+    group: Group, leaders: list[int], candidates: Candidates, fetch: Callable[[StoredCheckpoint], object]
+) -> StoredCheckpoint | None:
+    """Call `fetch` on all ranks for one candidate after another, until none of them meets damage."""
+    while found := share(group, leaders, candidates.next):
+        try:
+            fetch(found)
+        except DamagedCheckpointError as error:
+            if group.rank == 0:
+                with group.together():
+                    candidates.reject(found, str(error))
+        else:
+            return found
+    return None

@@ -1,0 +1,130 @@
+"""One start of the workers on one run: its store, its claim, and what Ray has been told."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any
+
+from ..core import names
+from ..core.errors import BridgeError, ConfigurationError, StorageError, SupersededError
+from ..core.log import logger
+from ..core.names import Claim, SaveName
+from ..core.units import human_size
+from ..store import claims, location, probe
+from ..store.checkpoints import CheckpointStore, patience_for
+from ..store.remote import Remote
+from ..store.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
+from . import ray_api, torch_api
+from .group import Group
+from .metrics import Metrics
+
+_current: "Run | None" = None
+
+
+def current_run() -> "Run | None":
+    """None outside Ray Train."""
+    global _current
+    worker = ray_api.current_worker()
+    if worker is None:
+        return None
+    if _current is None or _current.worker.handle is not worker.handle:
+        _current = Run(worker)
+    return _current
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """For calls into libraries that may draw from the generator that training uses."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
+class Run:
+    claim: Claim
+
+    def __init__(self, worker: ray_api.Worker) -> None:
+        self.worker = worker
+        self.metrics = Metrics(worker.run_name)
+        self.timeout = DEFAULT_TIMEOUT
+        self.stage = 0  # how many train() calls have ended in this start of the function
+        self.step = 0
+        self.reported: str | None = None
+        self.requests: dict[str, int] = {}  # how often each restore() has been asked for
+        self._conversations, self._saves = count(), count(1)
+        self._translate: bool | None = None
+
+    def group(self, *, name: str | None = None, nap: float = 0.002) -> Group:
+        """A new conversation. Unless it has a name, all ranks must start theirs in the same order."""
+        worker = self.worker
+        name = name or str(next(self._conversations))
+        return Group(torch_api.connect(worker.size), name, worker.rank, worker.size, self.timeout, worker.node, nap)
+
+    def join(self, group: Group) -> None:
+        """Probe the store and claim the run, the first time. All ranks call it."""
+        if self._translate is not None:
+            return
+        with self.stopping_if_superseded():
+            translate, claim = group.agree("claim the run", None, lambda _: self._take(group))
+        with group.together():
+            remote = self._remote(QUICK_TIMEOUT, translate, group)
+            if remote.read(f"{names.ATTEMPTS}/{Claim(*claim)}", 1) is None:
+                raise ConfigurationError(
+                    f"This node does not see what rank 0 wrote to {remote.uri()}. Set RunConfig(storage_path=) to "
+                    "an s3:// URI, or to a folder that every node shares."
+                )
+        group.agree("reach the store")
+        self._translate, self.claim = translate, Claim(*claim)
+
+    def _take(self, group: Group) -> tuple[bool, Claim]:
+        group.pulse()
+        translate = probe.check_filesystem(self.worker.filesystem, self.worker.path)
+        remote = self._remote(self.timeout, translate, group)
+        claim = claims.take(remote, self.worker.run_id)
+        if claim.attempt > 1:
+            try:
+                garbage = CheckpointStore.over(remote).collect_garbage()
+            except BridgeError as error:
+                logger.warning(f"Could not collect abandoned uploads; `ray-ckpt gc` does it later. {error}")
+            else:
+                if garbage:
+                    logger.info(f"Removed {human_size(sum(garbage.folders.values()))} of abandoned uploads.")
+        return translate, claim
+
+    def store(self, group: Group | None) -> CheckpointStore:
+        """The run's store. While it retries, the others in `group` keep waiting."""
+        return CheckpointStore.over(self._remote(self.timeout, self._translate is not False, group))
+
+    def _remote(self, timeout: float, translate: bool, group: Group | None) -> Remote:
+        def on_retry() -> None:
+            self.metrics.retries.inc()
+            if group:
+                group.pulse()
+
+        worker = self.worker
+        backend = location.from_filesystem(worker.filesystem, worker.path, patience_for(timeout), translate=translate)
+        return Remote(backend, Retrier(timeout, on_retry))
+
+    def next_name(self, step: int) -> str:
+        return str(SaveName(self.claim, next(self._saves), step))
+
+    def report(self, name: str, metrics: dict[str, Any]) -> None:
+        with keeping_random_state():
+            self.worker.report(name, metrics)
+        self.reported = name
+
+    def check_claim(self) -> None:
+        """Raise if the run was taken over. A store that does not answer at once is no reason to stop."""
+        with suppress(StorageError):
+            claims.check(self._remote(0, self._translate is not False, None), self.claim)
+
+    @contextmanager
+    def stopping_if_superseded(self) -> Iterator[None]:
+        try:
+            yield
+        except SupersededError:
+            self.worker.stop_retries()
+            raise
