@@ -8,7 +8,9 @@ from ..core import names
 from ..core.errors import CheckpointNotFoundError, StorageError
 from ..core.units import some
 from ..store import snapshot
+from ..store.backend import Transient
 from ..store.checkpoints import CheckpointStore
+from . import output
 
 READERS = 8
 _RAY_MARKER = ".validate_storage_marker"  # the first thing that Ray writes into a run's folder
@@ -33,9 +35,19 @@ def is_run(children: Collection[str]) -> bool:
 
 def runs_in(store: CheckpointStore, children: Collection[str]) -> dict[str, CheckpointStore]:
     """The runs directly below a folder, by name."""
+
+    def entries(name: str) -> list[str]:
+        try:
+            return store.remote.children(name)
+        except StorageError as error:
+            if isinstance(error.__cause__, Transient):
+                raise
+            output.warn(str(error))  # such as lost+found, or another team's prefix
+            return []
+
     below = [name for name in children if names.is_safe_path(name)]
     with ThreadPoolExecutor(READERS) as pool:
-        listings = dict(zip(below, pool.map(store.remote.children, below), strict=True))
+        listings = dict(zip(below, pool.map(entries, below), strict=True))
     return {name: CheckpointStore.over(store.remote.below(name)) for name in below if is_run(listings[name])}
 
 

@@ -2,6 +2,8 @@ from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
 from ray_ckpt_bridge.core import manifest as manifests
+from ray_ckpt_bridge.core.errors import StorageError
+from ray_ckpt_bridge.store.filesystem import FilesystemBackend
 from tests.cli.driving import Run
 from tests.store.saving import trainer_files
 
@@ -154,3 +156,24 @@ def test_step_zero_is_a_step(cli, run):
 def test_a_newer_format_asks_for_an_upgrade(cli, run):
     run.remote.write(f"{run.save(1)}/manifest.json", b'{"format": 99}')
     cli("ls", run.uri).fails(6, "Upgrade")
+
+
+def test_a_closed_folder_does_not_hide_the_runs_beside_it(cli, run, tmp_path, monkeypatch):
+    run.save(1)
+    (tmp_path / "storage" / "lost+found").mkdir()
+    children = FilesystemBackend.children
+
+    def refuse(self, folder):
+        if folder == "lost+found":
+            raise StorageError("Could not list lost+found.")
+        return children(self, folder)
+
+    monkeypatch.setattr(FilesystemBackend, "children", refuse)
+    outcome = cli("ls", tmp_path / "storage", "--json")
+    assert (outcome.steps, outcome.err) == ([1], "warning: Could not list lost+found.\n")
+
+
+def test_an_outage_does_not_shorten_the_list_of_runs(cli, s3, s3_run, prefix, proxy, impatient):
+    s3_run.save(1)
+    proxy.inject("503", "GET", when=lambda request: request.query.get("prefix") == f"{prefix}/", times=None)
+    cli("ls", s3.uri(prefix.removesuffix("/run"), proxy.port)).fails(4, "503")
