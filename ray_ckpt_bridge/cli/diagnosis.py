@@ -72,7 +72,7 @@ def _storage(remote: Remote) -> list[Finding]:
         except StorageError as error:
             findings.append(_failed(check, level, error, remedy))
             if isinstance(error.__cause__, Transient):
-                raise _OutOfReach from error  # every further check would wait as long
+                raise _OutOfReach from error.__cause__  # every further check would wait as long
         else:
             findings.append(Finding(check, "ok"))
 

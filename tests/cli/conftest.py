@@ -33,7 +33,7 @@ def one_parse_of_the_s3_model():
 def impatient(monkeypatch):
     """Give up on a passing fault at once."""
     init = Retrier.__init__
-    monkeypatch.setattr(Retrier, "__init__", lambda self, timeout, *rest: init(self, 0.01, *rest))
+    monkeypatch.setattr(Retrier, "__init__", lambda self, _, *rest, **named: init(self, 0.01, *rest, **named))
 
 
 @pytest.fixture
