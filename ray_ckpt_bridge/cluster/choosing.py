@@ -24,18 +24,25 @@ class Candidates:
         to_train: bool = False,
         first_start: bool = True,
         on_fallback: Callable[[], None] = lambda: None,
+        only: Callable[[], StoredCheckpoint] | None = None,
     ) -> None:
-        """`stage` admits only the commits of one `train()` call; `to_train` only those that training can go on from."""
+        """`stage` admits only the commits of one `train()` call; `to_train` only those that training can go on from.
+
+        `only` finds the one checkpoint that will do, where there must be no falling back.
+        """
+        self._only = only
         self._store, self._listed, self._stage, self._to_train = store, listed, stage, to_train
         self._first_start, self._on_fallback = first_start, on_fallback
         self.damage: dict[str, str] = {}
         self._remaining = self._walk()
 
     def next(self) -> StoredCheckpoint | None:
-        return next(self._remaining, None)
+        return self._only() if self._only else next(self._remaining, None)
 
     def reject(self, found: StoredCheckpoint, problem: str) -> None:
         """Pass over a checkpoint that could not be fetched."""
+        if self._only:
+            raise DamagedCheckpointError(f"{found.uri} is damaged: {problem}. `ray-ckpt verify` shows what is intact.")
         if found.name and not self._store.remote.children(found.name) and not self._is_listed_now(found.name):
             self._remaining = self._walk()  # retention took it meanwhile, so there is a newer one
         else:

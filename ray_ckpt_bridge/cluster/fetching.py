@@ -18,8 +18,9 @@ def share(group: Group, leaders: list[int], find: Callable[[], StoredCheckpoint 
         found = find()
         if found is None:
             return [None] * group.size
-        whole = {**vars(found), "manifest": found.contents.to_json()}
-        brief = {**whole, "manifest": replace(found.contents, files=[]).to_json()}
+        manifest = found.contents
+        whole = {**vars(found), "manifest": replace(manifest, metrics={}).to_json()}
+        brief = {**whole, "manifest": replace(manifest, metrics={}, files=[]).to_json()}
         return [whole if leader == rank else brief for rank, leader in enumerate(leaders)]
 
     fields = group.scatter("choose a checkpoint", None, answer)

@@ -52,7 +52,7 @@ def ship(
         assert manifest
         files = sorted((FileEntry(**entry) for share in shares for entry in share), key=lambda entry: entry.path)
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        manifest = replace(manifest, files=files, time=now, attempt=claim.attempt, world_size=group.size)
+        manifest = replace(manifest, files=files, time=now, attempt=claim.attempt)
         commit.commit(run, claim, name, manifest)
 
     folder, share = group.scatter(f"plan {name}", dict(listing), assign)

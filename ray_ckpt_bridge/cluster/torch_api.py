@@ -1,11 +1,15 @@
-"""All that the cluster layer knows of torch's internals: where the process group keeps its key-value store."""
+"""All that this package knows of torch's internals."""
 
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from ..core.errors import ConfigurationError
 from .group import KeyValue
@@ -32,3 +36,36 @@ def connect(world_size: int) -> KeyValue:
 @cache
 def _alone() -> KeyValue:
     return dist.HashStore()
+
+
+def rebuilds_buckets(model: Any) -> bool:
+    """Whether this is DDP of the kind that regroups its gradients after the first backward pass."""
+    return isinstance(model, DistributedDataParallel) and (not model.find_unused_parameters or model.static_graph)
+
+
+def replay_backward(model: Any, parameters: Sequence[torch.Tensor]) -> None:
+    """Show DDP gradients in this order, so that it groups them as it did after a real first pass. Collective."""
+    model.reducer.prepare_for_forward()
+    model.reducer.prepare_for_backward([])
+    with torch.enable_grad():
+        for parameter in parameters:
+            parameter.sum().backward()
+    model.zero_grad()
+
+
+def is_fsdp1(model: Any) -> bool:
+    return type(model).__name__ == "FullyShardedDataParallel"
+
+
+def local_part(parameter: Any) -> torch.Tensor:
+    """What this rank holds of a parameter, sharing its memory."""
+    return getattr(parameter, "_local_tensor", parameter).data
+
+
+def read_sharded(folder: Path) -> dict[str, Any]:
+    """All of a `torch.distributed.checkpoint` folder, in this one process."""
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    merged = folder.with_suffix(".pt")
+    dcp_to_torch_save(folder, merged)
+    return torch.load(merged, mmap=True, weights_only=True)

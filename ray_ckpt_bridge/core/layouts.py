@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 STATE = "trainer_state.json"
+ANY_WEIGHTS = "the model's weights"
 FSDP_WEIGHTS = "pytorch_model_fsdp_0"
 ZERO = ("zero1", "zero2", "zero3")
 
@@ -93,7 +94,7 @@ def judge(paths: Collection[str], layout: str, world_size: int, *, weights_only:
 
 def missing_weights(paths: Collection[str]) -> list[str]:
     if not any(is_weights(path) and not path.endswith(".json") for path in paths):
-        return ["the model's weights"]
+        return [ANY_WEIGHTS]
     needed = []
     for stem, count, suffix in sorted({m.groups() for path in paths if (m := _WEIGHT_SHARD.fullmatch(path))}):
         needed.append(f"{stem}.{suffix}.index.json")

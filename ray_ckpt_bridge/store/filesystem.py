@@ -4,13 +4,14 @@ import errno
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from pyarrow import fs as arrow
 
 from ..core.errors import BridgeError, StorageError
+from ..core.units import redacted
 from .backend import CHUNK, Body, Missing, Stat, Transient, join
 
 _PERMANENT_ERRNO = {
@@ -29,6 +30,10 @@ _PERMANENT_TEXT = re.compile(
 )
 
 
+def is_s3(filesystem: arrow.FileSystem) -> bool:
+    return bool(re.search(r"\bs3\b", filesystem.type_name))
+
+
 class FilesystemBackend:
     parts = None
 
@@ -36,14 +41,16 @@ class FilesystemBackend:
         self.filesystem = filesystem
         self.root = root.rstrip("/") or root
         self.is_local = isinstance(filesystem, arrow.LocalFileSystem)
+        # Asked for a folder, an object store's filesystem would create a bucket whose name was mistyped.
+        self._has_folders = not re.search(r"\b(s3|gcs|gs)\b", filesystem.type_name)
         # A remote filesystem's writers each buffer tens of megabytes.
         self.connections = 8 if self.is_local else 4
 
     def uri(self, key: str = "") -> str:
-        return ("s3://" if self.filesystem.type_name == "s3" else "") + self._path(key)
+        return ("s3://" if is_s3(self.filesystem) else "") + self._path(key)
 
     def at(self, path: str) -> "FilesystemBackend":
-        return FilesystemBackend(self.filesystem, path)
+        return type(self)(self.filesystem, path)
 
     def children(self, folder: str) -> list[str]:
         return sorted(info.base_name for info in self._list(folder, recursive=False))
@@ -58,18 +65,34 @@ class FilesystemBackend:
 
     @contextmanager
     def get(self, key: str, start: int = 0, length: int | None = None) -> Iterator[Iterator[bytes]]:
-        with self._faults("read", key):
+        with self.faults("read", key):
             self._forget_listings()
-            file = self.filesystem.open_input_file(self._path(key))
+            file = self._open(self._path(key))
+            size = file.size()
         with file:
-            yield self._chunks(key, file, start, length)
+            yield self._chunks(key, file.read_at, size, start, length)
 
-    def _chunks(self, key: str, file: Any, start: int, length: int | None) -> Iterator[bytes]:
+    def _open(self, path: str) -> Any:
+        try:
+            return self.filesystem.open_input_file(path)
+        except OSError as error:
+            # A folder is no object, and some filesystems say "not found" for any fault: ask what is there.
+            if not (self.is_local or isinstance(error, FileNotFoundError)) or _PERMANENT_TEXT.search(str(error)):
+                raise
+            if not self.filesystem.get_file_info(path).is_file:
+                raise Missing(path) from None
+            if isinstance(error, FileNotFoundError):
+                raise Transient("the file is there but could not be opened") from None
+            raise
+
+    def _chunks(
+        self, key: str, read_at: Callable[[int, int], bytes], size: int, start: int, length: int | None
+    ) -> Iterator[bytes]:
         chunk_size = CHUNK if self.is_local else 8 * CHUNK  # each read of a remote file is a request
-        with self._faults("read", key):
-            end = file.size() if length is None else min(file.size(), start + length)
+        with self.faults("read", key):
+            end = size if length is None else min(size, start + length)
             while start < end:
-                chunk = file.read_at(min(chunk_size, end - start), start)
+                chunk = read_at(min(chunk_size, end - start), start)
                 if not chunk:
                     raise Transient("a read ended early")
                 start += len(chunk)
@@ -78,11 +101,11 @@ class FilesystemBackend:
     def put(self, key: str, body: Body | bytes) -> None:
         chunks = [body] if isinstance(body, bytes) else iter(body.read, b"")
         path = self._path(key)
-        with self._faults("write", key):
+        with self.faults("write", key):
             if self.is_local:
                 _write_durably(path, chunks)
                 return
-            if self.filesystem.type_name not in ("s3", "gcs"):
+            if self._has_folders:
                 self.filesystem.create_dir(path.rpartition("/")[0])
             # By default Arrow would compress a file whose name ends in .gz.
             with self.filesystem.open_output_stream(path, compression=None) as stream:
@@ -96,11 +119,11 @@ class FilesystemBackend:
                 raise Transient(f"{stored} of {len(body)} bytes arrived")
 
     def delete(self, key: str) -> None:
-        with suppress(Missing), self._faults("delete", key):
+        with suppress(Missing), self.faults("delete", key):
             self.filesystem.delete_file(self._path(key))
 
     def delete_folder(self, folder: str) -> None:
-        with suppress(Missing), self._faults("delete", folder):
+        with suppress(Missing), self.faults("delete", folder):
             self._forget_listings()
             self.filesystem.delete_dir(self._path(folder))
 
@@ -108,7 +131,7 @@ class FilesystemBackend:
         return join(self.root, key)
 
     def _list(self, folder: str, recursive: bool) -> list[arrow.FileInfo]:
-        with suppress(Missing), self._faults("list", folder):
+        with suppress(Missing), self.faults("list", folder):
             self._forget_listings()
             if not self.filesystem.get_file_info(self._path(folder)).is_file:
                 selector = arrow.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
@@ -122,12 +145,14 @@ class FilesystemBackend:
             handler.fs.invalidate_cache()
 
     @contextmanager
-    def _faults(self, action: str, key: str) -> Iterator[None]:
+    def faults(self, action: str, key: str) -> Iterator[None]:
         try:
             yield
-        except (BridgeError, Transient):
+        except (BridgeError, Missing, Transient):
             raise
         except Exception as error:  # an fsspec filesystem raises whatever its client library does
+            if isinstance(error, NotADirectoryError) and action != "write":
+                raise Missing(self.uri(key)) from None
             permanent = (
                 isinstance(error, PermissionError | ValueError | TypeError | NotImplementedError)
                 or getattr(error, "errno", None) in _PERMANENT_ERRNO
@@ -137,10 +162,10 @@ class FilesystemBackend:
                 raise Missing(self.uri(key)) from None
             if permanent or (self.is_local and getattr(error, "errno", None) not in (errno.EIO, errno.ESTALE)):
                 raise StorageError(
-                    f"Could not {action} {self.uri(key)}: {error}. Check that the place exists, has room, and "
-                    "can be read and written from every node."
-                ) from error
-            raise Transient(f"{type(error).__name__}: {error}") from error
+                    f"Could not {action} {self.uri(key)}: {redacted(error)}. Check that the place exists, has "
+                    "room, and can be read and written from every node."
+                ) from None
+            raise Transient(f"{type(error).__name__}: {redacted(error)}") from None
 
 
 def _write_durably(path: str, chunks: Any) -> None:

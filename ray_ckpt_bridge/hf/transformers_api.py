@@ -1,0 +1,144 @@
+"""What differs between releases of Transformers and Accelerate. The Trainer's private methods are in `overrides`."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy
+import torch
+import transformers
+from packaging.version import Version
+
+_VERSION = Version(transformers.__version__).release
+# These write to `tmp-checkpoint-N` and rename it, unless `checkpoint-N` already holds a file.
+STAGES_SAVES = (4, 36) <= _VERSION < (4, 39)
+# Before `get_batch_samples`, an accumulation ran on across the end of an epoch, and a resume lost count of it.
+ACCUMULATES_ACROSS_EPOCHS = _VERSION >= (4, 29) and not hasattr(transformers.Trainer, "get_batch_samples")
+_SAVING = ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
+
+
+def eval_strategy(args: Any) -> str:
+    return _text(getattr(args, "eval_strategy", None) or args.evaluation_strategy)
+
+
+def save_strategy(args: Any) -> str:
+    return _text(args.save_strategy)
+
+
+def _text(choice: Any) -> str:
+    return str(getattr(choice, "value", choice))
+
+
+def interval(args: Any, state: Any, name: str) -> int:
+    """`eval_steps` or `save_steps`, with a ratio turned into steps."""
+    return int(getattr(state, name, None) or getattr(args, name) or 1)
+
+
+def step_in(folder: str | None) -> int | None:
+    match = re.search(r"checkpoint-(\d+)/?$", folder or "")
+    return int(match[1]) if match else None
+
+
+def is_best_now(state: Any) -> bool:
+    return state.global_step in (getattr(state, "best_global_step", None), step_in(state.best_model_checkpoint))
+
+
+def _accelerator_state() -> dict[str, Any]:
+    module = sys.modules.get("accelerate.state")
+    return module.AcceleratorState._shared_state if module else {}
+
+
+def _distributed_type() -> str:
+    return _text(_accelerator_state().get("distributed_type", ""))
+
+
+def expected_layout(args: Any) -> str:
+    """The layout that the Trainer's settings call for."""
+    kind = _distributed_type()
+    if kind == "DEEPSPEED" or args.deepspeed:
+        config = getattr(getattr(args, "hf_deepspeed_config", None), "config", {}).get("zero_optimization", {})
+        known = config.get("stage") in (1, 2, 3) and config.get("mics_shard_size", -1) < 1
+        return f"zero{config['stage']}" if known else "unknown"
+    if kind == "FSDP":
+        state_dict = str(getattr(_accelerator_state().get("fsdp_plugin"), "state_dict_type", ""))
+        return "fsdp-full" if "FULL" in state_dict else "fsdp-sharded" if "SHARDED" in state_dict else "unknown"
+    return "unknown" if kind in ("XLA", "TPU", "MEGATRON_LM") else "ddp"
+
+
+def trains_together(args: Any, world_size: int) -> bool:
+    """Whether gradients are averaged over all of Ray's workers."""
+    return world_size == 1 or (args.world_size == world_size and _distributed_type() != "NO")
+
+
+def overrides(kind: type, method: str) -> bool:
+    """Whether a subclass of the user's, or of another library, replaces one of the Trainer's methods."""
+    homes = {base.__module__.partition(".")[0] for base in kind.__mro__ if method in vars(base)}
+    return bool(homes - {"transformers", "ray_ckpt_bridge"})
+
+
+def saves_its_own_way(kind: type) -> bool:
+    return any(overrides(kind, method) for method in _SAVING)
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside the wrappers for distribution and compilation."""
+    while type(model).__module__.startswith(("torch.", "deepspeed.")):
+        inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
+        if inner is None:
+            break
+        model = inner
+    return model
+
+
+def is_adapted(model: Any) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False)) or any(
+        base.__module__.startswith("peft.") for base in type(model).__mro__
+    )
+
+
+def converts_on_save(model: Any) -> bool:
+    """Whether `save_pretrained` renames, splits or transposes this model's weights, which a resume does not undo."""
+    if not isinstance(model, transformers.PreTrainedModel) or is_adapted(model):
+        return False
+    if _VERSION < (5,):
+        return bool(getattr(model, "_checkpoint_conversion_mapping", None))
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    used = getattr(model, "_weight_conversions", None)
+    return bool(get_model_conversion_mapping(model, add_legacy=False) if used is None else used)
+
+
+def dtype_option(dtype: torch.dtype) -> dict[str, torch.dtype]:
+    return {"dtype" if _VERSION >= (4, 56) else "torch_dtype": dtype}
+
+
+def zero3_is_on() -> bool:
+    """Whether `from_pretrained` will load for ZeRO-3."""
+    modules = (sys.modules.get(name) for name in ("transformers.integrations.deepspeed", "transformers.deepspeed"))
+    return any(module.is_deepspeed_zero3_enabled() for module in modules if module)
+
+
+def reading_random_state() -> AbstractContextManager[Any]:
+    """Let torch 2.6 and later read the NumPy array in a random-state file, and nothing else besides."""
+    if _VERSION >= (4, 47) or not hasattr(torch.serialization, "safe_globals"):
+        return nullcontext()
+    array = numpy.zeros(1, numpy.uint32)
+    return torch.serialization.safe_globals([array.__reduce__()[0], numpy.ndarray, numpy.dtype, type(array.dtype)])
+
+
+@contextmanager
+def expecting_a_marked_folder() -> Iterator[None]:
+    """Silence the warning that a folder is not empty, where it holds only our marker."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "already exists and is non-empty" not in str(record.msg)
+
+    trainer_log = logging.getLogger("transformers.trainer")
+    trainer_log.addFilter(is_news)
+    try:
+        yield
+    finally:
+        trainer_log.removeFilter(is_news)
