@@ -70,9 +70,7 @@ def inspect(run: Remote, name: str, listed: Collection[str] | None) -> StoredChe
     uri, key, ours = run.uri(name), join(name, names.MANIFEST), names.parse(name)
     step = ours.step if ours else None
     try:
-        data = run.read(key, manifests.MAX_BYTES)
-        if data is not None:
-            manifest = manifests.loads(data, run.uri(key))
+        if manifest := run.load(key, manifests.MAX_BYTES, manifests.loads):
             if step not in (None, manifest.step):
                 raise DamagedCheckpointError(f"{run.uri(key)} belongs to another folder, of step {manifest.step}")
             return StoredCheckpoint(name, uri, "committed", manifest.step, manifest)

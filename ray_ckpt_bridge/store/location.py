@@ -25,20 +25,26 @@ def from_filesystem(filesystem: Any, path: str, patience: float, *, translate: b
     """The backend for a `pyarrow.fs` or fsspec filesystem: our S3 client wherever that does the same."""
     from pyarrow import fs as arrow
 
-    from .filesystem import FilesystemBackend
+    from .filesystem import FilesystemBackend, is_s3
+    from .fsspec_backend import FsspecBackend
     from .s3 import S3Backend, S3Connection
-    from .translate import s3_settings
+    from .translate import s3_settings, without_retries
 
     if not isinstance(filesystem, arrow.FileSystem):
         filesystem = arrow.PyFileSystem(arrow.FSSpecHandler(filesystem))
     filesystem = getattr(getattr(filesystem, "handler", None), "bridged_filesystem", filesystem)
+    if isinstance(filesystem, arrow.SubTreeFileSystem):
+        return from_filesystem(
+            filesystem.base_fs, filesystem.base_path + path.lstrip("/"), patience, translate=translate
+        )
     if isinstance(filesystem, arrow.LocalFileSystem):
         return FilesystemBackend(filesystem, os.path.abspath(path))
-    settings = s3_settings(filesystem)
-    if settings:
+    if is_s3(filesystem):
         path = re.sub(r"(?i)^s3a?:/+", "", path)  # s3fs takes a scheme, and Ray folds its slashes
-    if settings and translate:
+    if translate and (settings := s3_settings(filesystem)):
         return S3Backend(S3Connection(settings, patience), path)
+    if type(getattr(filesystem, "handler", None)) is arrow.FSSpecHandler:
+        return FsspecBackend(without_retries(filesystem, patience), path)
     return FilesystemBackend(filesystem, path)
 
 
@@ -78,7 +84,7 @@ def _from_s3_uri(rest: str, patience: float, endpoint_url: str | None, profile: 
 
     path, _, query = rest.partition("?")
     # f"{storage_path}/{name}" puts the run's name behind the query.
-    appended = re.fullmatch(r"((?:[^/]|://)*)/(.*)", query, re.DOTALL)
+    appended = re.fullmatch(r"((?:://|[^/])*)/(.*)", query, re.DOTALL)
     if appended and not re.search(r"&\w+=|^/", appended[2]) and "tls_ca_file_path" not in query:
         query, path = appended[1], join(path, appended[2])
     login = re.match(r"([^/:@]+):([^@]*)@", path)

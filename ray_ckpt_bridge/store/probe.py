@@ -18,7 +18,7 @@ PREFIX = ".ray-ckpt-probe-"
 
 def probe(backend: Backend, also: Callable[[str], None] = lambda key: None) -> None:
     """Write, list, read and delete one object, giving up within 30 s. `also` runs while it exists."""
-    remote = Remote(backend, Retrier(QUICK_TIMEOUT))
+    remote = Remote(backend, Retrier(QUICK_TIMEOUT, shared=True))
     folder = f"{PREFIX}{uuid.uuid4().hex}"
     key, data = f"{folder}/probe", folder.encode()
     remote.write(key, data)
@@ -29,9 +29,10 @@ def probe(backend: Backend, also: Callable[[str], None] = lambda key: None) -> N
                 "consistency, and no cache in front of it."
             )
         also(key)
-    except BaseException:
-        with suppress(Transient, BridgeError):
-            backend.delete(key)
+    except BaseException as error:
+        if not isinstance(error.__cause__, Transient):  # a store that is out of reach would only hang again
+            with suppress(Transient, BridgeError):
+                backend.delete(key)
         raise
     remote.delete_folder(folder)
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from threading import Event
 from typing import TypeVar
 
+from ..core.errors import DamagedCheckpointError
 from .backend import Backend, Missing, Stat, join
 from .retry import Retrier
 
@@ -45,6 +47,17 @@ class Remote:
             return self.retry(f"read {self.uri(key)}", once)
         except Missing:
             return None
+
+    def load(self, key: str, limit: int, parse: Callable[[bytes, str], T]) -> T | None:
+        """A small object, parsed. It is read again before it counts as damaged: the fault may be the network's."""
+
+        def once() -> T | None:
+            data = self.read(key, limit)
+            return None if data is None else parse(data, self.uri(key))
+
+        with suppress(DamagedCheckpointError):
+            return once()
+        return once()
 
     def write(self, key: str, data: bytes) -> None:
         self.retry(f"write {self.uri(key)}", lambda: self.backend.put(key, data))

@@ -8,12 +8,21 @@ from typing import Any
 
 import urllib3
 from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
 
-from ..core.errors import BridgeError, StorageError
+from ..core.errors import StorageError
+from ..core.units import redacted
 from .backend import CHUNK, Body, Missing, OpenUpload, Stat, Transient, join
 from .s3_client import CONNECTIONS, S3Settings, connect
 
-_PASSING = {"RequestTimeout", "IncompleteBody", "OperationAborted", "Throttling", "ThrottlingException"}
+_PASSING = {
+    "RequestTimeout",
+    "IncompleteBody",
+    "OperationAborted",
+    "Throttling",
+    "ThrottlingException",
+    "IDPCommunicationError",
+}
 _EXPIRED = {
     "ExpiredToken",
     "ExpiredTokenException",
@@ -25,6 +34,7 @@ _NETWORK = (
     boto.ConnectionError,
     boto.HTTPClientError,
     boto.IncompleteReadError,
+    ResponseParserError,
     urllib3.exceptions.HTTPError,
     http.client.HTTPException,
     ConnectionError,
@@ -58,6 +68,11 @@ class S3Connection:
             if self._client is None:
                 self._client = connect(self.settings, self.patience)
             return self._client
+
+    @property
+    def can_renew(self) -> bool:
+        """Whether refused credentials may give way to new ones. Keys that were given outright never do."""
+        return self.has_worked and (not self.settings.keys or bool(self.settings.role))
 
     def forget_credentials(self) -> None:
         with self._lock:
@@ -107,10 +122,24 @@ class S3Backend:
         except _PastTheEnd:
             yield iter(())
             return
+        except StorageError as error:
+            if ": AccessDenied (" in str(error) and self._is_absent(key):
+                raise Missing(self.uri(key)) from None
+            raise
         with closing(reply["Body"]) as body:
-            if start and "ContentRange" not in reply:
+            too_long = length is not None and reply.get("ContentLength", 0) > length
+            if (start or too_long) and "ContentRange" not in reply:
                 raise StorageError(f"{self.uri(key)}: the endpoint ignores Range. Use a store that honours it.")
             yield self._chunks(key, body)
+
+    def _is_absent(self, key: str) -> bool:
+        """S3 may answer 403 for a missing key when a role can list only its own prefix. A listing tells."""
+        path = join(self._prefix, key)
+        with suppress(StorageError), self._faults("list", key):
+            request = self.connection.client().list_objects_v2
+            page = _whole(request(Bucket=self.bucket, Prefix=path, MaxKeys=1, **self._extra("list_objects_v2")))
+            return all(entry["Key"] != path for entry in page.get("Contents", ()))
+        return False
 
     def _chunks(self, key: str, body: Any) -> Iterator[bytes]:
         with self._faults("read", key):
@@ -132,7 +161,7 @@ class S3Backend:
             self.delete(f"{folder}/{key}")
 
     def begin(self, key: str) -> OpenUpload:
-        return OpenUpload(key, self._call("create_multipart_upload", key)["UploadId"])
+        return OpenUpload(key, _whole(self._call("create_multipart_upload", key), "UploadId")["UploadId"])
 
     def put_part(self, upload: OpenUpload, number: int, body: Body) -> str:
         reply = self._call(
@@ -143,17 +172,18 @@ class S3Backend:
             Body=body,
             ContentLength=len(body),
         )
-        return str(reply["ETag"])
+        return str(_whole(reply, "ETag")["ETag"])
 
     def complete(self, upload: OpenUpload, tags: list[str], size: int) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
         try:
-            self._call(
+            reply = self._call(
                 "complete_multipart_upload",
                 upload.key,
                 UploadId=upload.upload_id,
                 MultipartUpload={"Parts": parts},
             )
+            _whole(reply, "ETag")
         except Missing:
             # An earlier try may have succeeded and lost its reply. Keys are never reused, so the size tells.
             folder, _, name = upload.key.rpartition("/")
@@ -175,7 +205,7 @@ class S3Backend:
             return [
                 OpenUpload(entry["Key"][len(root) :], entry["UploadId"])
                 for page in pages
-                for entry in page.get("Uploads", ())
+                for entry in _whole(page).get("Uploads", ())
                 if entry["Key"].startswith(root + prefix)
             ]
 
@@ -187,7 +217,7 @@ class S3Backend:
         with self._faults("list", folder):
             paginator = self.connection.client().get_paginator("list_objects_v2")
             arguments |= self._extra("list_objects_v2")
-            return list(paginator.paginate(Bucket=self.bucket, Prefix=self._folder(folder), **arguments))
+            return list(map(_whole, paginator.paginate(Bucket=self.bucket, Prefix=self._folder(folder), **arguments)))
 
     def _call(self, operation: str, key: str, **arguments: Any) -> Any:
         with self._faults(operation.replace("_", " "), key):
@@ -216,34 +246,49 @@ class S3Backend:
                 raise Missing(self.uri(key)) from None
             if code == "InvalidRange":
                 raise _PastTheEnd from None
-            if code in _EXPIRED and self.connection.has_worked:
+            if code in _EXPIRED and self.connection.can_renew:
                 self.connection.forget_credentials()
                 raise Transient(f"the credentials have expired and no new ones are there yet ({code})") from None
             if (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _PASSING:
                 raise Transient(f"HTTP {status} {code}") from None
+            if code in ("", str(status)) and (status == 404 or self.connection.has_worked):
+                raise Transient(f"HTTP {status}, cut short or not from an S3 endpoint") from None
             message = error.response.get("Error", {}).get("Message")
             remedy = _REMEDIES.get(code, "Run `ray-ckpt doctor` on the storage path.")
             raise StorageError(f"{failed}: {code} ({message}). {remedy}") from None
         except _NETWORK as error:
-            if isinstance(error.__context__, BridgeError):
-                raise error.__context__ from None  # the body failed, not the network
+            if "Invalid header value" in str(error):
+                raise StorageError(
+                    f"{failed}: a credential holds a line break or another stray character. {_CREDENTIALS}"
+                ) from None
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise StorageError(f"{failed}: {error}. Point AWS_CA_BUNDLE at the endpoint's CA.") from None
-            raise Transient(str(error).partition("?")[0].replace('"', "")) from None
+                raise StorageError(f"{failed}: {redacted(error)}. Point AWS_CA_BUNDLE at the endpoint's CA.") from None
+            raise Transient(redacted(error).replace('"', "").partition("\n")[0]) from None
         except (boto.NoCredentialsError, boto.CredentialRetrievalError) as error:
             if self.connection.has_worked:
                 raise Transient("the credentials could not be refreshed") from None
             raise StorageError(f"{failed}: {error}. {_CREDENTIALS}") from None
+        except RuntimeError as error:
+            if "still expired" not in str(error):  # botocore has no type for it
+                raise
+            raise Transient("the credentials have expired and no new ones are there yet") from None
         except boto.ParamValidationError as error:
             reason = "the bucket's name is not valid" if "bucket name" in str(error) else "an argument is not valid"
             raise StorageError(f"{failed}: {reason}. Correct the URI or s3_additional_kwargs.") from None
         except (boto.BotoCoreError, ValueError) as error:
-            raise StorageError(f"{failed}: {error}. Check the AWS profile, region and endpoint.") from None
+            raise StorageError(f"{failed}: {redacted(error)}. Check the AWS profile, region and endpoint.") from None
         self.connection.has_worked = True
 
 
 class _PastTheEnd(Exception):
     """A range starts beyond the object's last byte."""
+
+
+def _whole(reply: dict[str, Any], field: str = "IsTruncated") -> dict[str, Any]:
+    """botocore reads a reply whose body was cut off, or any web page, as a success with nothing in it."""
+    if field not in reply:
+        raise Transient("the reply was cut short, or did not come from an S3 endpoint")
+    return reply
 
 
 def _range(start: int, length: int | None) -> str:

@@ -7,6 +7,7 @@ import boto3
 import botocore.session
 from botocore.config import Config
 from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
+from botocore.exceptions import NoCredentialsError
 
 CONNECTIONS = 24
 
@@ -15,7 +16,7 @@ CONNECTIONS = 24
 class S3Settings:
     """What the user told Ray about S3. Whatever is unset comes from the usual AWS variables and files."""
 
-    endpoint: str | None = None
+    endpoint: str | None = field(default=None, repr=False)
     region: str | None = None
     profile: str | None = None
     verify: bool | str | None = None
@@ -30,9 +31,12 @@ def connect(settings: S3Settings, patience: float) -> Any:
     # botocore's own retries draw their jitter from the global generator, which belongs to training.
     no_retries = Config(retries={"mode": "standard", "total_max_attempts": 1})
     core = botocore.session.Session(profile=settings.profile)
-    core.set_default_client_config(no_retries)
+    timeouts = {"connect_timeout": min(patience, 10), "read_timeout": patience}
+    core.set_default_client_config(Config(**timeouts).merge(no_retries))  # for the requests that fetch credentials
     session = boto3.Session(botocore_session=core, region_name=settings.region, **settings.keys)
     if settings.role:
+        if core.get_credentials() is None:
+            raise NoCredentialsError
         extra = dict(settings.role)
         fetcher = AssumeRoleCredentialFetcher(
             core.create_client, core.get_credentials(), extra.pop("RoleArn"), extra_args=extra
@@ -40,8 +44,7 @@ def connect(settings: S3Settings, patience: float) -> Any:
         core._credentials = DeferredRefreshableCredentials(fetcher.fetch_credentials, "assume-role")
 
     options = {
-        "connect_timeout": min(patience, 10),
-        "read_timeout": patience,
+        **timeouts,
         "signature_version": "s3v4",
         **settings.config,
         "max_pool_connections": CONNECTIONS + 8,

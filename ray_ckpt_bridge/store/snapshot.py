@@ -83,8 +83,7 @@ class Snapshot:
 
 
 def read(run: Remote) -> Snapshot | None:
-    data = run.read(FILE, MAX_BYTES)
-    return None if data is None else Snapshot.parse(data, run.uri(FILE))
+    return run.load(FILE, MAX_BYTES, Snapshot.parse)
 
 
 def _validate(body: Any) -> None:

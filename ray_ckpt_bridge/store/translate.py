@@ -36,11 +36,35 @@ def s3_settings(filesystem: arrow.FileSystem) -> S3Settings | None:
     if filesystem.type_name == "s3":
         arguments = filesystem.__reduce__()[1]
         return _from_arrow(dict(arguments[0])) if arguments and isinstance(arguments[0], dict) else None
+    s3fs = _plain_s3fs(filesystem)
+    return None if s3fs is None else _from_s3fs(dict(s3fs.storage_options))
+
+
+def without_retries(filesystem: arrow.FileSystem, patience: float) -> arrow.FileSystem:
+    """An s3fs filesystem again, with every option, but leaving retries to us. Any other comes back unchanged.
+
+    Its own retries take minutes to give up, and draw from the global generator, which belongs to training.
+    """
+    s3fs = _plain_s3fs(filesystem)
+    if s3fs is None:
+        return filesystem
+    config = {
+        "read_timeout": patience,
+        **(s3fs.storage_options.get("config_kwargs") or {}),
+        "retries": {"mode": "standard", "total_max_attempts": 1},
+    }
+    copy = type(s3fs)(**{**s3fs.storage_options, "config_kwargs": config, "skip_instance_cache": True})
+    copy.retries = 1
+    return arrow.PyFileSystem(arrow.FSSpecHandler(copy))
+
+
+def _plain_s3fs(filesystem: arrow.FileSystem) -> Any:
+    """The s3fs filesystem inside, if its keyword options say all there is to know of it."""
     handler: Any = getattr(filesystem, "handler", None)
     if type(handler) is arrow.FSSpecHandler:
         kind = type(handler.fs)
         if (kind.__module__, kind.__name__) == ("s3fs.core", "S3FileSystem") and not handler.fs.storage_args:
-            return _from_s3fs(dict(handler.fs.storage_options))
+            return handler.fs
     return None
 
 

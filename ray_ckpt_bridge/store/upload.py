@@ -2,10 +2,11 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
@@ -13,6 +14,8 @@ from ..core.errors import BridgeError, IncompleteCheckpointError, LocalDiskError
 from ..core.manifest import FileEntry, block_size_for
 from .backend import CHUNK, Missing, OpenUpload, Transient
 from .remote import Progress, Remote, in_parallel, no_progress
+
+T = TypeVar("T")
 
 
 def in_parts(remote: Remote, size: int) -> bool:
@@ -72,11 +75,11 @@ class _FileUpload:
         key, parts, retry = self.entry.path, self.parts, self.remote.retry
         what = f"upload {self.remote.uri(key)}"
         if parts is None:
-            retry(what, lambda: self.remote.backend.put(key, body.rewound()), self.stop)
+            retry(what, lambda: body.sent(lambda: self.remote.backend.put(key, body)), self.stop)
             return
         with self.lock:
             opened = self.open = self.open or retry(what, lambda: parts.begin(key), self.stop)
-        tag = retry(what, lambda: parts.put_part(opened, index + 1, body.rewound()), self.stop)
+        tag = retry(what, lambda: body.sent(lambda: parts.put_part(opened, index + 1, body)), self.stop)
         with self.lock:
             self.tags[index] = tag
             if len(self.tags) < len(self.pieces):
@@ -105,6 +108,7 @@ class _Slice:
     def __init__(self, file: _FileUpload, descriptor: int, start: int, length: int) -> None:
         self._file, self._descriptor, self._start, self._length = file, descriptor, start, length
         self._counted = 0
+        self._failure: Exception | None = None
         self.seek(0)
 
     def __len__(self) -> int:
@@ -120,13 +124,26 @@ class _Slice:
         self.hashes: list[str] = []
         return self._at
 
-    def rewound(self) -> "_Slice":
+    def sent(self, request: Callable[[], T]) -> T:
+        """Make one request with this body. HTTP clients report a body's own failure as the network's."""
         self.seek(0)
-        return self
+        try:
+            return request()
+        except Exception:
+            if self._failure is None:
+                raise
+        raise self._failure
 
     def read(self, size: int = -1) -> bytes:
         # `size` is ignored. The HTTP client asks for small pieces but sends whatever it gets, and every
         # trip through Python takes the interpreter lock from the training thread.
+        try:
+            return self._next_chunk()
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def _next_chunk(self) -> bytes:
         file = self._file
         wanted = min(CHUNK, self._length - self._at)
         if file.stop.is_set():

@@ -1,15 +1,19 @@
+from functools import cache
+
 import pytest
 import s3fs
+from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs as arrow
 
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.store import location
+from ray_ckpt_bridge.store import location, retry
 from ray_ckpt_bridge.store.remote import Remote
 from ray_ckpt_bridge.store.retry import Retrier
 from tests.support.proxy import FaultProxy
 from tests.support.s3 import BUCKET, KEY, SECRET
 
-BACKENDS = ["boto3", "path", "arrow", "arrow-as-is", "s3fs", "s3fs-as-is", "subtree", "fsspec-local"]
+LOCAL = ["path", "fsspec-local"]
+BACKENDS = ["boto3", "arrow", "arrow-as-is", "s3fs", "s3fs-as-is", *LOCAL]
 
 
 def arrow_s3(port, **options):
@@ -23,23 +27,30 @@ def fsspec_s3(port, **options):
     return s3fs.S3FileSystem(**defaults | options)
 
 
-def open_run(kind, s3, folder, *, port=None, prefix=None, timeout=30, patience=30):
-    """An empty run on one kind of backend."""
-    port, prefix = port or s3.port, prefix or f"{s3.new_prefix()}/run"
+@cache  # a client is slow to build
+def _bucket(kind, s3, port, patience):
     if kind == "boto3":
-        backend = location.from_uri(s3.uri(prefix, port), patience)
-    elif kind == "path":
-        backend = location.from_uri(folder / prefix, patience)
-    elif kind == "subtree":
-        backend = location.from_filesystem(arrow.SubTreeFileSystem(BUCKET, arrow_s3(port)), prefix, patience)
-    elif kind == "fsspec-local":
-        from fsspec.implementations.local import LocalFileSystem
+        return location.from_uri(s3.uri("", port), patience)
+    filesystem = arrow_s3(port) if kind.startswith("arrow") else fsspec_s3(port)
+    return location.from_filesystem(filesystem, BUCKET, patience, translate="as-is" not in kind)
 
+
+def open_run(kind, s3, folder=None, *, port=None, prefix=None, timeout=30, patience=30):
+    """An empty run on one kind of backend."""
+    prefix = prefix or f"{s3.new_prefix()}/run"
+    if kind == "path":
+        backend = location.from_uri(folder / prefix, patience)
+    elif kind == "fsspec-local":
         backend = location.from_filesystem(LocalFileSystem(), str(folder / prefix), patience)
     else:
-        filesystem = arrow_s3(port) if kind.startswith("arrow") else fsspec_s3(port)
-        backend = location.from_filesystem(filesystem, f"{BUCKET}/{prefix}", patience, translate="as-is" not in kind)
+        backend = _bucket(kind, s3, port or s3.port, patience).at(f"{BUCKET}/{prefix}")
     return Remote(backend, Retrier(timeout))
+
+
+@pytest.fixture(autouse=True)
+def _no_default_endpoint(monkeypatch):
+    """Whatever a test leaves unset stays on loopback: pyarrow calls STS as soon as it is given a role."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
 
 
 @pytest.fixture(params=BACKENDS)
@@ -58,13 +69,42 @@ def store(run):
     return CheckpointStore.over(run)
 
 
-@pytest.fixture
-def proxy(s3):
+@pytest.fixture(scope="session")
+def _proxy(s3):
     with FaultProxy(s3.port) as proxy:
         yield proxy
 
 
 @pytest.fixture
-def proxied(s3, proxy, tmp_path):
+def proxy(_proxy):
+    yield _proxy
+    _proxy.down()
+    _proxy.clear()
+    _proxy.up()
+    _proxy.log.clear()
+
+
+@pytest.fixture
+def proxied(s3, proxy):
     """A run on S3, behind the proxy."""
-    return open_run("boto3", s3, tmp_path, port=proxy.port)
+    return open_run("boto3", s3, port=proxy.port)
+
+
+class Clock:
+    """The time that retries see. Their pauses move it and take no real time."""
+
+    now = 1000.0
+
+    def monotonic(self):
+        return self.now
+
+    def pause(self, stop, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(retry, "time", clock)
+    monkeypatch.setattr(retry, "_pause", clock.pause)
+    return clock

@@ -9,7 +9,7 @@ from ray_ckpt_bridge.store import claims
 from ray_ckpt_bridge.store.backend import Missing
 from ray_ckpt_bridge.store.probe import probe
 from ray_ckpt_bridge.store.upload import upload
-from tests.store.conftest import BACKENDS, open_run
+from tests.store.conftest import BACKENDS, LOCAL, open_run
 from tests.store.saving import BLOCK, noise, read_tree, save, stage, trainer_files, write_tree
 
 ODD_NAMES = ["a b.txt", "a+b", "100%", "a%20b", "é ü/ñ.bin", "deep/er/still/x", "a.gz", "q?x=1&y#z", "[a]*", " lead"]
@@ -57,6 +57,17 @@ def test_listings(any_run):
     assert set(any_run.walk("")) == {"a/x", "a/b/y", "ab/z", "top"}
     assert any_run.children("top") == []
     assert any_run.backend.at(any_run.backend.root + "/").children("a") == ["b", "x"]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in BACKENDS if kind not in LOCAL])
+def test_the_folder_markers_that_ray_writes_are_not_files(kind, s3, tmp_path):
+    prefix = s3.new_prefix()
+    for key in ("", "a/", "a/x"):
+        s3.write(f"{prefix}/{key}", b"")
+    run = open_run(kind, s3, tmp_path, prefix=prefix)
+    assert (run.children(), run.children("a"), list(run.walk(""))) == (["a"], ["x"], ["a/x"])
+    run.delete_folder("a")
+    assert s3.keys(f"{prefix}/a") == []
 
 
 def test_what_is_absent(any_run):
@@ -130,7 +141,8 @@ def test_a_later_attempt_collects_only_what_was_abandoned(any_run, tmp_path):
 @pytest.mark.parametrize("kind", BACKENDS)
 def test_another_machines_writes_are_seen_at_once(kind, s3, tmp_path):
     prefix = s3.new_prefix()
-    here, there = (open_run(kind, s3, tmp_path, prefix=prefix) for _ in range(2))
+    here = open_run(kind, s3, tmp_path, prefix=prefix)
+    there = open_run("path" if kind in LOCAL else "boto3", s3, tmp_path, prefix=prefix)
     there.write("a/x", b"1")
     assert (here.children("a"), here.read("a/x", 9), here.read("a/y", 9)) == (["x"], b"1", None)
     there.write("a/x", b"123")

@@ -21,14 +21,16 @@ from urllib.parse import parse_qsl, unquote
 FAULTS = {
     "reset": "reset the connection halfway through the request's body, or else through the reply's",
     "stall": "never answer, and never pass the request on",
+    "403": "answer AccessDenied",
     "500": "answer InternalError",
     "503": "answer SlowDown",
     "lost_reply": "pass the request on, then reset the connection instead of answering",
     "short": "announce the whole reply, send half of it, and close",
+    "empty": "announce the whole reply, send none of its body, and close",
     "flip": "flip one bit of the reply's body",
     "hold": "pass the request on only after `release()`",
 }
-_ERRORS = {"500": "InternalError", "503": "SlowDown"}
+_ERRORS = {"403": "AccessDenied", "500": "InternalError", "503": "SlowDown"}
 
 
 @dataclass
@@ -247,9 +249,11 @@ class _Connection(socketserver.StreamRequestHandler):
             body[len(body) // 2] ^= 1
         if request.fault in ("short", "reset"):
             body = body[: len(body) // 2]
+        if request.fault == "empty":
+            body = b""
         request.bytes_out = len(body)
         self.wfile.write("\r\n".join([*lines, "", ""]).encode("latin-1") + body)
-        return self._reset() if request.fault == "reset" else request.fault != "short"
+        return self._reset() if request.fault == "reset" else request.fault not in ("short", "empty")
 
     def _reset(self):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
