@@ -159,7 +159,7 @@ class Disk:
             pinned = {path: Signature.of(self.pins / path) for path in sources}
         return pinned, sorted({path for _, path in found} - sources.keys())
 
-    def prune(self, limit: int | None, keep: Collection[int | None]) -> None:
+    def prune(self, limit: int | None, keep: Collection[int]) -> None:
         """Drop the pins, and this job's oldest folders beyond `limit`. Those of `keep` always stay."""
         if not self.leads:
             return

@@ -57,7 +57,7 @@ class Saver:
             self._disk.check_owner()
 
     def start(
-        self, name: str, step: int, describe: Describe, since: float, limit: int | None, keep: Collection[int | None]
+        self, name: str, step: int, describe: Describe, since: float, limit: int | None, keep: Collection[int]
     ) -> None:
         """Begin to store a step that every rank has finished writing. Training has stood still `since` then."""
         disk = self._disk

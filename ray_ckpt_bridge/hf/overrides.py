@@ -81,10 +81,10 @@ class Overrides(_Base):
         callback_state.admit_newcomers([*callbacks, self.control], saved)
 
     def _load_best_model(self) -> None:
-        if self._driver and self._driver.session.best:
+        if self._driver and (best := self._driver.session.best):
             session = self._driver.session
             session.saver.make_way()
-            folder = fetch_best(session.best, session.run, session.group, session.disk, self._driver.start.source)
+            folder = fetch_best(best, session.run, session.group, session.disk, self._driver.start.source)
             self.state.best_model_checkpoint = str(folder)
         if self._loads_plainly("_load_best_model"):
             self._load_from_checkpoint(self.state.best_model_checkpoint)  # this one is checked, and knows all adapters
@@ -96,7 +96,7 @@ class Overrides(_Base):
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             self._load_best_model()
         self._memory_tracker.stop_and_update_metrics({})
-        self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        self.callback_handler.on_train_end(self.args, self.state, self.control)
         if noise := getattr(self, "neftune_hook_handle", None):
             noise.remove()
         self.is_in_train = False

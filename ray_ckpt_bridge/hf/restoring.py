@@ -54,7 +54,7 @@ def restore(
     request = _Request(to, None if step is None else int(step), best, export, weights_only, overwrite)
     with keeping_random_state():
         folder = request.of_own_run(run) if run and source is None else request.of_source(source, run)
-    return folder and str(folder)  # type: ignore[return-value]
+    return str(folder) if folder else None
 
 
 class _Request:
@@ -81,7 +81,7 @@ class _Request:
             on_every_disk(group, leaders, lambda: self._download(store, found, group))
 
         found = first_intact(group, leaders, candidates, fetch)
-        return found and self._announce(store, found)
+        return self._announce(store, found) if found else None
 
     def of_source(self, source: Any, run: Run | None) -> Path | None:
         """No rank waits for another here, as a model is often loaded on some ranks only."""

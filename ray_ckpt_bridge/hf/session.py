@@ -121,7 +121,8 @@ class Session:
                 logger.warning("These checkpoints have an unknown layout. All files are stored, but none is required.")
             return replace(draft, layout=verdict.layout)
 
-        self.saver.start(name, step, describe, self.working_until, self._limit, {step, self.best and self.best.step})
+        keep = {step, self.best.step if self.best else step}
+        self.saver.start(name, step, describe, self.working_until, self._limit, keep)
         self.parent, run.step = name, step
         if not self.background or self._urgent or is_over(state, control):
             self.saver.finish()
