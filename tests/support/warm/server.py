@@ -1,0 +1,85 @@
+"""Imports torch, Transformers and Ray once, and forks a process for each request.
+
+The workers are Ray's own, each in its own process; they only skip some 15 s of imports. The package under test is
+not imported here, so each of them loads it afresh.
+"""
+
+import argparse
+import gc
+import importlib
+import json
+import os
+import runpy
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+
+MODULES = [
+    "ray.train.torch", "ray.train.huggingface.transformers", "ray.data", "ray.tune", "transformers.trainer",
+    "transformers.models.gpt2.modeling_gpt2", "torch.distributed.checkpoint", "torch._dynamo", "boto3", "pytest",
+]  # fmt: skip
+
+
+def become(client):
+    _, descriptors, _, _ = socket.recv_fds(client, 1, 3)
+    argv, env, cwd = json.loads(client.makefile().readline())
+    for number, descriptor in enumerate(descriptors):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def die_with_the_stand_in():
+        with suppress(OSError):
+            client.recv(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=die_with_the_stand_in, daemon=True).start()
+    if argv[0].endswith("setup_worker.py"):
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        parser.add_argument("--serialized-runtime-env-context", dest="context")
+        parser.add_argument("--language")
+        setup, argv = parser.parse_known_args(argv[1:])
+        os.environ.update(json.loads(setup.context or "{}").get("env_vars") or {})
+    sys.argv, status = argv, 0
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    except SystemExit as request:
+        status = int(bool(request.code))
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    client.send(bytes([status]))
+    os._exit(status)
+
+
+def main(path):
+    for name in MODULES:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        listener.listen(64)
+        while True:
+            client, _ = listener.accept()
+            if os.fork() == 0:
+                listener.close()
+                try:
+                    become(client)
+                finally:
+                    os._exit(1)
+            client.close()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
