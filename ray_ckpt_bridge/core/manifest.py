@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import dataclass, field, fields
 from datetime import datetime
+from enum import Enum
 from types import UnionType
 from typing import Any, get_args, get_origin
 
@@ -95,7 +96,8 @@ def plain(value: Any) -> Any:
         return float(value) if math.isfinite(value) else str(float(value))
     if hasattr(value, "tolist"):
         return plain(value.tolist())
-    value = getattr(value, "value", value)  # an enum
+    if isinstance(value, Enum):
+        return plain(value.value)
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
@@ -136,7 +138,9 @@ def _parse(data: bytes, where: str) -> Manifest:
             "Upgrade ray-ckpt-bridge."
         )
 
-    values = _checked(Manifest, body)
+    best: Any = body.get("best_metric")
+    is_number = best in _NOT_FINITE or (type(best) is int and abs(best) < 1 << 63)
+    values = _checked(Manifest, {**body, "best_metric": float(best)} if is_number else body)
     values["files"] = [FileEntry(**_checked(FileEntry, entry)) for entry in values["files"]]
     values["metrics"] = {
         key: float(value) if value in _NOT_FINITE else value for key, value in values["metrics"].items()

@@ -20,21 +20,20 @@ def merge_history(history: Iterable[Mapping[str, Any]]) -> tuple[dict[str, Any],
 def own_score(manifest: Manifest, key: str) -> float | None:
     """A metric that ranks this checkpoint. An evaluation of another step's weights does not."""
     value = manifest.metrics.get(key)
-    if not isinstance(value, int | float) or math.isnan(value) or _is_stale(manifest, key):
-        return None
-    return value
+    return value if _is_score(value) and not _is_stale(manifest, key) else None
 
 
 def for_ray(manifest: Manifest) -> dict[str, Any]:
     metrics = dict(manifest.metrics)
     key = manifest.ranking.get("key")
-    if key not in metrics:
+    if not isinstance(key, str) or key not in metrics:
         return metrics
     if _is_stale(manifest, key):
         del metrics[key]
     elif (
         manifest.ranking.get("guards_best")
         and manifest.best_step != manifest.step
+        and _is_score(metrics[key])
         and metrics[key] == manifest.best_metric
     ):
         # On a tie the Trainer keeps the earlier checkpoint as its best, and Ray would delete that one.
@@ -42,6 +41,10 @@ def for_ray(manifest: Manifest) -> dict[str, Any]:
         worse = math.inf if manifest.ranking.get("mode") == "min" else -math.inf
         metrics[key] = math.nextafter(metrics[key], worse)
     return metrics
+
+
+def _is_score(value: Any) -> bool:
+    return not math.isnan(value) if isinstance(value, float) else isinstance(value, int) and abs(value) < 1 << 63
 
 
 def _is_stale(manifest: Manifest, key: str) -> bool:

@@ -31,7 +31,7 @@ def seconds(value: Duration, option: str, *, bare_number: bool = True) -> float:
             total = float(text)
     elif bare_number and isinstance(value, int | float) and not isinstance(value, bool):
         total = value
-    if not 0 < total < math.inf:
+    if not 0 < total < 1e12:
         raise ConfigurationError(
             f"{option}={value!r:.100} is not a positive duration with a unit. "
             'Write it as "90s", "15min" or "1h 30m", or pass a timedelta.'
@@ -41,7 +41,7 @@ def seconds(value: Duration, option: str, *, bare_number: bool = True) -> float:
 
 def human_size(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
+        if round(size, 1) < 1000:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:.1f} TB"
@@ -56,5 +56,5 @@ def some(items: Iterable[object], limit: int = 8) -> str:
 
 def redacted(error: BaseException) -> str:
     """A library's message without what may be a credential: logins and queries of URLs, values of headers."""
-    text = re.sub(r"[^\s/:@\"']+:[^\s@\"']*@|\?\S+=[^\s\"']*", "", re.sub(r"(?<=://)[^\s/]*@", "", str(error)))
+    text = re.sub(r"(?<=://)[^\s/]*@|[^\s/:\"']+:(?!//)[^\s/]*@|\?\S+=[^\s\"']*", "", str(error))
     return re.sub(r"(?s)(Invalid header value).*", r"\1", text)

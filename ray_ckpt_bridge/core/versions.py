@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 LIBRARIES = ("ray-ckpt-bridge", "ray", "transformers", "torch", "accelerate", "deepspeed", "peft", "trl")
 
@@ -16,10 +16,13 @@ class Mix(NamedTuple):
     fatal: bool = False  # whether no job can both save and resume on it
 
     def applies_to(self, installed: Mapping[str, str]) -> bool:
-        return all(
-            name in installed and Version(installed[name]).base_version in SpecifierSet(wanted)
-            for name, wanted in self.versions.items()
-        )
+        try:
+            return all(
+                name in installed and Version(installed[name]).base_version in SpecifierSet(wanted)
+                for name, wanted in self.versions.items()
+            )
+        except InvalidVersion:  # nothing is known of such a build
+            return False
 
     def __str__(self) -> str:
         return f"{self.problem} {self.remedy}"

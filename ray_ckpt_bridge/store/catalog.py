@@ -99,7 +99,8 @@ def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> 
         step, max_steps = int(state["global_step"]), int(state.get("max_steps", 0))
         metrics, metric_steps = scores.merge_history(state.get("log_history") or ())
         best = re.search(r"checkpoint-(\d+)/?$", state.get("best_model_checkpoint") or "")
-        stopped = state.get("stateful_callbacks", {}).get("TrainerControl", {}).get("args", {})
+        control = (state.get("stateful_callbacks") or {}).get("TrainerControl", {})
+        stopped = bool(control.get("args", {}).get("should_training_stop"))
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         return StoredCheckpoint(name, uri, broken, None, problem=f"{run.uri(join(name, states[0]))} is unreadable")
 
@@ -117,7 +118,7 @@ def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> 
         world_size=world_size,
         layout=verdict.layout,
         resumable=verdict.resumable,
-        finished=0 < max_steps <= step or bool(stopped.get("should_training_stop")),
+        finished=0 < max_steps <= step or stopped,
         max_steps=max_steps,
         best_step=int(best[1]) if best else None,
         metrics=metrics,

@@ -99,18 +99,36 @@ class CheckpointStore:
 
     def newest_first(self, listed: Collection[str] | None = None) -> Iterator[StoredCheckpoint]:
         """Every checkpoint folder, read as it is asked for. `listed` stands in for Ray's snapshot."""
-        listed = self.listed_by_ray() if listed is None else listed
+        return self._scan_live() if listed is None else self._scan(listed)
+
+    def _scan_live(self) -> Iterator[StoredCheckpoint]:
+        """What looks like damage may be a running job's retention. Then Ray's list has changed: look again."""
+        seen: set[str] = set()
+        listed = self.listed_by_ray()
+        while True:
+            for found in self._scan(listed, seen):
+                if found.status == "damaged" and listed and found.name in listed:
+                    now = self.listed_by_ray()
+                    if now is not None and found.name not in now:
+                        listed = now
+                        break
+                seen.add(found.name)
+                yield found
+            else:
+                return
+
+    def _scan(self, listed: Collection[str] | None, skip: Collection[str] = ()) -> Iterator[StoredCheckpoint]:
         children = self.remote.children()
         folders = [name for name in children if names.is_checkpoint(name) and self.only in (None, name)]
         if not folders and not self.only and _is_checkpoint_folder(self.remote, children):
             return iter([catalog.inspect(self.remote, "", None)])  # copied or renamed
         folders += [name for name in listed or () if name not in children and self.only in (None, name)]
-        folders = sorted(filter(names.is_checkpoint, set(folders)), key=names.order, reverse=True)
+        folders = sorted(filter(names.is_checkpoint, set(folders).difference(skip)), key=names.order, reverse=True)
         return catalog.inspect_all(self.remote, folders, listed)
 
     def list(self) -> builtins.list[StoredCheckpoint]:
         """Every checkpoint folder, usable or not, oldest first."""
-        return builtins.list(self.newest_first())[::-1]
+        return sorted(self.newest_first(), key=lambda found: names.order(found.name))
 
     def latest(self) -> StoredCheckpoint | None:
         """The newest usable checkpoint. None if the run has none yet; an error if it has only damaged ones."""

@@ -1,7 +1,7 @@
 """Claims: which start of which driver owns a run's name. Plain writes and listings, so any store will do."""
 
 from ..core import names
-from ..core.errors import SupersededError
+from ..core.errors import ConfigurationError, SupersededError
 from ..core.names import Claim
 from .remote import Remote
 
@@ -12,6 +12,8 @@ def listed(run: Remote) -> list[Claim]:
 
 def take(run: Remote, run_id: str) -> Claim:
     """Claim the run. A driver that another has replaced is refused, however often Ray restarts its workers."""
+    if not names.parse_claims([str(Claim(1, run_id))]):
+        raise ConfigurationError(f"The run id {run_id!r} cannot name a claim. Use lower-case letters and digits.")
     claims = listed(run)
     if claims and claims[-1].run_id != run_id and any(claim.run_id == run_id for claim in claims):
         raise _superseded(run, claims[-1])

@@ -6,9 +6,10 @@ from contextlib import suppress
 
 from ..core import manifest as manifests
 from ..core import names
-from ..core.errors import IncompleteCheckpointError, StorageError, SupersededError
+from ..core.errors import DamagedCheckpointError, IncompleteCheckpointError, StorageError, SupersededError
 from ..core.manifest import Manifest
 from ..core.names import Claim
+from ..core.units import some
 from . import claims
 from .backend import Transient, join
 from .remote import Remote
@@ -19,6 +20,11 @@ INTENT = ".uploading"
 
 def announce(run: Remote, claim: Claim, name: str, folder: str, sizes: Mapping[str, int]) -> None:
     """Before any upload: note which files go in parts, as MinIO lists open uploads only by their exact key."""
+    if odd := [ascii(path) for path in sizes if not names.is_safe_path(path)]:
+        raise IncompleteCheckpointError(
+            f"Cannot store {some(odd)} in {run.uri(name)}. Rename such files: a path must be UTF-8, with no "
+            "backslash or drive letter."
+        )
     claims.check(run, claim)
     if keys := [join(folder, path) for path, size in sizes.items() if in_parts(run, size)]:
         run.write(join(name, INTENT), json.dumps(keys).encode())
@@ -40,7 +46,12 @@ def commit(run: Remote, claim: Claim, name: str, manifest: Manifest) -> None:
             f"The manifest of step {manifest.step} would exceed {manifests.MAX_BYTES >> 20} MiB, with "
             f"{len(manifest.files)} files. Save fewer files, or log smaller metrics."
         )
-    manifests.loads(data, run.uri(key))  # never commit what could not be read back
+    try:
+        manifests.loads(data, run.uri(key))
+    except DamagedCheckpointError as error:
+        raise IncompleteCheckpointError(
+            f"Step {manifest.step} was not committed, as it could not have been read back. {error}"
+        ) from None
     if problems := size_problems(run, name, manifest):
         raise StorageError(f"Step {manifest.step} was not committed: after its upload, {problems[0]}. Check the store.")
     claims.check(run, claim)

@@ -4,6 +4,8 @@ Files grow in a hidden folder inside the destination and move into place once al
 block that is already on this disk, there or in an older copy, is reused instead of fetched.
 """
 
+import errno
+import fcntl
 import os
 import shutil
 import threading
@@ -12,7 +14,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
 
 from ..core import layouts
 from ..core.errors import BridgeError, DamagedCheckpointError, LocalDiskError
@@ -93,11 +94,28 @@ def locked(folder: Path) -> Iterator[None]:
     """Let one process at a time fill a folder, and leave no lock file behind."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / _LOCK
-    with FileLock(path):
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+    while True:
+        with open(path, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                if not _is_at(file.fileno(), path):
+                    continue  # the holder before us removed this file, and a third process may hold the next
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a forked child would keep it past the close
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+        return False
 
 
 def _loadable_files(folder: Path) -> list[str]:
@@ -135,6 +153,9 @@ def _assemble(
     remote: Remote, entries: Sequence[FileEntry], partial: Path, copies: Sequence[Path], progress: Progress
 ) -> int:
     begun = {entry.path for entry in entries if _has_size(partial / entry.path, entry.size)}
+    for path in list(partial.rglob("*")):  # what a download of another checkpoint left takes room
+        if not path.is_dir() and path.relative_to(partial).as_posix() not in begun:
+            path.unlink()
     held = sum(min(e.size, (partial / e.path).stat().st_blocks * 512) for e in entries if e.path in begun)
     require_room(partial.parent, sum(entry.size for entry in entries) - held, "restore a checkpoint")
     for entry in entries:

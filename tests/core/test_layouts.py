@@ -1,0 +1,77 @@
+import pytest
+
+from ray_ckpt_bridge import IncompleteCheckpointError
+from ray_ckpt_bridge.core import layouts
+from ray_ckpt_bridge.core.plan import assign
+
+COMMON = ["trainer_state.json", "rng_state_0.pth", "rng_state_1.pth"]
+OPTIM = [f"global_step5/bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in (0, 1)]
+MODEL = [f"global_step5/zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in (0, 1)]
+SPLIT = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json"]
+DISTCP = [
+    f"{a}/{b}" for a in ("pytorch_model_fsdp_0", "optimizer_0") for b in (".metadata", "__0_0.distcp", "__1_0.distcp")
+]
+WHOLE = [
+    ("ddp", [*COMMON, "optimizer.pt", "scheduler.pt", "model.safetensors"]),
+    ("ddp", [*COMMON, "optimizer.pt", "scheduler.pt", "pytorch_model.bin"]),
+    ("ddp", [*COMMON, "optimizer.pt", "scheduler.pt", "adapter_model.safetensors"]),
+    ("ddp", [*COMMON, "optimizer.pt", "scheduler.pt", *SPLIT]),
+    ("zero2", [*COMMON, "latest", *OPTIM, "global_step5/mp_rank_00_model_states.pt"]),
+    ("zero3", [*COMMON, "latest", *OPTIM, *MODEL]),
+    ("fsdp-full", [*COMMON, "pytorch_model_fsdp.bin", "optimizer.bin", "scheduler.pt"]),
+    ("fsdp-sharded", [*COMMON, "scheduler.pt", *DISTCP]),
+]
+
+
+@pytest.mark.parametrize(("layout", "paths"), WHOLE)
+def test_a_layout_needs_every_one_of_its_files(layout, paths):
+    assert layouts.detect(paths) == layout
+    assert layouts.judge([*paths, "README.md"], layout, 2) == layouts.Verdict(layout, True, [])
+    assert "rng_state_2.pth" in layouts.judge(paths, layout, 3).missing
+    for gone in paths:
+        assert len(layouts.judge(set(paths) - {gone}, layout, 2).missing) == 1, gone
+
+
+def test_a_lone_rank_has_no_number():
+    assert layouts.judge(WHOLE[0][1], "ddp", 1).missing == ["rng_state.pth"]
+
+
+def test_weights_alone_are_whole_but_not_resumable():
+    assert layouts.judge(["trainer_state.json", *SPLIT], "ddp", 2, weights_only=True) == layouts.Verdict(
+        "ddp", False, []
+    )
+    assert layouts.judge(["trainer_state.json"], "ddp", 2, weights_only=True).missing == ["the model's weights"]
+
+
+def test_an_unknown_layout_needs_only_the_state():
+    assert layouts.judge([], "unknown", 8).missing == ["trainer_state.json"]
+
+
+def test_who_reads_what():
+    zero3, sharded = WHOLE[5][1], WHOLE[7][1]
+    assert set(zero3) - set(layouts.for_ranks(zero3, "zero3", [1])) == {OPTIM[0], MODEL[0]}
+    assert layouts.for_ranks(sharded, "fsdp-sharded", [1]) == sharded
+    assert layouts.for_inference([*WHOLE[3][1], "config.json"]) == ["trainer_state.json", *SPLIT, "config.json"]
+    assert layouts.weight_shards(sharded) == DISTCP[:3]
+    assert layouts.weight_shards(zero3) == ["latest", *OPTIM, *MODEL]
+    assert layouts.weight_shards([*zero3, "model.safetensors"]) == []
+
+
+def test_each_file_has_one_uploader():
+    listings = {
+        2: {"trainer_state.json": 11, "rng_state_2.pth": 1, "rng_state_3.pth": 1, "only_here": 1, "rng_state_9.pth": 1},
+        0: {"trainer_state.json": 10, "rng_state_0.pth": 1, "rng_state_1.pth": 1, "rng_state_4.pth": 1},
+    }
+    assert assign(listings, [0, 0, 2, 2, 4]) == {
+        **{f"rng_state_{rank}.pth": rank for rank in range(4)},
+        "rng_state_4.pth": 0,  # its owner cannot see it
+        "rng_state_9.pth": 2,
+        "trainer_state.json": 0,
+        "only_here": 2,
+    }
+
+
+def test_conflicting_shards_are_an_error():
+    assert assign({0: {OPTIM[1]: 5}, 1: {OPTIM[1]: 5}}, [0, 1]) == {OPTIM[1]: 1}
+    with pytest.raises(IncompleteCheckpointError, match=r"ranks \[0, 1\].*only rank 1"):
+        assign({0: {OPTIM[1]: 5}, 1: {OPTIM[1]: 6}}, [0, 1])

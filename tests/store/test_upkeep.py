@@ -1,0 +1,136 @@
+"""Garbage collection, and Ray's snapshot."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ray_ckpt_bridge import CheckpointStore, DamagedCheckpointError
+from ray_ckpt_bridge.core.manifest import Manifest
+from ray_ckpt_bridge.core.names import SaveName
+from ray_ckpt_bridge.store import claims, commit, snapshot
+from ray_ckpt_bridge.store.snapshot import Snapshot
+from tests.core.fuzzing import SEEDED, mutations
+from tests.store.saving import BLOCK, read_tree, save, tell_ray
+from tests.support.needs import need
+
+
+def ranked(*scores):
+    ranking = {"key": "loss", "mode": "min"}
+    return Snapshot.of([(f"c{n}", Manifest(n, metrics={"loss": x}, ranking=ranking)) for n, x in enumerate(scores)])
+
+
+def test_only_what_a_superseded_attempt_abandoned_is_garbage(run, store, tmp_path):
+    old = claims.take(run, "aaaa")
+    committed = save(run, tmp_path, claim=old)
+    new = claims.take(run, "aaaa")
+    lost, abandoned, live = (str(SaveName(*parts)) for parts in ((old, 2, 2), (old, 3, 3), (new, 1, 2)))
+    for folder in (lost, abandoned, live, f"exports/model/{abandoned}", "checkpoint_2026-01-01_00-00-00.0", "notes"):
+        run.write(f"{folder}/checkpoint/x", b"123")
+    tell_ray(run, [committed, lost])
+    before = set(run.walk(""))
+    garbage = {abandoned: 3, f"exports/model/{abandoned}": 3}
+    assert (store.collect_garbage(dry_run=True).folders, set(run.walk(""))) == (garbage, before)
+    assert store.collect_garbage().folders == garbage
+    assert before - set(run.walk("")) == {f"{folder}/checkpoint/x" for folder in garbage}
+
+
+def test_nothing_is_collected_while_rays_list_is_unreadable(run, store):
+    name = SaveName(claims.take(run, "aaaa"), 1, 1)
+    run.write(f"{name}/checkpoint/x", b"1")
+    claims.take(run, "aaaa")
+    run.write(snapshot.FILE, b"{")
+    with pytest.raises(DamagedCheckpointError, match="ray-ckpt repair"):
+        store.collect_garbage()
+    assert run.walk(str(name))
+
+
+def test_abandoned_multipart_uploads_are_aborted_and_live_ones_are_not(proxied):
+    def begin():
+        claim = claims.take(proxied, "aaaa")
+        name = str(SaveName(claim, 1, 1))
+        commit.announce(proxied, claim, name, "checkpoint", {"big": 2 * BLOCK})
+        return proxied.backend.begin(f"{name}/checkpoint/big")
+
+    old, live = begin(), begin()
+    assert [upload.key for upload in CheckpointStore.over(proxied).collect_garbage().uploads] == [old.key]
+    assert [len(proxied.backend.open_uploads(upload.key)) for upload in (old, live)] == [0, 1]
+
+
+def test_repair_takes_lost_and_damaged_checkpoints_off_the_list(run, store, tmp_path):
+    good, flipped, broken, gone = (save(run, tmp_path, step=step) for step in range(4))
+    run.write("users own/x", b"1")
+    tell_ray(run, ["users own", good, flipped, broken, gone])
+    assert not store.repair()
+    run.write(f"{flipped}/checkpoint/rng_state.pth", b"RNG 1")
+    run.write(f"{broken}/manifest.json", b"{")
+    run.delete_folder(gone)
+    before = read_tree(run.uri())
+
+    assert set(store.repair(dry_run=True, quick=True).dropped) == {broken, gone}
+    assert read_tree(run.uri()) == before
+    repair = store.repair()
+    assert set(repair.dropped) == {flipped, broken, gone}
+    assert store.listed_by_ray() == ["users own", good]
+    assert Path(repair.backup).read_bytes() == before.pop(snapshot.FILE)
+    assert before.items() <= read_tree(run.uri()).items()
+    assert not store.repair()
+
+
+@pytest.mark.parametrize(("data", "reason"), [(None, "it is missing"), (b"", "it is unreadable")])
+def test_repair_rebuilds_the_list_from_the_intact_commits(data, reason, run, store, tmp_path):
+    names = [save(run, tmp_path, step=step) for step in range(3)]
+    run.delete(f"{names.pop()}/checkpoint/optimizer.pt")
+    if data is not None:
+        run.write(snapshot.FILE, data)
+    assert (store.repair().rebuilt, store.listed_by_ray()) == (reason, names)
+
+
+def test_repair_never_turns_a_broken_run_into_a_fresh_one(run, store):
+    assert not store.repair()
+    run.write(snapshot.FILE, b"{")
+    with pytest.raises(DamagedCheckpointError, match="no intact commit"):
+        store.repair()
+
+
+def test_the_lists_of_a_snapshot_stay_in_step():
+    whole = ranked(1.0, 3.0, math.nan, 2.0)
+    assert whole.names == ["c2", "c1", "c3", "c0"]
+    body = json.loads(whole.without(["c3", "c2"]).dumps())
+    assert (body["checkpoint_report_indices"], body["current_report_index"]) == ([1, 0], 4)
+    assert body["latest_checkpoint_result"]["checkpoint_dir_name"] == "c1"
+
+
+def test_ray_reads_what_we_write_and_we_read_what_ray_writes():
+    try:
+        from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import _CheckpointManagerState as State
+    except ImportError:
+        need(False, "Ray Train V2")
+    whole = ranked(1.0, math.inf, math.nan)
+    for ours in (whole, whole.without(["c2"]), whole.without(whole.names)):
+        state = State.model_validate(json.loads(ours.dumps()))
+        assert Snapshot.parse(state.model_dump_json().encode(), "s").names == ours.names
+        assert json.loads(ours.dumps()).keys() == State.model_fields.keys() - {"ray_version"}
+
+
+BUSY = json.loads(ranked(1.0, 2.0).dumps())
+BUSY |= {
+    "pending_training_results": [dict(BUSY["checkpoint_results"][0])],
+    "pending_validation_specs": [True],
+    "validated_checkpoint_dir_names": ["c0"],
+}
+
+
+@SEEDED
+@given(mutations(BUSY).map(lambda body: json.dumps(body).encode()) | st.binary(max_size=20), st.integers(0, 2))
+def test_any_snapshot_is_refused_or_can_be_mended(data, count):
+    try:
+        found = Snapshot.parse(data, "there")
+    except DamagedCheckpointError as error:
+        assert "there, is unusable" in str(error)
+        return
+    gone = found.names[:count]
+    assert Snapshot.parse(found.without(gone).dumps(), "s").names == [name for name in found.names if name not in gone]
