@@ -1,5 +1,6 @@
 """One start of the workers on one run: its store, its claim, and what Ray has been told."""
 
+import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -56,6 +57,9 @@ class Run:
         self.requests: dict[str, int] = {}  # how often each restore() has been asked for
         self._conversations, self._saves = count(), count(1)
         self._translate: bool | None = None
+        # Ray prints every library's INFO lines, and this one would come from each rank, several times.
+        credentials_log = logging.getLogger("botocore.credentials")
+        credentials_log.setLevel(credentials_log.level or logging.WARNING)
 
     def group(self, *, name: str | None = None, nap: float = 0.002) -> Group:
         """A new conversation. Unless it has a name, all ranks must start theirs in the same order."""

@@ -13,11 +13,18 @@ class _Console(logging.Handler):
         for handler in logging.root.handlers:
             if getattr(handler, "stream", None) in (sys.stderr, sys.stdout) and record.levelno >= handler.level:
                 return
-        level = "" if record.levelno == logging.INFO else f"{record.levelname}: "
-        sys.stderr.write(f"[ray-ckpt] {level}{record.getMessage()}\n")
+        sys.stderr.write(f"{record.getMessage()}\n")
         sys.stderr.flush()
 
 
+def _label(record: logging.LogRecord) -> bool:
+    """In the message itself, as Ray's handler in a worker prints neither the logger's name nor the level."""
+    level = "" if record.levelno == logging.INFO else f"{record.levelname}: "
+    record.msg = f"[ray-ckpt] {level}{record.msg}"
+    return True
+
+
+logger.addFilter(_label)
 logger.addHandler(_Console())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)

@@ -46,6 +46,14 @@ class Job:
     def files(self, step):
         return sorted(entry.path for entry in self.store.get(step).contents.files)
 
+    def damage(self):
+        return [problem for found in self.store.list() for problem in self.store.verify(found)]
+
+    def local_folders(self):
+        """The Trainer's folders on each node."""
+        disks = (self.cluster.disk(node) for node in self.cluster.nodes)
+        return [sorted(path.name for path in disk.glob("out/*checkpoint-*")) for disk in disks]
+
     def through(self, proxy):
         self.storage = self.s3.uri(self.prefix, proxy.port)
 
@@ -105,6 +113,20 @@ class Submission:
         digests = set(self.notes("weights"))
         assert len(digests) == 1, digests
         return digests.pop()
+
+    @property
+    def expected(self):
+        [digest] = set(self.notes("expected"))
+        return digest
+
+    @property
+    def steps(self):
+        return self.notes("step", rank=0)
+
+    @property
+    def kept(self):
+        """The steps of the checkpoints that Ray lists."""
+        return [int(name.partition("_step")[2][:8]) for name, _ in self.result["kept"] if "_step" in name]
 
     def wait_for(self, condition, what="the job to get there"):
         wait_until(lambda: condition() or self.process.poll() is not None, what, 180)

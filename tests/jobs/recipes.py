@@ -1,6 +1,7 @@
 """Tiny but real Trainers: dropout on, gradient accumulation, and two epochs of six steps on two workers."""
 
 import inspect
+import json
 import os
 
 import torch
@@ -134,3 +135,17 @@ def tokenizer():
 
 def sentences(seed=0):
     return [" ".join(f"w{number}" for number in row["input_ids"].tolist()) + " " for row in rows(seed=seed)]
+
+
+def save_in_shards(model, folder, suffix):
+    if suffix == "safetensors":
+        model.save_pretrained(folder, max_shard_size="10KB")
+        return
+    model.config.save_pretrained(folder)
+    state, places = model.state_dict(), {}
+    for number in (1, 2):
+        names, file = list(state)[number - 1 :: 2], f"pytorch_model-0000{number}-of-00002.bin"
+        torch.save({name: state[name] for name in names}, f"{folder}/{file}")
+        places.update(dict.fromkeys(names, file))
+    with open(f"{folder}/pytorch_model.bin.index.json", "w") as index:
+        json.dump({"metadata": {}, "weight_map": places}, index)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from transformers import TrainerCallback
 
-from ray_ckpt_bridge import CheckpointStore, prepare_trainer
+from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
 from tests.support.s3 import wait_until
 
 
@@ -114,3 +114,19 @@ def train(trainer, *callbacks, prepare=prepare_trainer, **options):
     note("wrapper", [kind.__name__ for kind in type(trainer.model_wrapped).__mro__])
     note("weights", digest(trainer.model))
     return trainer
+
+
+def train_alone(trainer, *callbacks, **options):
+    """With only the callback swapped."""
+    return train(trainer, *callbacks, RayTrainReportCallback(), prepare=None, **options)
+
+
+def note_uninterrupted(make, *callbacks):
+    """In the first attempt only: train a plain Trainer to its end, and note its weights as the ones to expect."""
+    if first_time("uninterrupted"):
+        trainer = make()
+        trainer.callback_handler.callbacks += callbacks
+        trainer.train()
+        note("expected", digest(trainer.model))
+        dist.barrier()
+        wipe()

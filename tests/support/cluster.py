@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -99,6 +100,8 @@ class Cluster:
             head = ["--head", f"--port={self.address.rpartition(':')[2]}", f"--temp-dir={self.folder}/ray"]
             head += ["--include-dashboard=false", "--num-cpus=1"]
             joining = [f"--address={self.address}", "--num-cpus=4", f'--resources={{"slot": {SLOTS}}}']
+            if not version("ray").startswith("2.9."):
+                joining.append("--include-log-monitor=false")  # the head's reads the same folder
             self.metrics_ports[node] = free_port()
             command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *(joining if node else head)]
             command += [f"--node-ip-address={self.ip(node)}", "--num-gpus=0", "--object-store-memory=150000000"]
@@ -106,7 +109,7 @@ class Cluster:
             command += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats"]
             self.disk(node).mkdir(exist_ok=True)
             self._spawn(node, command, self.disk(node), RAY_CKPT_CACHE=str(self.disk(node) / "cache"))
-        for node in nodes:
+            # One at a time: nodes of one machine that start together pick the same names for their sockets.
             self._wait_for(node, lambda node=node: "Ray runtime started" in self._log(node).read_text())
 
     def kill(self, node):

@@ -1,6 +1,10 @@
 import pytest
+import ray.train
 
+from ray_ckpt_bridge import RayTrainReportCallback
 from tests.jobs.job import Job
+from tests.jobs.recipes import build
+from tests.jobs.worker import On, train
 from tests.support.cluster import Cluster
 from tests.support.proxy import FaultProxy
 
@@ -43,8 +47,29 @@ def proxy(job, s3):
 @pytest.fixture(scope="package")
 def uninterrupted(cluster, s3, tmp_path_factory):
     """The final weights of the default recipe on two workers, under a Trainer that this package never touched."""
-    from tests.jobs.recipes import build
-    from tests.jobs.worker import train
-
     cluster.heal()
     return Job(cluster, s3, tmp_path_factory.mktemp("plain")).run(lambda: train(build(), prepare=None)).weights
+
+
+@pytest.fixture(scope="package")
+def _stopped_after_step_8(cluster, s3, tmp_path_factory):
+    def work():
+        train(build(), RayTrainReportCallback(background=False), On("step_begin", 9, lambda control: wait_and_fail()))
+
+    def wait_and_fail():
+        ray.train.get_all_reported_checkpoints()
+        raise RuntimeError("stopped on purpose")
+
+    cluster.heal()
+    job = Job(cluster, s3, tmp_path_factory.mktemp("begun"))
+    job.fail(work)
+    assert job.steps() == [4, 8]
+    return job
+
+
+@pytest.fixture
+def begun(_stopped_after_step_8, job, s3):
+    """A run of the default recipe with commits of steps 4 and 8, which Ray lists, and empty disks."""
+    for key in s3.keys(_stopped_after_step_8.prefix):
+        s3.write(key.replace(_stopped_after_step_8.prefix, job.prefix), s3.read(key))
+    return job
