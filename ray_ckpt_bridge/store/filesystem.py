@@ -37,8 +37,9 @@ def is_s3(filesystem: arrow.FileSystem) -> bool:
 class FilesystemBackend:
     parts = None
 
-    def __init__(self, filesystem: arrow.FileSystem, root: str) -> None:
+    def __init__(self, filesystem: arrow.FileSystem, root: str, base: str = "") -> None:
         self.filesystem = filesystem
+        self._base = base  # of a subtree, with its trailing slash; `root` and `at` are relative to it
         self.root = root.rstrip("/") or root
         self.is_local = isinstance(filesystem, arrow.LocalFileSystem)
         # Asked for a folder, an object store's filesystem would create a bucket whose name was mistyped.
@@ -50,7 +51,7 @@ class FilesystemBackend:
         return ("s3://" if is_s3(self.filesystem) else "") + self._path(key)
 
     def at(self, path: str) -> "FilesystemBackend":
-        return type(self)(self.filesystem, path)
+        return type(self)(self.filesystem, path, self._base)
 
     def children(self, folder: str) -> list[str]:
         return sorted(info.base_name for info in self._list(folder, recursive=False))
@@ -128,7 +129,8 @@ class FilesystemBackend:
             self.filesystem.delete_dir(self._path(folder))
 
     def _path(self, key: str) -> str:
-        return join(self.root, key)
+        path = join(self.root, key)
+        return (self._base + path.lstrip("/")).rstrip("/") if self._base else path
 
     def _list(self, folder: str, recursive: bool) -> list[arrow.FileInfo]:
         with suppress(Missing), self.faults("list", folder):

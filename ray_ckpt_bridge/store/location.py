@@ -33,19 +33,18 @@ def from_filesystem(filesystem: Any, path: str, patience: float, *, translate: b
     if not isinstance(filesystem, arrow.FileSystem):
         filesystem = arrow.PyFileSystem(arrow.FSSpecHandler(filesystem))
     filesystem = getattr(getattr(filesystem, "handler", None), "bridged_filesystem", filesystem)
-    if isinstance(filesystem, arrow.SubTreeFileSystem):
-        return from_filesystem(
-            filesystem.base_fs, filesystem.base_path + path.lstrip("/"), patience, translate=translate
-        )
-    if isinstance(filesystem, arrow.LocalFileSystem):
+    base = ""
+    while isinstance(filesystem, arrow.SubTreeFileSystem):  # what is inside decides how to read and write safely
+        base, filesystem, translate = filesystem.base_path + base, filesystem.base_fs, False
+    if isinstance(filesystem, arrow.LocalFileSystem) and not base:
         return FilesystemBackend(filesystem, os.path.abspath(path))
     if is_s3(filesystem):
         path = re.sub(r"(?i)^s3a?:/+", "", path)  # s3fs takes a scheme, and Ray folds its slashes
     if translate and (settings := s3_settings(filesystem)):
         return S3Backend(S3Connection(settings, patience), path)
     if type(getattr(filesystem, "handler", None)) is arrow.FSSpecHandler:
-        return FsspecBackend(without_retries(filesystem, patience), path)
-    return FilesystemBackend(filesystem, path)
+        return FsspecBackend(without_retries(filesystem, patience), path, base)
+    return FilesystemBackend(filesystem, path, base)
 
 
 def from_uri(

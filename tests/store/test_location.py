@@ -190,12 +190,13 @@ def test_a_users_own_handler_is_never_bypassed(tmp_path):
     assert read_tree(store.download(store.get(), tmp_path / "out")) == trainer_files()
 
 
-def test_a_subtree_keeps_its_place_and_the_fast_path(s3, tmp_path):
+def test_a_subtree_keeps_its_place(s3, tmp_path):
     prefix = s3.new_prefix()
     store = CheckpointStore("run", arrow.SubTreeFileSystem(f"{BUCKET}/{prefix}", arrow_s3(s3.port)))
     name = save(store.remote, tmp_path)
     assert s3.keys(f"{prefix}/run/{name}/manifest.json")
-    assert (store.uri, type(store.remote.backend)) == (f"s3://{BUCKET}/{prefix}/run", S3Backend)
+    assert (store.uri, store.get().name) == (f"s3://{BUCKET}/{prefix}/run", name)
+    assert store.remote.backend.at("").children("") == ["run"]
 
 
 def test_a_filesystem_that_works_is_used_where_boto3_does_not(s3, monkeypatch, caplog):
