@@ -2,9 +2,9 @@
 
 import base64
 import json
-import subprocess
 import os
 import shutil
+import subprocess
 from contextlib import nullcontext
 from datetime import datetime, timedelta, timezone
 from pathlib import Path

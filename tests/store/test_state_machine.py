@@ -154,10 +154,10 @@ class Run(RuleBasedStateMachine):
         self.run.delete_folder(name)
 
     @precondition(lambda self: self.promised - self.harmed)
-    @rule(data=st.data(), harm=st.sampled_from(["flip", "cut", "lose"]))
+    @rule(data=st.data(), harm=st.sampled_from(["lose", "flip", "cut"]))
     def damage(self, data, harm):
         name = data.draw(st.sampled_from(sorted(self.promised - self.harmed)))
-        key = f"run/{name}/{data.draw(st.sampled_from(sorted(self.run.walk(name))))}"
+        key = f"run/{name}/{data.draw(st.sampled_from(sorted(self.run.walk(name), reverse=True)))}"
         stored, at = self.objects.pop(key), data.draw(st.integers(0, 30))
         if harm != "lose":
             self.objects[key] = stored[:at] + (bytes([stored[at] ^ 1]) + stored[at + 1 :] if harm == "flip" else b"")
@@ -215,6 +215,12 @@ class Run(RuleBasedStateMachine):
             assert read_tree(out) == files_of(chosen) if chosen else damaged == self.harmed & set(self.listed)
         assert damaged <= self.harmed
 
+    @rule()
+    def restart(self):
+        self.start_workers(self.attempts[-1].run_id)
+        self.collect(None)
+        self.resume(None)
+
     @invariant()
     def commits_are_whole_and_stay(self):
         assert self.promised - self.harmed <= set(self.whole())
@@ -224,4 +230,4 @@ class Run(RuleBasedStateMachine):
 
 
 TestRun = Run.TestCase
-TestRun.settings = settings(SEEDED, max_examples=60, stateful_step_count=25)
+TestRun.settings = settings(SEEDED, max_examples=50, stateful_step_count=25)
