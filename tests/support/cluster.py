@@ -61,6 +61,7 @@ class Cluster:
             "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
             "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.3",
             "RAY_enable_worker_prestart": "0",
+            "RAY_worker_niceness": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_failure_threshold": "3",

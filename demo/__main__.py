@@ -1,0 +1,88 @@
+"""Fine-tune on two local Ray nodes, kill one, resume from S3, and compare with a run that was left alone."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.cluster import ROOT, Cluster, kill_tree
+from tests.support.s3 import AWS_ENV, S3Server
+
+STEPS, SAVE_STEPS = 8, 4
+BEGAN = time.monotonic()
+
+
+def say(text):
+    print(f"[{time.monotonic() - BEGAN:4.0f} s] {text}", flush=True)
+
+
+def finetune(cluster, storage, name, model, save_steps, on_line=lambda line: None):
+    command = [sys.executable, ROOT / "examples/finetune.py", f"--storage-path={storage}", f"--name={name}"]
+    command += [f"--model={model}", f"--steps={STEPS}", f"--save-steps={save_steps}", "--cpus-per-worker=4"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    job = subprocess.Popen(command, cwd=cluster.disk(0), env=cluster.env, **options)
+    log = []
+    try:
+        for line in job.stdout:
+            log.append(line)
+            if "[ray-ckpt] " in line:
+                on_line(line.partition("[ray-ckpt] ")[2].strip())
+        job.wait()
+    finally:
+        kill_tree(job)
+    if job.returncode:
+        sys.exit(f"{''.join(log[-60:])}\nThe run {name!r} failed.")
+    return "".join(log)
+
+
+def weights(uri, folder):
+    from transformers import AutoModelForCausalLM, logging
+
+    from ray_ckpt_bridge import restore
+
+    logging.disable_progress_bar()
+    return AutoModelForCausalLM.from_pretrained(restore(uri, folder, export="model")).state_dict()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a model on the Hub, or 'tiny' for no download")
+    model = parser.parse_args().model.strip()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(AWS_ENV)
+    if Path(model).is_dir():
+        model = str(Path(model).absolute())
+    elif model != "tiny":
+        from huggingface_hub import snapshot_download
+
+        say(f"Downloading {model}")
+        model = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.model", "model*.safetensors"])
+
+    with tempfile.TemporaryDirectory() as folder, S3Server(folder, "moto") as s3, Cluster(warm=False) as cluster:
+        say(f"Started an S3 server and two Ray nodes that share no folder. Training {STEPS} steps, undisturbed")
+        finetune(cluster, s3.uri("runs"), "undisturbed", model, STEPS)
+        cluster.wipe()
+        say("Training the same again, and killing a node after the first save")
+
+        def kill_after_the_first_save(line):
+            say(f"  {line}")
+            if line.startswith(f"Saved step {SAVE_STEPS}:"):
+                cluster.kill(2)
+                say("Killed node 2 and wiped its disk; an empty node takes its place")
+                cluster.heal()
+
+        log = finetune(cluster, s3.uri("runs"), "disturbed", model, SAVE_STEPS, kill_after_the_first_save)
+        expected, actual = (weights(s3.uri(f"runs/{name}"), Path(folder, name)) for name in ("undisturbed", "disturbed"))
+        if f"Resuming from step {SAVE_STEPS}," not in log:
+            sys.exit(f"FAILED: the run did not resume from step {SAVE_STEPS}.")
+        if differing := [name for name in expected if not expected[name].equal(actual[name])]:
+            sys.exit(f"FAILED: {len(differing)} of {len(expected)} tensors differ from the undisturbed run's.")
+        say(f"Loaded both models from S3 with from_pretrained: all {len(expected)} tensors match, bit for bit")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: finetune
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: finetune
+data:
+  STORAGE_PATH: s3://my-bucket/runs
+  MODEL: distilbert/distilgpt2
+  STEPS: "2000"
+  SAVE_STEPS: "500"
+  EXTRA_OPTIONS: ""
+  # On SIGTERM, Ray warns the job and waits this long. It must cover one save, and stay below the pods' grace period.
+  RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "100"
+  RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S: "2"
+  RAY_USAGE_STATS_ENABLED: "0"
+  # Downloads go to the same volume as the output.
+  RAY_CKPT_CACHE: /scratch/restores
+  HF_HOME: /scratch/huggingface
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  # This is also the run's name: it stays the same when the job is retried. Give each job its own.
+  name: finetune
+spec:
+  entrypoint: >-
+    python /app/finetune.py --storage-path "$STORAGE_PATH" --name "$RUN_NAMESPACE-$RUN_NAME" --model "$MODEL"
+    --steps "$STEPS" --save-steps "$SAVE_STEPS" --save-every 15min --workers 2 --output-dir /scratch/output
+    $EXTRA_OPTIONS
+  # Losing the head ends the Ray job. Each retry builds a new cluster, and the run resumes there.
+  backoffLimit: 5
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 600
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+      containers:
+        - name: submitter
+          image: ray-ckpt-bridge:0.1.0
+          resources:
+            requests: { cpu: 100m, memory: 256Mi }
+  rayClusterSpec:
+    rayVersion: 2.61.0
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+      template:
+        metadata:
+          annotations:
+            ray-ckpt-bridge/run-name: from-the-jobs-name
+        spec:
+          serviceAccountName: finetune
+          terminationGracePeriodSeconds: 120
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+          containers:
+            # No command: the operator then runs `ray start --block` as the process that gets SIGTERM.
+            - name: ray
+              image: ray-ckpt-bridge:0.1.0
+              envFrom:
+                - configMapRef: { name: finetune }
+              env:
+                - name: RUN_NAME
+                  valueFrom:
+                    fieldRef:
+                      fieldPath: metadata.annotations['ray-ckpt-bridge/run-name']
+                - name: RUN_NAMESPACE
+                  valueFrom:
+                    fieldRef:
+                      fieldPath: metadata.namespace
+              resources:
+                requests: { cpu: 500m, memory: 4Gi, ephemeral-storage: 2Gi }
+                limits: { memory: 4Gi }
+              volumeMounts:
+                - { name: scratch, mountPath: /scratch }
+          volumes:
+            - name: scratch
+              emptyDir: {}
+    workerGroupSpecs:
+      - groupName: trainers
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams:
+          num-cpus: "1"
+        template:
+          spec:
+            serviceAccountName: finetune
+            terminationGracePeriodSeconds: 120
+            securityContext:
+              runAsNonRoot: true
+              runAsUser: 1000
+              fsGroup: 1000
+            containers:
+              - name: ray
+                image: ray-ckpt-bridge:0.1.0
+                envFrom:
+                  - configMapRef: { name: finetune }
+                resources:
+                  # docs/kuberay.md has the formula for ephemeral-storage.
+                  requests: { cpu: "1", memory: 4Gi, ephemeral-storage: 8Gi }
+                  limits: { memory: 6Gi }
+                volumeMounts:
+                  - { name: scratch, mountPath: /scratch }
+            volumes:
+              # On the node's disk, not in memory; one volume, as hard links cannot cross mounts.
+              - name: scratch
+                emptyDir: {}
