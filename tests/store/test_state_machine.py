@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from ray_ckpt_bridge import CheckpointStore, DamagedCheckpointError, StorageError, SupersededError
 from ray_ckpt_bridge.core import names
@@ -87,6 +87,11 @@ class Run(RuleBasedStateMachine):
         self.harmed = set()
         self.restored = set()
         self.listed = []
+
+    @initialize(commits=st.integers(0, 2))
+    def begin(self, commits):
+        for _ in range(commits):
+            self.save(None, 0, False, 1)
 
     def teardown(self):
         shutil.rmtree(self.scratch)
@@ -230,4 +235,4 @@ class Run(RuleBasedStateMachine):
 
 
 TestRun = Run.TestCase
-TestRun.settings = settings(SEEDED, max_examples=50, stateful_step_count=25)
+TestRun.settings = settings(SEEDED, max_examples=60, stateful_step_count=15)
