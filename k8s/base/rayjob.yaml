@@ -21,16 +21,24 @@ data:
   RAY_CKPT_CACHE: /scratch/restores
   HF_HOME: /scratch/huggingface
 ---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: finetune-script
+data:
+  run.sh: |
+    exec python /app/finetune.py --storage-path "$STORAGE_PATH" --name "$RUN_NAMESPACE-$RUN_NAME" \
+      --model "$MODEL" --steps "$STEPS" --save-steps "$SAVE_STEPS" --save-every 15min \
+      --workers 2 --output-dir /scratch/output $EXTRA_OPTIONS
+---
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   # This is also the run's name: it stays the same when the job is retried. Give each job its own.
-  name: finetune
+  name: &job-name finetune
 spec:
-  entrypoint: >-
-    python /app/finetune.py --storage-path "$STORAGE_PATH" --name "$RUN_NAMESPACE-$RUN_NAME" --model "$MODEL"
-    --steps "$STEPS" --save-steps "$SAVE_STEPS" --save-every 15min --workers 2 --output-dir /scratch/output
-    $EXTRA_OPTIONS
+  # A script, as variables written here would be expanded in the submitter's pod, which has none of them.
+  entrypoint: sh /etc/finetune/run.sh
   # Losing the head ends the Ray job. Each retry builds a new cluster, and the run resumes there.
   backoffLimit: 5
   shutdownAfterJobFinishes: true
@@ -52,9 +60,6 @@ spec:
       rayStartParams:
         num-cpus: "0"
       template:
-        metadata:
-          annotations:
-            ray-ckpt-bridge/run-name: from-the-jobs-name
         spec:
           serviceAccountName: finetune
           terminationGracePeriodSeconds: 120
@@ -70,9 +75,7 @@ spec:
                 - configMapRef: { name: finetune }
               env:
                 - name: RUN_NAME
-                  valueFrom:
-                    fieldRef:
-                      fieldPath: metadata.annotations['ray-ckpt-bridge/run-name']
+                  value: *job-name
                 - name: RUN_NAMESPACE
                   valueFrom:
                     fieldRef:
@@ -82,9 +85,12 @@ spec:
                 limits: { memory: 4Gi }
               volumeMounts:
                 - { name: scratch, mountPath: /scratch }
+                - { name: script, mountPath: /etc/finetune }
           volumes:
             - name: scratch
               emptyDir: {}
+            - name: script
+              configMap: { name: finetune-script }
     workerGroupSpecs:
       - groupName: trainers
         replicas: 2

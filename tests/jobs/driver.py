@@ -43,7 +43,8 @@ def build(spec):
 
 def main(path):
     spec = pickle.loads(path.read_bytes())
-    ray.init(address=os.environ["RAY_ADDRESS"], _node_ip_address=os.environ["RAY_ADDRESS"].partition(":")[0])
+    address = os.environ["RAY_ADDRESS"]
+    ray.init(address=address, _node_ip_address=address.partition(":")[0], runtime_env=spec.get("runtime_env"))
     try:
         result = spec["launch"](lambda: build(spec)) if spec["launch"] else build(spec).fit()
         outcome = result and {

@@ -19,9 +19,16 @@ DEFAULTS = {
     "prepare": False,
     "filesystem": None,
     "datasets": None,
+    "runtime_env": None,
     "launch": None,  # is given a function that builds the TorchTrainer
     "after": None,  # is given the Result, on the driver
 }
+
+
+def run_in(store):
+    """Train V1 keeps a run in its one trial's folder."""
+    trials = [name for name in store.remote.children() if name.startswith("TorchTrainer_")]
+    return CheckpointStore.over(store.remote.below(trials[0])) if trials else store
 
 
 class Job:
@@ -35,7 +42,7 @@ class Job:
 
     @property
     def store(self):
-        return CheckpointStore(self.uri)
+        return run_in(CheckpointStore(self.uri))
 
     def steps(self, status="committed"):
         return [found.step for found in self.store.list() if found.status == status]
@@ -85,7 +92,7 @@ class Submission:
         self._spec.write_bytes(cloudpickle.dumps({**spec, "work": work, "folder": str(job.folder), "submission": self._id}))
         with open(self._spec.with_suffix(".log"), "w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, Path(__file__).with_name("driver.py"), self._spec],
+                job.cluster.on(0, [sys.executable, Path(__file__).with_name("driver.py"), self._spec]),
                 cwd=job.cluster.disk(0),
                 env=job.cluster.env,
                 stdin=subprocess.DEVNULL,

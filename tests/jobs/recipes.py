@@ -69,8 +69,8 @@ def scored(scores, **changes):
     return build(kind=Scored, greater_is_better=False, **{**settings, **changes})
 
 
-def fsdp(version, state_dict_type):
-    """Arguments for FSDP. Accelerate would run DDP on CPUs without a word, so this tells it otherwise."""
+def allow_fsdp_on_cpus():
+    """Accelerate would run DDP there without a word."""
     from accelerate import state
     from accelerate.utils import DistributedType
 
@@ -83,7 +83,11 @@ def fsdp(version, state_dict_type):
             self.fsdp_plugin = kwargs["fsdp_plugin"]
 
     state.AcceleratorState.__init__ = as_fsdp
-    config = {"version": version, "state_dict_type": state_dict_type, "transformer_layer_cls_to_wrap": ["GPT2Block"]}
+
+
+def fsdp(version, state_dict_type, wrap=("GPT2Block",)):
+    allow_fsdp_on_cpus()
+    config = {"version": version, "state_dict_type": state_dict_type, "transformer_layer_cls_to_wrap": list(wrap)}
     return {"fsdp": True, "fsdp_config": {**config, **({"sync_module_states": False} if version == 1 else {})}}
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
+from tests.jobs.job import run_in
 from tests.support.s3 import wait_until
 
 
@@ -41,7 +42,7 @@ def wait_for_signal(name):
 
 
 def wait_for_commit(step):
-    store = CheckpointStore(os.environ["JOB_RUN"])
+    store = run_in(CheckpointStore(os.environ["JOB_RUN"]))
     wait_until(lambda: any(found.usable and found.step == step for found in store.list()), f"the commit of {step}")
 
 

@@ -19,6 +19,7 @@ from .s3 import AWS_ENV, free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 WARM = Path(__file__).with_name("warm")
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 SLOTS = 2  # a node's share of the resource `slot`, by which jobs say how many workers go on one node
 
 
@@ -96,20 +97,26 @@ class Cluster:
             kill_tree(process)
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def on(self, node, command):
+        """The command line that runs `command` on a node."""
+        return command
+
+    def _own_options(self, node):
+        if node == 0:
+            return [f"--temp-dir={self.folder}/ray"]
+        return [] if version("ray").startswith("2.9.") else ["--include-log-monitor=false"]  # the head reads all logs
+
     def start(self, *nodes):
         for node in nodes:
-            head = ["--head", f"--port={self.address.rpartition(':')[2]}", f"--temp-dir={self.folder}/ray"]
-            head += ["--include-dashboard=false", "--num-cpus=1"]
+            head = ["--head", f"--port={self.address.rpartition(':')[2]}", "--include-dashboard=false", "--num-cpus=1"]
             joining = [f"--address={self.address}", "--num-cpus=4", f'--resources={{"slot": {SLOTS}}}']
-            if not version("ray").startswith("2.9."):
-                joining.append("--include-log-monitor=false")  # the head's reads the same folder
             self.metrics_ports[node] = free_port()
-            command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *(joining if node else head)]
+            command = [*RAY, "start", "--block", *(joining if node else head), *self._own_options(node)]
             command += [f"--node-ip-address={self.ip(node)}", "--num-gpus=0", "--object-store-memory=150000000"]
             command += [f"--metrics-export-port={self.metrics_ports[node]}", "--dashboard-agent-listen-port=0"]
             command += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats"]
             self.disk(node).mkdir(exist_ok=True)
-            self._spawn(node, command, self.disk(node), RAY_CKPT_CACHE=str(self.disk(node) / "cache"))
+            self._spawn(node, self.on(node, command), self.disk(node), RAY_CKPT_CACHE=str(self.disk(node) / "cache"))
             # One at a time: nodes of one machine that start together pick the same names for their sockets.
             self._wait_for(node, lambda node=node: "Ray runtime started" in self._log(node).read_text())
 
@@ -122,6 +129,12 @@ class Cluster:
         for node in nodes or self.nodes:
             for path in self.disk(node).iterdir():
                 shutil.rmtree(path, ignore_errors=True)
+
+    def drain(self, node_id, seconds):
+        """Give notice of a preemption. The node goes on running until it is killed."""
+        reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"]
+        command = [*RAY, "drain-node", f"--address={self.address}", f"--node-id={node_id}", *reason]
+        subprocess.run([*command, f"--deadline-remaining-seconds={seconds}"], env=self.env, check=True)
 
     def heal(self):
         self.start(*(node for node in self.nodes if node not in self.processes))

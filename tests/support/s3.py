@@ -52,19 +52,19 @@ def client_for(endpoint):
 
 
 class S3Server:
-    def __init__(self, folder, kind=None, env=None):
+    def __init__(self, folder, kind=None, env=None, host="127.0.0.1", port=None):
         self.folder = Path(folder)
         self.kind = kind or ("minio" if shutil.which("minio") else "moto")
         self.env = env or {}
-        self.port = free_port()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.host, self.port = host, port or free_port()
+        self.endpoint = f"http://{host}:{self.port}"
         self.client = client_for(self.endpoint)
 
     def __enter__(self):
         (self.folder / "data").mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+        command = [sys.executable, Path(__file__).with_name("moto_server.py"), "-H", self.host, "-p", str(self.port)]
         if self.kind == "minio":
-            command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{self.port}", "data"]
+            command = ["minio", "server", "--quiet", "--address", f"{self.host}:{self.port}", "data"]
         env = {
             **os.environ,
             "HOME": str(self.folder),
@@ -101,7 +101,7 @@ class S3Server:
 
     def uri(self, prefix, port=None):
         """A URI as Ray takes it. `port` sends it through a proxy."""
-        return f"s3://{BUCKET}/{prefix}?endpoint_override=127.0.0.1:{port or self.port}&scheme=http"
+        return f"s3://{BUCKET}/{prefix}?endpoint_override={self.host}:{port or self.port}&scheme=http"
 
     def keys(self, prefix):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)

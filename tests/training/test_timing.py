@@ -1,8 +1,6 @@
 """Saves that no schedule of steps asked for: on a preemption notice, and by the clock."""
 
 import re
-import subprocess
-import sys
 import time
 import urllib.request
 
@@ -12,12 +10,6 @@ from ray_ckpt_bridge import RayTrainReportCallback
 from tests.jobs.recipes import build
 from tests.jobs.worker import On, note, note_uninterrupted, rank, train, wait_for_signal
 from tests.support.s3 import wait_until
-
-
-def drain(cluster, node_id, seconds):
-    options = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test", f"--deadline-remaining-seconds={seconds}"]
-    command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", f"--address={cluster.address}", *options]
-    subprocess.run([*command, f"--node-id={node_id}"], env=cluster.env, check=True)
 
 
 def test_a_preemption_repeats_no_step_from_before_its_notice(job, uninterrupted):
@@ -31,7 +23,7 @@ def test_a_preemption_repeats_no_step_from_before_its_notice(job, uninterrupted)
     running.wait_for(lambda: len(running.notes("waiting")) == 2)
     node_id, node = running.notes("node", rank=1)[0]
     try:
-        drain(job.cluster, node_id, 120)
+        job.cluster.drain(node_id, 120)
         time.sleep(1)
         job.signal("drained")
         running.wait_for(lambda: "gone" in running.notes("waiting"))

@@ -5,6 +5,7 @@ not imported here, so each of them loads it afresh.
 """
 
 import argparse
+import ctypes
 import gc
 import importlib
 import json
@@ -12,6 +13,7 @@ import os
 import runpy
 import signal
 import socket
+import struct
 import sys
 import threading
 import traceback
@@ -23,6 +25,14 @@ MODULES = [
 ]  # fmt: skip
 
 
+def enter_namespaces_of(client):
+    pid = struct.unpack("3i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    for kind in ("net", "uts", "mnt"):
+        if os.readlink(f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}"):
+            with open(f"/proc/{pid}/ns/{kind}") as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0, f"cannot enter the {kind} namespace"
+
+
 def become(client):
     _, descriptors, _, _ = socket.recv_fds(client, 1, 3)
     argv, env, cwd = json.loads(client.makefile().readline())
@@ -30,6 +40,7 @@ def become(client):
         os.dup2(descriptor, number)
         os.close(descriptor)
     os.setsid()
+    enter_namespaces_of(client)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

@@ -6,7 +6,7 @@ import socket
 import sys
 
 script = sys.orig_argv[1] if len(sys.orig_argv) > 1 else ""
-if "WARM_SOCKET" in os.environ and script.endswith(("/setup_worker.py", "/jobs/driver.py")):
+if "WARM_SOCKET" in os.environ and script.endswith(("/setup_worker.py", "/jobs/driver.py", "/finetune.py")):
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(os.environ["WARM_SOCKET"])
         socket.send_fds(server, [b"."], [0, 1, 2])

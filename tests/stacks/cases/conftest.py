@@ -1,0 +1,1 @@
+from tests.jobs.fixtures import *  # noqa: F403

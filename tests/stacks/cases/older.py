@@ -1,0 +1,90 @@
+"""A short set for older libraries. `test_stacks.py` runs each case under the stacks that it is meant for."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from transformers import EarlyStoppingCallback
+
+from tests.jobs.recipes import build, scored
+from tests.jobs.worker import On, crash_at, digest, note, note_uninterrupted, train, train_alone, wipe
+
+WHOLE = {"optimizer.pt", "scheduler.pt", "trainer_state.json", "rng_state_0.pth", "rng_state_1.pth"}
+
+
+def stored(job):
+    store = job.store
+    assert job.damage() == []
+    assert all(WHOLE.issubset(entry.path for entry in found.contents.files) for found in store.list())
+    return [found.step for found in store.list()]
+
+
+def test_only_the_callback_swapped_stores_every_nodes_files(job):
+    done = job.run(lambda: train_alone(build(max_steps=8, save_total_limit=1)), retention={"num_to_keep": 1})
+
+    assert stored(job) == [8]
+    assert done.result["metrics"]["step"] == 8
+    assert sorted(job.local_folders()) == [["checkpoint-8"], ["tmp-checkpoint-8"]]
+
+
+def test_a_resume_is_exact(job):
+    def work():
+        note_uninterrupted(lambda: build(save_strategy="no"))
+        wipe()
+        train(build(), crash_at(9, committed=8))
+
+    done = job.run(work, max_failures=1)
+
+    assert done.steps == [*range(1, 10), *range(9, 13)]
+    assert done.weights == done.expected
+    assert "DistributedDataParallel" in done.notes("wrapper")[0]
+    assert stored(job) == [4, 8, 12]
+
+
+def test_early_stopping_and_the_best_model_survive_a_restart(job):
+    def work():
+        wipe()
+        trainer = scored({2: 2.0, 4: 1.0}, load_best_model_at_end=True)
+        noting = On("save", 4, lambda control: note("expected", digest(trainer.model)))
+        train(trainer, EarlyStoppingCallback(early_stopping_patience=3), noting, crash_at(9, committed=8))
+
+    done = job.run(work, max_failures=1)
+
+    assert done.steps == [*range(1, 10), 9, 10]
+    assert done.weights == done.expected
+
+
+def test_the_callback_alone_is_refused_on_private_disks(job):
+    failed = job.fail(lambda: train_alone(build()))
+    assert "prepare_trainer(trainer)" in failed.error
+    assert failed.steps == []
+
+
+def test_a_shared_disk_is_saved_to(job, tmp_path):
+    shared = str(tmp_path / "shared")
+    failed = job.fail(lambda: train_alone(build(output_dir=shared)))
+    assert "prepare_trainer(trainer)" in failed.error
+
+    job.run(lambda: train(build(output_dir=shared, save_steps=2)))
+    assert stored(job) == [2, 4, 6, 8, 10, 12]
+
+
+def test_rotation_meets_a_folder_that_is_still_being_written(job):
+    def keep_writing(control):
+        def write():
+            for number in range(10**6):
+                try:
+                    Path(f"out/checkpoint-2/late-{number}").touch()
+                except FileNotFoundError:
+                    return
+                time.sleep(0.002)
+
+        threading.Thread(target=write, daemon=True).start()
+
+    def work():
+        train(build(save_steps=2, save_total_limit=2), On("step_begin", 3, keep_writing))
+        note("left", sorted(name for name in os.listdir("out") if "checkpoint" in name))
+
+    assert job.run(work).notes("left") == [["checkpoint-10", "checkpoint-12"]] * 2
+    assert stored(job) == [2, 4, 6, 8, 10, 12]

@@ -1,0 +1,85 @@
+"""The examples and the README's code, as a user runs them."""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.cluster import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def example(job, script, path=(), **settings):
+    """Runs on the driver. `path` goes before everything else on the driver's import path."""
+    options = [f"--storage-path={job.storage}", "--name=run", "--model=tiny", "--steps=2", "--cpus-per-worker=4"]
+
+    def launch(make_trainer):
+        sys.path[:0] = [*path, str(script.parent)]
+        sys.argv[1:] = options
+        runpy.run_path(str(script), run_name="__main__")
+        print("imported from", sys.modules["ray_ckpt_bridge"].__file__)
+
+    return job.submit(None, launch=launch, **settings).succeeded(timeout=800)
+
+
+@pytest.mark.parametrize(
+    ("script", "layout", "file"),
+    [
+        ("lora.py", "ddp", "adapter_model.safetensors"),
+        ("fsdp.py", "fsdp-sharded", "pytorch_model_fsdp_0/__1_0.distcp"),
+        ("zero3.py", "zero3", "latest"),
+    ],
+)
+def test_an_example_trains(job, script, layout, file):
+    hook = {"worker_process_setup_hook": "tests.jobs.recipes.allow_fsdp_on_cpus"} if script == "fsdp.py" else None
+    example(job, EXAMPLES / script, runtime_env=hook)
+
+    assert job.store.latest().contents.layout == layout
+    assert file in job.files(2)
+    assert job.store.exports() == ([] if script == "fsdp.py" else ["model"])
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_job_runs_outside_the_checkout_from_an_installed_package(job, tmp_path, source):
+    def pip(*arguments):
+        subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True, cwd=tmp_path)
+
+    if source == "wheel":
+        pip("wheel", ROOT)
+    pip("install", "--target=site", *(tmp_path.glob("*.whl") if source == "wheel" else [f"git+file://{ROOT}"]))
+    site, script = tmp_path / "site", tmp_path / "copied.py"
+    shutil.copy(EXAMPLES / "finetune.py", script)
+    # A driver of its own, which has not yet imported the checkout's package.
+    env = {**job.cluster.env, "PYTHONPATH": f"{site}:{job.cluster.env['PYTHONPATH'].partition(':')[0]}"}
+    options = [f"--storage-path={job.storage}", "--name=run", "--model=tiny", "--steps=2", "--cpus-per-worker=4"]
+    subprocess.run([sys.executable, script, *options], env=env, cwd=tmp_path, check=True)
+
+    assert (site / "ray_ckpt_bridge/py.typed").exists()
+    listing = subprocess.run([site / "bin/ray-ckpt", "verify", job.uri], env=env, cwd=tmp_path, capture_output=True)
+    assert listing.returncode == 0, listing.stderr
+    assert job.steps() == [2]
+
+
+def test_the_readmes_code_trains_and_the_model_loads(job, capsys, monkeypatch):
+    training, loading = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    storage = job.storage
+
+    def launch(make_trainer):
+        from tests.jobs.recipes import build
+
+        exec(training.replace("s3://my-bucket/runs", storage).replace("my-run", "run"), {"build_trainer": build})
+
+    job.run(None, launch=launch)
+    assert job.steps() == [4, 8, 12]
+
+    monkeypatch.setenv("RAY_CKPT_CACHE", str(job.folder / "cache"))
+    names = {}
+    exec(loading.replace("s3://my-bucket/runs/my-run", job.uri), names)
+    assert names["model"].config.n_embd == 16
+    monkeypatch.setattr(sys, "argv", ["load_model.py", job.uri])
+    runpy.run_path(str(EXAMPLES / "load_model.py"), run_name="__main__")
+    assert "Loaded GPT2LMHeadModel" in capsys.readouterr().out
