@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..core.log import logger
 from ..core.names import Claim, SaveName
 from ..core.units import human_size
 from ..store import claims, location, probe
+from ..store.backend import Backend
 from ..store.checkpoints import CheckpointStore, patience_for
 from ..store.remote import Remote
 from ..store.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
@@ -57,6 +59,7 @@ class Run:
         self.requests: dict[str, int] = {}  # how often each restore() has been asked for
         self._conversations, self._saves = count(), count(1)
         self._translate: bool | None = None
+        self._backend = cache(self._connect)
         # Ray prints every library's INFO lines, and this one would come from each rank, several times.
         credentials_log = logging.getLogger("botocore.credentials")
         credentials_log.setLevel(credentials_log.level or logging.WARNING)
@@ -108,9 +111,10 @@ class Run:
             if group:
                 group.pulse()
 
-        worker = self.worker
-        backend = location.from_filesystem(worker.filesystem, worker.path, patience_for(timeout), translate=translate)
-        return Remote(backend, Retrier(timeout, on_retry))
+        return Remote(self._backend(patience_for(timeout), translate), Retrier(timeout, on_retry))
+
+    def _connect(self, patience: float, translate: bool) -> Backend:
+        return location.from_filesystem(self.worker.filesystem, self.worker.path, patience, translate=translate)
 
     def next_name(self, step: int) -> str:
         return str(SaveName(self.claim, next(self._saves), step))
@@ -122,8 +126,9 @@ class Run:
 
     def check_claim(self) -> None:
         """Raise if the run was taken over. A store that does not answer at once is no reason to stop."""
+        backend = self._backend(patience_for(QUICK_TIMEOUT), self._translate is not False)
         with suppress(StorageError):
-            claims.check(self._remote(0, self._translate is not False, None), self.claim)
+            claims.check(Remote(backend, Retrier(0)), self.claim)
 
     @contextmanager
     def stopping_if_superseded(self) -> Iterator[None]:

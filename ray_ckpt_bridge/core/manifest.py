@@ -4,9 +4,11 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from enum import Enum
+from functools import cache
 from types import UnionType
 from typing import Any, get_args, get_origin
 
@@ -127,7 +129,7 @@ def _parse(data: bytes, where: str) -> Manifest:
         body = json.loads(data)
     except ValueError as problem:
         raise ValueError(f"it is not JSON ({problem})") from None
-    if not isinstance(body, dict) or not _fits(body.get("format"), int) or body["format"] < 1:
+    if not isinstance(body, dict) or not _rule(int)(body.get("format")) or body["format"] < 1:
         raise ValueError("it has no format number")
     checksum = body.pop("checksum", None)
     # One flipped bit turns a 1 into a 3, and that is damage, not a newer format.
@@ -158,23 +160,30 @@ def _parse(data: bytes, where: str) -> Manifest:
 
 def _checked(kind: type, body: dict[str, Any]) -> dict[str, Any]:
     """The fields of a dataclass out of a JSON object. Other keys are left for later releases to use."""
-    for wanted in fields(kind):
-        if wanted.name not in body or not _fits(body[wanted.name], wanted.type):
-            raise ValueError(f"the field {wanted.name!r} is missing or has the wrong type")
-    return {wanted.name: body[wanted.name] for wanted in fields(kind)}
+    for name, fits in _field_rules(kind).items():
+        if name not in body or not fits(body[name]):
+            raise ValueError(f"the field {name!r} is missing or has the wrong type")
+    return {name: body[name] for name in _field_rules(kind)}
 
 
-def _fits(value: Any, kind: Any) -> bool:
-    origin, inner = get_origin(kind), get_args(kind)
+@cache
+def _field_rules(kind: type) -> dict[str, Callable[[Any], bool]]:
+    return {wanted.name: _rule(wanted.type) for wanted in fields(kind)}
+
+
+def _rule(kind: Any) -> Callable[[Any], bool]:
+    origin, inner = get_origin(kind), [_rule(each) for each in get_args(kind)]
     if origin is UnionType:
-        return any(_fits(value, option) for option in inner)
+        return lambda value: any(fits(value) for fits in inner)
+    if kind == list[str]:  # hashes, which are most of a manifest
+        return lambda value: isinstance(value, list) and set(map(type, value)) <= {str}
     if origin is list:
-        return isinstance(value, list) and all(_fits(item, inner[0]) for item in value)
+        return lambda value: isinstance(value, list) and all(map(inner[0], value))
     if origin is dict:
-        return isinstance(value, dict) and all(_fits(item, inner[1]) for item in value.values())
+        return lambda value: isinstance(value, dict) and all(map(inner[1], value.values()))
     if kind is int:
-        return type(value) is int and 0 <= value < 1 << 63
-    return kind is Any or type(value) is (dict if kind is FileEntry else kind)
+        return lambda value: type(value) is int and 0 <= value < 1 << 63
+    return lambda value: kind is Any or type(value) is (dict if kind is FileEntry else kind)
 
 
 def _check_paths(manifest: Manifest) -> None:
@@ -193,6 +202,6 @@ def _check_blocks(entry: FileEntry) -> None:
         entry.blocks is None
         or entry.block_size == 0
         or len(entry.blocks) != -(-entry.size // entry.block_size)
-        or not all(_HASH.fullmatch(block) for block in entry.blocks)
+        or not all(map(_HASH.fullmatch, entry.blocks))
     ):
         raise ValueError(f"the hashes of {entry.path!r} do not cover its size")

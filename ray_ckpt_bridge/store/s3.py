@@ -2,7 +2,7 @@
 
 import http.client
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from botocore.parsers import ResponseParserError
 from ..core.errors import StorageError
 from ..core.units import redacted
 from .backend import CHUNK, Body, Missing, OpenUpload, Stat, Transient, join
-from .s3_client import CONNECTIONS, S3Settings, connect
+from .s3_client import CONNECTIONS, S3Settings, connect, quick_reader
 
 _PASSING = {
     "RequestTimeout",
@@ -131,6 +131,11 @@ class S3Backend:
             if (start or too_long) and "ContentRange" not in reply:
                 raise StorageError(f"{self.uri(key)}: the endpoint ignores Range. Use a store that honours it.")
             yield self._chunks(key, body)
+
+    def quick_reader(self) -> Callable[[str, int], bytes | None]:
+        """For reading very many small objects. None from it means only that `get` must be asked."""
+        read = quick_reader(self.connection.client(), self.bucket)
+        return lambda key, length: read(join(self._prefix, key), length)
 
     def _is_absent(self, key: str) -> bool:
         """S3 may answer 403 for a missing key when a role can list only its own prefix. A listing tells."""

@@ -1,15 +1,22 @@
 """A boto3 client set up for bulk transfer. botocore's private parts and version quirks stay in this file."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 import boto3
 import botocore.session
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
 from botocore.exceptions import NoCredentialsError
+from botocore.loaders import create_loader
 
 CONNECTIONS = 24
+_models = create_loader(os.environ.get("AWS_DATA_PATH"))  # shared, as reading them is most of a new client's cost
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ def connect(settings: S3Settings, patience: float) -> Any:
     # botocore's own retries draw their jitter from the global generator, which belongs to training.
     no_retries = Config(retries={"mode": "standard", "total_max_attempts": 1})
     core = botocore.session.Session(profile=settings.profile)
+    core.register_component("data_loader", _models)
     timeouts = {"connect_timeout": min(patience, 10), "read_timeout": patience}
     core.set_default_client_config(Config(**timeouts).merge(no_retries))  # for the requests that fetch credentials
     session = boto3.Session(botocore_session=core, region_name=settings.region, **settings.keys)
@@ -59,3 +67,23 @@ def connect(settings: S3Settings, patience: float) -> Any:
         verify=settings.verify,
         config=Config(**options).merge(no_retries),
     )
+
+
+def quick_reader(client: Any, bucket: str) -> Callable[[str, int], bytes | None]:
+    """Reads the start of an object for a fifth of the processor time, by leaving out botocore's request machinery.
+
+    Anything but success gives None, and the caller then asks the usual way, which knows what each failure means.
+    """
+    base = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "_"}).partition("?")[0][:-1]
+
+    def read(key: str, length: int) -> bytes | None:
+        try:
+            request = AWSRequest("GET", base + quote(key), headers={"Range": f"bytes=0-{length - 1}"})
+            credentials = client._request_signer._credentials.get_frozen_credentials()
+            S3SigV4Auth(credentials, "s3", client.meta.region_name).add_auth(request)
+            reply = client._endpoint.http_session.send(request.prepare())
+        except Exception:
+            return None
+        return reply.content if reply.status_code == 206 else None
+
+    return read

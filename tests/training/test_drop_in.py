@@ -26,12 +26,12 @@ def comparable(metrics):
 def test_results_files_and_weights_equal_those_under_rays_callback(jobs):
     retention = {"num_to_keep": 2, "checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min"}
 
-    def under(callback, prepare, **settings):
+    def under(callback, preparing, **settings):
         job = jobs()
         job.cluster.wipe()
 
         def work():
-            train(scored({2: 3.0, 4: 1.0, 6: 2.0, 8: 4.0}, max_steps=8), callback, prepare=prepare)
+            train(scored({2: 3.0, 4: 1.0, 6: 2.0, 8: 4.0}, max_steps=8), callback, prepare=preparing)
 
         return job.run(work, retention=retention, after=contents, **settings)
 

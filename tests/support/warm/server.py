@@ -22,6 +22,7 @@ from contextlib import suppress
 MODULES = [
     "ray.train.torch", "ray.train.huggingface.transformers", "ray.data", "ray.tune", "transformers.trainer",
     "transformers.models.gpt2.modeling_gpt2", "torch.distributed.checkpoint", "torch._dynamo", "boto3", "pytest",
+    "boto3.s3.inject", "deepspeed", "peft", "trl.trainer.sft_trainer",
 ]  # fmt: skip
 
 
@@ -74,7 +75,7 @@ def become(client):
 
 def main(path):
     for name in MODULES:
-        with suppress(ImportError):
+        with suppress(ImportError, RuntimeError):  # an older stack lacks some
             importlib.import_module(name)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -1,0 +1,50 @@
+"""`make bench`. Needs root, and `minio`, `s5cmd` and `tc` on PATH. docs/performance.md explains each figure."""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from tests.namespaces.machines import run_among_machines
+
+from . import report
+
+CAPPED = {"RATE": "1gbit", "FLOW": "70mbit"}
+RESULTS = Path(__file__).with_name("results")
+PARTS = {
+    "pause": ("benchmarks.pause", [], CAPPED),
+    "capped": ("benchmarks.transfer", ["capped"], CAPPED),
+    "uncapped": ("benchmarks.transfer", ["uncapped"], {}),
+    "coordination": ("benchmarks.coordination", [], {}),
+    "cli": None,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    parts = parser.parse_args().parts or list(PARTS)
+    if unknown := set(parts) - PARTS.keys():
+        parser.error(f"there is no part {unknown.pop()!r}")
+    if os.geteuid() or not all(map(shutil.which, ["minio", "s5cmd", "tc"])):
+        sys.exit("The benchmark needs root, and minio, s5cmd and tc on PATH. conda-forge has the first two.")
+    RESULTS.mkdir(exist_ok=True)
+    for part in parts:
+        path = RESULTS / f"{part}.json"
+        if PARTS[part]:
+            module, arguments, links = PARTS[part]
+            run_among_machines(module, path, *arguments, **links)
+        else:
+            from . import cli
+
+            path.write_text(json.dumps(cli.measure()))
+        results = json.loads(path.read_text())
+        print(f"== {part}", *(f"{name}: {json.dumps(value)}" for name, value in results.items()), sep="\n", flush=True)
+        if part == "pause":
+            report.chart(results, RESULTS / "pause.svg")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Raw transfer between one machine and the store: ours, Ray's and s5cmd's."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from ray_ckpt_bridge import CheckpointStore
+from ray_ckpt_bridge.store.download import download
+from ray_ckpt_bridge.store.upload import upload
+from tests.namespaces.machines import store
+
+from .report import summary
+
+MB = 1_000_000
+ENDPOINT, SOURCE, COPY = "http://10.77.0.1:9000", Path("/scratch/source"), Path("/scratch/copy")
+LINK = 1e9 / 8  # bytes a second, of which TCP's own headers take about 4%
+
+
+def fill(sizes):
+    shutil.rmtree(SOURCE, ignore_errors=True)
+    SOURCE.mkdir()
+    noise = memoryview(os.urandom(10 * MB))
+    for name, size in sizes.items():
+        with open(SOURCE / name, "wb") as file:
+            file.writelines(noise[: size - at] for at in range(0, size, len(noise)))
+    os.sync()
+
+
+def checkpoint(size):
+    return {"model.safetensors": size // 3, "optimizer.pt": size * 2 // 3, "trainer_state.json": 5000}
+
+
+def remote():
+    return CheckpointStore("s3://ckpt/transfer", endpoint_url=ENDPOINT).remote
+
+
+def ours(sizes):
+    place, entries = remote(), []
+    place.children()
+    return lambda: entries.extend(upload(place, SOURCE, sizes)), lambda: download(place, entries, COPY, overwrite=True)
+
+
+def rays(sizes):
+    from pyarrow.fs import S3FileSystem
+    from ray.train import Checkpoint
+    from ray.train.v2._internal.execution.storage import _pyarrow_fs_copy_files
+
+    s3 = S3FileSystem(endpoint_override=ENDPOINT, region="us-east-1")
+    return (
+        lambda: _pyarrow_fs_copy_files(str(SOURCE), "ckpt/transfer", destination_filesystem=s3),
+        lambda: Checkpoint("ckpt/transfer", s3).to_directory(COPY),
+    )
+
+
+def s5cmd(sizes):
+    def copy(source, to):
+        subprocess.run(["s5cmd", "--log=error", f"--endpoint-url={ENDPOINT}", "cp", source, to], check=True)
+
+    return lambda: copy(f"{SOURCE}/", "s3://ckpt/transfer/"), lambda: copy("s3://ckpt/transfer/*", f"{COPY}/")
+
+
+def measure(tools, sizes, repeats):
+    """The tools take turns, so that a slow minute of the machine falls on all of them."""
+    fill(sizes)
+    seconds = {(tool.__name__, way): [] for tool in tools for way in ("up", "down")}
+    for _ in range(repeats):
+        for tool in tools:
+            for way, move in zip(("up", "down"), tool(sizes), strict=True):
+                began = time.monotonic()
+                move()
+                seconds[tool.__name__, way].append(time.monotonic() - began)
+            assert {path.name: path.stat().st_size for path in COPY.iterdir()} == sizes
+            shutil.rmtree(COPY)
+            remote().delete_folder("")
+            os.sync()
+    return {f"{tool} {way}": summary(values) for (tool, way), values in seconds.items()}
+
+
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / MB
+
+
+def on_the_machine(kind):
+    if kind == "capped":
+        results = {"link": round(600 * MB / LINK, 3), **measure([ours, s5cmd], checkpoint(600 * MB), 3)}
+        return {**results, **measure([rays], checkpoint(600 * MB), 1)}
+    remote().children()
+    before = peak_memory()
+    results = {"600 MB": measure([ours, s5cmd], checkpoint(600 * MB), 5)}
+    results["added MB at 600 MB"] = round(peak_memory() - before)
+    results["6 GB"] = measure([ours], checkpoint(6000 * MB), 2)
+    results["added MB at 6 GB"] = round(peak_memory() - before)
+    for count in (500, 5000):
+        results[f"{count} files"] = measure([ours], {f"file{number}": 10_000 for number in range(count)}, 2)
+    return results
+
+
+if __name__ == "__main__":
+    path, kind, *inside = sys.argv[1:]
+    if inside:
+        Path(path).write_text(json.dumps(on_the_machine(kind)))
+    else:
+        with store():
+            env = {**os.environ, "PYTHONPATH": os.getcwd()}
+            subprocess.run(["on-node", "1", sys.executable, "-m", __spec__.name, path, kind, "inside"], env=env, check=True)

@@ -1,0 +1,26 @@
+"""Fails when a private part of the Trainer that we wrap goes away, or is no longer called."""
+
+import inspect
+
+import pytest
+from transformers import Trainer
+
+from ray_ckpt_bridge.hf import identity, transformers_api
+from ray_ckpt_bridge.hf.overrides import Overrides
+from tests.jobs.recipes import arguments, gpt2
+
+WRAPPED = [name for name, value in vars(Overrides).items() if callable(value) and name != "_end_without_a_step"]
+
+
+@pytest.mark.parametrize("name", sorted(set(WRAPPED) - {"_loads_plainly"}))
+def test_the_trainer_calls_what_we_wrap(name):
+    assert f"self.{name}(" in inspect.getsource(Trainer)
+
+
+def test_a_model_that_is_saved_as_it_is_needs_no_conversion():
+    assert not transformers_api.converts_on_save(gpt2())
+
+
+def test_the_arguments_that_matter_most_are_recorded(tmp_path):
+    recorded = identity.arguments(arguments(output_dir=str(tmp_path)), range(5))
+    assert {"learning_rate": 0.01, "lr_scheduler_type": "linear", "dataset_rows": 5}.items() <= recorded.items()
