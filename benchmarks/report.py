@@ -4,7 +4,9 @@ import statistics
 
 
 def summary(values, digits=3):
-    return {name: round(pick(values), digits) for name, pick in (("median", statistics.median), ("min", min), ("max", max))}
+    return {
+        name: round(pick(values), digits) for name, pick in (("median", statistics.median), ("min", min), ("max", max))
+    }
 
 
 def chart(pauses, path):
@@ -13,7 +15,12 @@ def chart(pauses, path):
     matplotlib.use("svg")
     from matplotlib import pyplot
 
-    labels = {"floor": "No callback", "ours": "ray-ckpt-bridge", "ray-async": "Ray, ASYNC mode", "ray": "Ray's callback"}
+    labels = {
+        "floor": "No callback",
+        "ours": "ray-ckpt-bridge",
+        "ray-async": "Ray, ASYNC mode",
+        "ray": "Ray's callback",
+    }
     rows = [pauses[mode]["pause"] for mode in labels]
     medians = [row["median"] for row in rows]
     spread = [[row["median"] - row["min"] for row in rows], [row["max"] - row["median"] for row in rows]]

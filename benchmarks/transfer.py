@@ -107,4 +107,6 @@ if __name__ == "__main__":
     else:
         with store():
             env = {**os.environ, "PYTHONPATH": os.getcwd()}
-            subprocess.run(["on-node", "1", sys.executable, "-m", __spec__.name, path, kind, "inside"], env=env, check=True)
+            subprocess.run(
+                ["on-node", "1", sys.executable, "-m", __spec__.name, path, kind, "inside"], env=env, check=True
+            )

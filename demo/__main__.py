@@ -49,7 +49,9 @@ def weights(uri, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a model on the Hub, or 'tiny' for no download")
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a model on the Hub, or 'tiny' for no download"
+    )
     model = parser.parse_args().model.strip()
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
@@ -76,7 +78,9 @@ def main():
                 cluster.heal()
 
         log = finetune(cluster, s3.uri("runs"), "disturbed", model, SAVE_STEPS, kill_after_the_first_save)
-        expected, actual = (weights(s3.uri(f"runs/{name}"), Path(folder, name)) for name in ("undisturbed", "disturbed"))
+        expected, actual = (
+            weights(s3.uri(f"runs/{name}"), Path(folder, name)) for name in ("undisturbed", "disturbed")
+        )
         if f"Resuming from step {SAVE_STEPS}," not in log:
             sys.exit(f"FAILED: the run did not resume from step {SAVE_STEPS}.")
         if differing := [name for name in expected if not expected[name].equal(actual[name])]:

@@ -91,7 +91,9 @@ def main(adapt=lambda model: model, settings=lambda options: {}):
     resources = {"CPU": options.cpus_per_worker, "GPU": int(options.gpu)}
     scaling = ray.train.ScalingConfig(num_workers=options.workers, use_gpu=options.gpu, resources_per_worker=resources)
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # so that workers need no copy of this file
-    trainer = TorchTrainer(lambda: train(options, text, adapt, settings), scaling_config=scaling, run_config=prepare_run(run))
+    trainer = TorchTrainer(
+        lambda: train(options, text, adapt, settings), scaling_config=scaling, run_config=prepare_run(run)
+    )
     print(f"Finished: {trainer.fit().checkpoint.path}")
 
 

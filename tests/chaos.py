@@ -122,7 +122,9 @@ def main():
             chaos, done = Chaos(job, proxy, options.faults, options.seed), Counter()
             try:
                 job.signal("0")
-                for number, fault in enumerate(chaos.random.choices(*zip(*WEIGHTS.items(), strict=True), k=options.faults), 1):
+                for number, fault in enumerate(
+                    chaos.random.choices(*zip(*WEIGHTS.items(), strict=True), k=options.faults), 1
+                ):
                     done[name := chaos.stretch(number, fault)] += 1
                     print(f"[{time.monotonic() - began:4.0f} s] fault {number}: {name}", flush=True)
                 with redirect_stdout(None):
@@ -132,7 +134,9 @@ def main():
                 raise
             finally:
                 job.close()
-        resumes, fallbacks = (sum(len(each.lines(text)) for each in job.submissions) for text in ("Resuming", "DAMAGED"))
+        resumes, fallbacks = (
+            sum(len(each.lines(text)) for each in job.submissions) for text in ("Resuming", "DAMAGED")
+        )
         taken = sum(len(each.steps) for each in job.submissions)
     print(f"Seed {options.seed}: {dict(done.most_common())}")
     print(f"{resumes} resumes, {fallbacks} fallbacks, {taken} steps taken for {steps}")

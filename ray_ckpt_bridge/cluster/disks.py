@@ -70,10 +70,6 @@ def find_leaders(group: Group, folder: Path) -> list[int]:
     return leaders
 
 
-def ranks_beside(leaders: list[int], rank: int) -> list[int]:
-    return [other for other, leader in enumerate(leaders) if leader == leaders[rank]]
-
-
 class Disk:
     """The output folder as one rank sees it. Only the leader of each disk changes anything in it."""
 
@@ -82,6 +78,7 @@ class Disk:
         self.output = output
         self.leaders = find_leaders(group, output)
         self.leads = self.leaders[group.rank] == group.rank
+        self.ranks = [rank for rank, leader in enumerate(self.leaders) if leader == self.leaders[group.rank]]
         self._token = group.agree("take the output folder", uuid.uuid4().hex)
         self._private = output / PRIVATE
         self._scratch = self._private / "scratch" / self._token

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..core import layouts
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import Manifest
 from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore
 from .choosing import Candidates
+from .disks import Disk
 from .group import Group
 
 
@@ -38,6 +41,35 @@ def on_every_disk(group: Group, leaders: list[int], fetch: Callable[[], object])
             problem = f"{error} [{group.origin}]"
     if problem := group.agree("fetch a checkpoint", problem, lambda problems: next(filter(None, problems), None)):
         raise DamagedCheckpointError(problem)
+
+
+def to_output_folder(
+    group: Group,
+    disk: Disk,
+    store: CheckpointStore,
+    found: StoredCheckpoint,
+    *,
+    under_zero: bool,
+    weights_only: bool = False,
+) -> int:
+    """Make `checkpoint-N` on every disk hold what its ranks will read. Returns the bytes that this rank fetched."""
+    manifest, fetched = found.contents, 0
+    folder = disk.folder(manifest.step)
+
+    def fetch() -> None:
+        nonlocal fetched
+        paths = [entry.path for entry in manifest.files]
+        paths = layouts.for_inference(paths) if weights_only else paths
+        mine = layouts.for_ranks(paths, manifest.layout, disk.ranks) if under_zero else paths
+        disk.adopt(manifest.step)
+        fetched = store.fetch(found, mine, folder, overwrite=True, hints=disk.copies(), progress=group.pulse)
+        # DeepSpeed wants every rank's optimizer file to exist, and opens only its own.
+        for path in set(paths).difference(mine):
+            if path.endswith("optim_states.pt"):
+                (folder / path).touch()
+
+    on_every_disk(group, disk.leaders, fetch)
+    return fetched
 
 
 def first_intact(

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..cluster.disks import Disk, files_below, ranks_beside
-from ..cluster.fetching import on_every_disk, share
+from ..cluster.disks import Disk, files_below
+from ..cluster.fetching import share, to_output_folder
 from ..cluster.group import Group
 from ..cluster.run import Run
 from ..cluster.sources import open_source
@@ -31,7 +31,9 @@ class Best:
         return cls(manifest.best_step, manifest.best_name, run or elsewhere, folder)
 
 
-def fetch_best(best: Best, run: Run, group: Group, disk: Disk, source: CheckpointStore | None = None) -> Path:
+def fetch_best(
+    best: Best, run: Run, group: Group, disk: Disk, layout: str, source: CheckpointStore | None = None
+) -> Path:
     """A folder with the best weights on every disk. All ranks call it. `source` is the other run, if it is open."""
     with group.together():
         store = run.store(group)
@@ -40,19 +42,9 @@ def fetch_best(best: Best, run: Run, group: Group, disk: Disk, source: Checkpoin
     found = share(group, disk.leaders, lambda: None if best.folder else _locate(store, best, run.stage))
     if found is None:
         return _on_all_disks(Path(best.folder or disk.folder(best.step)), best, group)
-    manifest = found.contents
-    paths = [entry.path for entry in manifest.files]
-    if manifest.layout == "ddp":
-        paths = layouts.for_inference(paths)
-    paths = layouts.for_ranks(paths, manifest.layout, ranks_beside(disk.leaders, group.rank))
-    folder = disk.folder(manifest.step)
-
-    def fetch() -> None:
-        disk.adopt(manifest.step)
-        store.fetch(found, paths, folder, overwrite=True, hints=disk.copies(), progress=group.pulse)
-
-    on_every_disk(group, disk.leaders, fetch)
-    return folder
+    weights_only = found.contents.layout == "ddp"  # the other layouts load their best with its optimizer
+    to_output_folder(group, disk, store, found, under_zero=layout in layouts.ZERO, weights_only=weights_only)
+    return disk.folder(found.contents.step)
 
 
 def _locate(store: CheckpointStore, best: Best, stage: int) -> StoredCheckpoint | None:

@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 from ..cluster import ray_api, torch_api
 from ..core.log import logger
 from . import callback_state, loading, transformers_api
-from .best import fetch_best
 from .driving import Driver
 
 if TYPE_CHECKING:
@@ -81,11 +80,10 @@ class Overrides(_Base):
         callback_state.admit_newcomers([*callbacks, self.control], saved)
 
     def _load_best_model(self) -> None:
-        if self._driver and (best := self._driver.session.best):
-            session = self._driver.session
-            session.saver.make_way()
-            folder = fetch_best(best, session.run, session.group, session.disk, self._driver.start.source)
-            self.state.best_model_checkpoint = str(folder)
+        if driver := self._driver:
+            driver.session.saver.make_way()
+            if folder := driver.session.fetch_best(driver.start.source):
+                self.state.best_model_checkpoint = str(folder)
         if self._loads_plainly("_load_best_model"):
             self._load_from_checkpoint(self.state.best_model_checkpoint)  # this one is checked, and knows all adapters
         else:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster.choosing import Candidates
-from ..cluster.disks import ranks_beside
-from ..cluster.fetching import first_intact, on_every_disk
+from ..cluster.fetching import first_intact, to_output_folder
 from ..cluster.sources import open_source
 from ..core import layouts, names, scores
 from ..core.errors import ResumeError
@@ -19,7 +18,7 @@ from ..core.units import human_size
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from . import identity, transformers_api
-from .best import Best, fetch_best
+from .best import Best
 from .session import Session
 
 
@@ -78,23 +77,15 @@ def _fetch(
     began, fetched = time.monotonic(), 0
 
     def fetch(found: StoredCheckpoint) -> None:
+        nonlocal fetched
         manifest = found.contents
-
-        def download() -> None:
-            nonlocal fetched
-            paths = [entry.path for entry in manifest.files]
-            paths = layouts.for_ranks(paths, manifest.layout, ranks_beside(disk.leaders, group.rank))
-            disk.adopt(manifest.step)
-            to = disk.folder(manifest.step)
-            fetched += store.fetch(found, paths, to, overwrite=True, hints=disk.copies(), progress=group.pulse)
-
         group.agree(
             "check the checkpoint", None, lambda _: identity.refuse_another_job(manifest, session.template, found.uri)
         )
-        on_every_disk(group, disk.leaders, download)
+        fetched += to_output_folder(group, disk, store, found, under_zero=session.template.layout in layouts.ZERO)
         session.best = Best.of(manifest, elsewhere)
-        if needs_best and session.best:
-            fetch_best(session.best, session.run, group, disk, store.run)
+        if needs_best:
+            session.fetch_best(store.run)
 
     found = first_intact(group, disk.leaders, candidates, fetch)
     total = group.agree("count the downloads", fetched, sum)
@@ -148,7 +139,7 @@ def _start_from_folder(session: Session, folder: Path, needs_best: bool) -> Star
         beside = folder.with_name(f"checkpoint-{step}")  # the folders may have moved since
         session.best = Best(step, folder=str(beside.absolute()) if beside.is_dir() else best)
         if needs_best:
-            fetch_best(session.best, session.run, group, session.disk)
+            session.fetch_best()
     if group.rank == 0:
         logger.info(
             f"Resuming from {folder}, unverified: given as resume_from_checkpoint, as the run has no checkpoint."

@@ -14,9 +14,10 @@ from ..cluster.saving import Saver
 from ..core import scores
 from ..core.log import logger
 from ..core.manifest import Manifest
+from ..store.checkpoints import CheckpointStore
 from ..store.installed import installed_versions
 from . import checks, identity, judging, transformers_api
-from .best import Best
+from .best import Best, fetch_best
 from .loading import optimizer_progress
 from .schedule import Schedule, is_over
 
@@ -148,6 +149,11 @@ class Session:
             metrics=metrics,
             metric_steps=metric_steps,
             state=extra,
+        )
+
+    def fetch_best(self, source: CheckpointStore | None = None) -> Path | None:
+        return (
+            fetch_best(self.best, self.run, self.group, self.disk, self.template.layout, source) if self.best else None
         )
 
     def close(self) -> None:

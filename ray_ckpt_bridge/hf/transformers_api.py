@@ -59,9 +59,11 @@ def expected_layout(args: Any) -> str:
     """The layout that the Trainer's settings call for."""
     kind = _distributed_type()
     if kind == "DEEPSPEED" or args.deepspeed:
-        config = getattr(getattr(args, "hf_deepspeed_config", None), "config", {}).get("zero_optimization", {})
-        known = config.get("stage") in (1, 2, 3) and config.get("mics_shard_size", -1) < 1
-        return f"zero{config['stage']}" if known else "unknown"
+        config = getattr(getattr(args, "hf_deepspeed_config", None), "config", {})
+        zero = config.get("zero_optimization", {})
+        # With these, a rank writes or reads other shards than its own.
+        regrouped = zero.get("mics_shard_size", -1) > 0 or zero.get("elastic_checkpoint") or "tensor_parallel" in config
+        return f"zero{zero['stage']}" if zero.get("stage") in (1, 2, 3) and not regrouped else "unknown"
     if kind == "FSDP":
         state_dict = str(getattr(_accelerator_state().get("fsdp_plugin"), "state_dict_type", ""))
         return "fsdp-full" if "FULL" in state_dict else "fsdp-sharded" if "SHARDED" in state_dict else "unknown"

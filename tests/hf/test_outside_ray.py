@@ -54,7 +54,10 @@ def test_the_cache_keeps_one_checkpoint_per_run(run):
 
 
 def test_weights_only_skips_the_optimizer(run, tmp_path):
-    assert set(read_tree(restore(run, tmp_path / "to", weights_only=True))) == {"model.safetensors", "trainer_state.json"}
+    assert set(read_tree(restore(run, tmp_path / "to", weights_only=True))) == {
+        "model.safetensors",
+        "trainer_state.json",
+    }
 
 
 def test_only_the_newest_falls_back(run, caplog):

@@ -89,7 +89,9 @@ class Submission:
         self.job, self._id = job, str(len(job.submissions))
         self._spec = job.folder / f"submission-{self._id}.pickle"
         spec = {**DEFAULTS, "name": job.name, "storage": job.storage, "run": job.uri, **settings}
-        self._spec.write_bytes(cloudpickle.dumps({**spec, "work": work, "folder": str(job.folder), "submission": self._id}))
+        self._spec.write_bytes(
+            cloudpickle.dumps({**spec, "work": work, "folder": str(job.folder), "submission": self._id})
+        )
         with open(self._spec.with_suffix(".log"), "w") as log:
             self.process = subprocess.Popen(
                 job.cluster.on(0, [sys.executable, Path(__file__).with_name("driver.py"), self._spec]),
@@ -106,13 +108,17 @@ class Submission:
 
     def lines(self, text=""):
         """What the package logged."""
-        return [line.partition("[ray-ckpt] ")[2] for line in self.log.splitlines() if "[ray-ckpt] " in line and text in line]
+        return [
+            line.partition("[ray-ckpt] ")[2] for line in self.log.splitlines() if "[ray-ckpt] " in line and text in line
+        ]
 
     def notes(self, kind, rank=None):
         """The values that workers noted, by rank and then in order."""
         path = self.job.folder / f"notes-{self._id}"
         rows = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-        return [value for what, by, value in sorted(rows, key=lambda row: row[1]) if what == kind and rank in (None, by)]
+        return [
+            value for what, by, value in sorted(rows, key=lambda row: row[1]) if what == kind and rank in (None, by)
+        ]
 
     @property
     def weights(self):

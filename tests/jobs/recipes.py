@@ -1,5 +1,6 @@
 """Tiny but real Trainers: dropout on, gradient accumulation, and two epochs of six steps on two workers."""
 
+import contextlib
 import inspect
 import json
 import os
@@ -73,6 +74,7 @@ def allow_fsdp_on_cpus():
     """Accelerate would run DDP there without a word."""
     from accelerate import state
     from accelerate.utils import DistributedType
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
 
     original = state.AcceleratorState.__init__
 
@@ -83,6 +85,8 @@ def allow_fsdp_on_cpus():
             self.fsdp_plugin = kwargs["fsdp_plugin"]
 
     state.AcceleratorState.__init__ = as_fsdp
+    # Moving gathered weights "to the CPU" frees them when they are there already.
+    FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()
 
 
 def fsdp(version, state_dict_type, wrap=("GPT2Block",)):

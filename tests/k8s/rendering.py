@@ -7,7 +7,9 @@ import yaml
 
 
 def render(folder):
-    return list(yaml.safe_load_all(subprocess.run(["kustomize", "build", folder], capture_output=True, check=True).stdout))
+    return list(
+        yaml.safe_load_all(subprocess.run(["kustomize", "build", folder], capture_output=True, check=True).stdout)
+    )
 
 
 def only(objects, kind, name=None):

@@ -25,7 +25,17 @@ CASES = {
 def test_a_stack(stack):
     python = Path(os.environ.get("STACKS_DIR", ROOT / ".venvs"), stack, "bin/python")
     need(python.exists(), "the environments of `make stacks`")
-    command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/stacks/cases/older.py", "-k", CASES[stack]]
+    command = [
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/stacks/cases/older.py",
+        "-k",
+        CASES[stack],
+    ]
     assert subprocess.run(command, cwd=ROOT).returncode == 0
 
 
@@ -33,7 +43,18 @@ def test_installing_the_package_moves_no_version_of_an_environment_that_trains()
     for stack in ("ray-2.9.3", "transformers-4.57.6"):
         python = Path(os.environ.get("STACKS_DIR", ROOT / ".venvs"), stack, "bin/python")
         need(python.exists(), "the environments of `make stacks`")
-        command = [sys.executable, "-m", "pip", "--python", python, "install", "--dry-run", "--quiet", "--report=-", ROOT]
+        command = [
+            sys.executable,
+            "-m",
+            "pip",
+            "--python",
+            python,
+            "install",
+            "--dry-run",
+            "--quiet",
+            "--report=-",
+            ROOT,
+        ]
         report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         added = {each["metadata"]["name"].lower() for each in report["install"]}
         assert "ray-ckpt-bridge" in added

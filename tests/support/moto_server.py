@@ -36,7 +36,9 @@ class _RangedKey:
 
 def _get_key(self, *args, _original=S3Response._get_key, **kwargs):
     key, not_modified = _original(self, *args, **kwargs)
-    is_large_range = isinstance(key, FakeKey) and key.size > 1 << 20 and self.method == "GET" and "range" in self.headers
+    is_large_range = (
+        isinstance(key, FakeKey) and key.size > 1 << 20 and self.method == "GET" and "range" in self.headers
+    )
     return _RangedKey(key) if is_large_range else key, not_modified
 
 

@@ -91,7 +91,9 @@ def test_an_upload_that_fails_on_one_rank_stops_all_with_its_cause(job, proxy):
     assert job.steps() == [4]
 
 
-def test_an_exception_in_training_lets_the_pending_save_commit_and_the_next_attempt_reports_it(job, proxy, uninterrupted):
+def test_an_exception_in_training_lets_the_pending_save_commit_and_the_next_attempt_reports_it(
+    job, proxy, uninterrupted
+):
     def explode(control):
         note("raising")
         raise ZeroDivisionError("the user's own fault")
@@ -132,7 +134,9 @@ def test_background_off_commits_before_the_next_step(job):
     def look(control):
         note("listed", len(ray.train.get_all_reported_checkpoints()))
 
-    done = job.run(lambda: train(build(max_steps=5), RayTrainReportCallback(background=False), On("step_begin", 4, look)))
+    done = job.run(
+        lambda: train(build(max_steps=5), RayTrainReportCallback(background=False), On("step_begin", 4, look))
+    )
     assert done.notes("listed") == [1, 1]
 
 

@@ -51,7 +51,9 @@ def test_ranks_that_train_apart_are_named_at_start(job):
 
 def shard(seed):
     """Three steps to a pass."""
-    share = [{key: value.numpy() for key, value in row.items()} for row in rows(12, ray.train.get_context().get_world_rank())]
+    share = [
+        {key: value.numpy() for key, value in row.items()} for row in rows(12, ray.train.get_context().get_world_rank())
+    ]
     data = ray.data.from_items(share, override_num_blocks=1)
     return data.iter_torch_batches(batch_size=2, local_shuffle_buffer_size=12, local_shuffle_seed=seed, device="cpu")
 

@@ -45,7 +45,10 @@ def test_results_files_and_weights_equal_those_under_rays_callback(jobs):
         assert [comparable(m) for _, m in ours.result["kept"]] == [comparable(m) for _, m in theirs.result["kept"]]
         assert sorted(ours.kept) == ours.job.steps() == [4, 6, 8]
         assert ours.result["checkpoint"] == ours.job.store.latest().name
-        assert ours.result["after"] == [sorted([*theirs.result["after"][0], "manifest.json"]), theirs.result["after"][1]]
+        assert ours.result["after"] == [
+            sorted([*theirs.result["after"][0], "manifest.json"]),
+            theirs.result["after"][1],
+        ]
         assert ours.log.count("Reporting training result") == theirs.log.count("Reporting training result")
 
 

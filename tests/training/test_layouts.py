@@ -35,7 +35,9 @@ def seq2seq():
         vocab_size=64, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0
     )
     args = recipes.arguments(transformers.Seq2SeqTrainingArguments)
-    return transformers.Seq2SeqTrainer(transformers.T5ForConditionalGeneration(config), args, train_dataset=recipes.rows())
+    return transformers.Seq2SeqTrainer(
+        transformers.T5ForConditionalGeneration(config), args, train_dataset=recipes.rows()
+    )
 
 
 def in_shards():
@@ -71,7 +73,12 @@ DDP, FSDP1, FSDP2, ENGINE = "DistributedDataParallel", "FullyShardedDataParallel
 LAYOUTS = {
     # name: (the Trainer, the wrapper that must be in use, the layout, a file that must be stored)
     "fsdp1-full": (lambda: build(**fsdp(1, "FULL_STATE_DICT")), FSDP1, "fsdp-full", "optimizer.bin"),
-    "fsdp1-sharded": (lambda: build(**fsdp(1, "SHARDED_STATE_DICT")), FSDP1, "fsdp-sharded", "optimizer_0/__1_0.distcp"),
+    "fsdp1-sharded": (
+        lambda: build(**fsdp(1, "SHARDED_STATE_DICT")),
+        FSDP1,
+        "fsdp-sharded",
+        "optimizer_0/__1_0.distcp",
+    ),
     "fsdp2-full": (lambda: build(**fsdp(2, "FULL_STATE_DICT")), FSDP2, "fsdp-full", "pytorch_model_fsdp.bin"),
     "fsdp2-sharded": (lambda: build(**fsdp(2, "SHARDED_STATE_DICT")), FSDP2, "fsdp-sharded", "optimizer_0/.metadata"),
     "zero1": (lambda: build(**zero(1)), ENGINE, "zero1", "latest"),
@@ -113,7 +120,9 @@ def test_a_killed_job_resumes_exactly(job, proxy, name):
     if layout.startswith("zero"):
         assert len(proxy.requests("GET", "zero_pp_rank_1_mp_rank_00_optim_states.pt")) == 1
     if not has_plain_weights:
-        merged = transformers.AutoModelForCausalLM.from_pretrained(restore(job.uri, job.folder / "w", weights_only=True))
+        merged = transformers.AutoModelForCausalLM.from_pretrained(
+            restore(job.uri, job.folder / "w", weights_only=True)
+        )
         torch.testing.assert_close(dict(merged.named_parameters()), torch.load(job.folder / "final.pt"), rtol=0, atol=0)
 
 

@@ -109,7 +109,7 @@ def test_a_store_that_is_down_in_mid_upload_is_waited_for(job, proxy):
 
     assert running.succeeded().kept == [4]
     assert job.damage() == []
-    assert SHARED <= set(job.files(4))
+    assert set(job.files(4)) >= SHARED
     assert running.notes("random") == [True, True]
 
 

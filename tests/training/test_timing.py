@@ -16,7 +16,10 @@ def test_a_preemption_repeats_no_step_from_before_its_notice(job, uninterrupted)
     def work():
         note("node", [ray.get_runtime_context().get_node_id(), int(ray.util.get_node_ip_address()[-1])])
         slow = On("step_end", None, lambda control: time.sleep(0.3))
-        waits = On("step_begin", 2, lambda _: wait_for_signal("drained")), On("step_begin", 9, lambda _: wait_for_signal("gone"))
+        waits = (
+            On("step_begin", 2, lambda _: wait_for_signal("drained")),
+            On("step_begin", 9, lambda _: wait_for_signal("gone")),
+        )
         train(build(save_steps=100), slow, *waits)
 
     running = job.submit(work)  # with no failure allowed: a preemption is not one
