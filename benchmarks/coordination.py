@@ -1,5 +1,6 @@
 """The cost of planning a sharded save, with threads as ranks against a real TCPStore."""
 
+import itertools
 import json
 import resource
 import sys
@@ -68,7 +69,7 @@ def measure(size):
     totals = {name: sum(getattr(store, name) for store in stores) / 3 / size for name in ("bytes", "requests", "polls")}
     return {
         "deciding": summary(deciding),
-        "whole round": summary([later - earlier for earlier, later in zip(marks, marks[1:], strict=False)]),
+        "whole round": summary([later - earlier for earlier, later in itertools.pairwise(marks)]),
         **{f"{name} per rank": round(total, 1) for name, total in totals.items()},
     }
 

@@ -1,4 +1,4 @@
-"""finetune.py under FSDP2, where each rank saves and uploads its own shard. Pass --gpu: on CPUs, Accelerate runs DDP."""
+"""finetune.py under FSDP2, where each rank saves and uploads its own shard. Pass --gpu: on CPUs this runs as DDP."""
 
 import finetune
 
