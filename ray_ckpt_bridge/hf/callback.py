@@ -12,7 +12,7 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration, seconds
 from ..store.retry import DEFAULT_TIMEOUT
-from . import transformers_api
+from . import loading, transformers_api
 from .best import Best
 from .session import Session
 
@@ -54,7 +54,9 @@ class RayTrainReportCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not (self._session and self._session.prepared) and (session := self._begin(args, state, kwargs)):
             session.disk.note_leftovers()
-            session.group.agree("begin to train", None, lambda _: _follow_the_recipe(session, state))
+            session.group.agree("begin to train", None, lambda _: _follow_the_recipe(session, state, kwargs["model"]))
+            if 0 < state.global_step < state.max_steps:
+                loading.check_optimizer(session.group, kwargs["optimizer"], None, f"step {state.global_step}")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
@@ -109,8 +111,13 @@ class RayTrainReportCallback(TrainerCallback):
         return session
 
 
-def _follow_the_recipe(session: Session, state: Any) -> None:
+def _follow_the_recipe(session: Session, state: Any, model: Any) -> None:
     """With no prepared Trainer, the user's own code resumes. See from what, and say so if it did not."""
+    if state.global_step and session.template.layout == "ddp" and transformers_api.converts_on_save(model):
+        logger.warning(
+            f"{type(model).__name__} converts its weights on save, and the Trainer's resume leaves those unrestored. "
+            "Call ray_ckpt_bridge.prepare_trainer(trainer), unless the model itself was loaded from the checkpoint."
+        )
     store = session.run.store(session.group)
     for found in store.newest_first():
         if not found.usable or found.contents.stage != session.run.stage:

@@ -88,7 +88,9 @@ class Driver(TrainerCallback):
                 saved and saved.finished and state.max_steps <= saved.max_steps
             ):
                 raise NothingToTrain
-            loading.check_optimizer(self.trainer.optimizer, self._saved_by_this_rank(), str(self.start.folder))
+            loading.check_optimizer(
+                session.group, kwargs["optimizer"], self._saved_by_this_rank(), str(self.start.folder)
+            )
             if saved and getattr(args, "eval_on_start", False):
                 self._override("eval_on_start", False)  # an extra evaluation would cost early stopping its patience
             if session.group.rank == 0 and "ignore_data_skip" not in self._replaced:

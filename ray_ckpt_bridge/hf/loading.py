@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..cluster import torch_api
+from ..cluster.group import Group
 from ..core.errors import ResumeError
 from ..core.units import some
 from . import transformers_api
@@ -89,17 +90,18 @@ def optimizer_progress(optimizer: Any) -> int | None:
     return max((int(state.get("step", 0)) for state in states if state), default=None)
 
 
-def check_optimizer(optimizer: Any, saved: dict[str, Any] | None, folder: str) -> None:
-    """`saved` is what this rank noted at the save, if anything."""
+def check_optimizer(group: Group, optimizer: Any, saved: dict[str, Any] | None, folder: str) -> None:
+    """All ranks call it. `saved` is what this rank noted at the save, if anything."""
     now = optimizer_progress(optimizer)
     if saved is None:
         lost = now is None and "adam" in type(_innermost(optimizer)).__name__.lower()
     else:
         lost = saved["optimizer"] is not None and now != saved["optimizer"]
-    if lost:
+    # With no note to go by, one rank without state proves nothing: its shard may hold no trainable weight.
+    if group.agree("check the optimizer", lost, all if saved is None else any):
         raise ResumeError(
             f"The optimizer's state was not restored from {folder}, so training would go on with a fresh one. Resume "
-            "from a checkpoint with optimizer and scheduler files, under the same optimizer. To take only the weights, "
+            "through prepare_trainer, from a checkpoint with optimizer and scheduler files. To take only the weights, "
             "load them with from_pretrained."
         )
 

@@ -64,7 +64,7 @@ class _Prepared(Overrides):
         callback._folder_name()
         session = Session(run, self.args, self.model, self.train_dataset, callback, trainer=type(self))
         try:
-            with keeping_random_state():
+            with keeping_random_state(), run.stopping_if_superseded():
                 start = find_start(session, resume_from_checkpoint, needs_best=self.args.load_best_model_at_end)
             callback._session, self._driver = session, Driver(self, session, start)
             self.callback_handler.callbacks.append(self._driver)

@@ -6,10 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from ..cluster.choosing import Candidates
-from ..cluster.disks import files_below, find_leaders
+from ..cluster.disks import Signature, find_leaders
 from ..cluster.fetching import first_intact, on_every_disk
 from ..cluster.group import Group
 from ..cluster.run import Run, current_run, keeping_random_state
@@ -21,6 +19,7 @@ from ..store import catalog
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.disk import disk_errors
+from ..store.download import locked
 from ..store.installed import installed_versions
 from . import transformers_api
 from .consolidate import download_weights
@@ -137,23 +136,22 @@ class _Request:
         _refuse_unloadable(found)
         folder = self._folder(store, found)
         home = self.to or _cache(store)
-        lock = home.with_name(f".{home.name}.ray-ckpt-lock")
 
         def fact() -> str:
-            files = {path: mark for path, mark in files_below(folder).items() if ".ray-ckpt" not in path}
-            return _digest(found.uri, self.weights_only, folder, sorted(files.items()))
+            paths = [folder / entry.path for entry in found.contents.files] + [*folder.glob("*model.safetensors")]
+            return _digest(
+                found.uri, self.weights_only, [(path, Signature.of(path)) for path in paths if path.exists()]
+            )
 
-        with disk_errors(home, found.contents.size, "restore a checkpoint"):
-            home.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(lock):
-                if not (group and group.is_noted(fact())):
-                    self._download(store, found, group)
-                    if group:
-                        group.note(fact())
+        with disk_errors(home, found.contents.size, "restore a checkpoint"), locked(home, ".ray-ckpt-restoring"):
+            if not (group and group.is_noted(fact())):
+                self._download(store, found, group)
+                if group:
+                    group.note(fact())
 
     def _download(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None) -> None:
         folder, progress = self._folder(store, found), group.pulse if group else lambda size: None
-        older = [] if self.to or not folder.parent.is_dir() else [f for f in folder.parent.iterdir() if f != folder]
+        older = [] if self.to else [other for other in folder.parent.glob("checkpoint*") if other != folder]
         paths = [entry.path for entry in found.contents.files]
         if self.weights_only and layouts.weight_shards(paths):
             download_weights(store, found, folder, overwrite=self.overwrite, progress=progress)

@@ -110,6 +110,8 @@ def _catch_up(session: Session, candidates: Candidates, chosen: StoredCheckpoint
 
     def find(_: object) -> list[str]:
         late.update({found.name: scores.for_ray(found.contents) for found in candidates.unreported(chosen, known)})
+        if late:
+            session.run.check_claim()
         return list(late)
 
     for name in session.group.agree("catch up on reports", None, find):

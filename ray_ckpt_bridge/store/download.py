@@ -90,10 +90,10 @@ def download(
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, name: str = _LOCK) -> Iterator[None]:
     """Let one process at a time fill a folder, and leave no lock file behind."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / _LOCK
+    path = folder / name
     while True:
         with open(path, "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)

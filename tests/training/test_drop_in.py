@@ -6,9 +6,9 @@ import pickle
 import ray.train
 from ray.train.huggingface import transformers as rays
 
-from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer
+from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer, restore
 from tests.jobs.recipes import build, scored
-from tests.jobs.worker import On, crash_at, note, rank, train, wipe
+from tests.jobs.worker import On, crash_at, note, rank, train, train_alone, wipe
 
 
 def contents(result):
@@ -92,6 +92,16 @@ def test_a_run_begun_with_rays_callback_continues_under_ours(job, uninterrupted)
     assert done.steps == list(range(5, 13))
     assert done.weights == uninterrupted
     assert done.lines("unverified")
+
+
+def test_the_callback_alone_does_not_let_a_resume_drop_the_optimizer(begun):
+    def work():
+        start = restore(to="start", weights_only=True)
+        train_alone(build(), resume_from_checkpoint=start)
+
+    failed = begun.fail(work)
+    assert "optimizer's state was not restored" in failed.error
+    assert failed.steps == []
 
 
 def test_starting_over_beside_commits_is_warned_of(begun):
