@@ -162,7 +162,8 @@ def is_generated(run_name: str | None) -> bool:
 
 
 def is_v2(run_config: Any) -> bool:
-    return any(kind.__module__.startswith("ray.train.v2.") for kind in type(run_config).__mro__)
+    module = sys.modules.get("ray.train.v2.api.config")
+    return module is not None and isinstance(run_config, module.RunConfig)
 
 
 def is_data_shard(dataset: Any) -> bool:
