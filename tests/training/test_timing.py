@@ -22,7 +22,7 @@ def test_a_preemption_repeats_no_step_from_before_its_notice(job, uninterrupted)
         )
         train(build(save_steps=100), slow, *waits)
 
-    running = job.submit(work)  # with no failure allowed: a preemption is not one
+    running = job.submit(work, max_failures=1)  # to Ray, a node that goes before its deadline has failed
     running.wait_for(lambda: len(running.notes("waiting")) == 2)
     node_id, node = running.notes("node", rank=1)[0]
     try:
@@ -76,7 +76,10 @@ def test_metrics_reach_rays_prometheus_endpoint(begun, proxy):
         found = {}
         for node in begun.cluster.nodes:
             address = f"http://{begun.cluster.ip(node)}:{begun.cluster.metrics_ports[node]}/metrics"
-            text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read().decode()
+            request = urllib.request.Request(
+                address, headers={"Authorization": f"Bearer {begun.cluster.env['RAY_AUTH_TOKEN']}"}
+            )
+            text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read().decode()
             for name, labels, value in re.findall(r"^ray_ckpt_(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE):
                 if 'run="run"' in labels and any(f'"{worker}"' in labels for worker in running.notes("worker")):
                     found[name] = found.get(name, 0) + float(value)
