@@ -43,7 +43,7 @@ def test_results_files_and_weights_equal_those_under_rays_callback(jobs):
         assert ours.weights == theirs.weights
         assert comparable(ours.result["metrics"]) == comparable(theirs.result["metrics"])
         assert [comparable(m) for _, m in ours.result["kept"]] == [comparable(m) for _, m in theirs.result["kept"]]
-        assert sorted(ours.kept) == ours.job.steps() == [4, 6, 8]
+        assert (ours.kept, ours.job.steps()) == ([6, 4], [4, 6, 8])
         assert ours.result["checkpoint"] == ours.job.store.latest().name
         assert ours.result["after"] == [
             sorted([*theirs.result["after"][0], "manifest.json"]),
