@@ -74,6 +74,7 @@ def allow_fsdp_on_cpus():
     """Accelerate would run DDP there without a word."""
     from accelerate import state
     from accelerate.utils import DistributedType
+    from torch.distributed.fsdp import _optim_utils
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
     original = state.AcceleratorState.__init__
@@ -87,6 +88,16 @@ def allow_fsdp_on_cpus():
     state.AcceleratorState.__init__ = as_fsdp
     # Moving gathered weights "to the CPU" frees them when they are there already.
     FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()
+    # Nor does it copy gathered optimizer state out of the buffer that the next state is gathered into.
+    unflatten = _optim_utils._unflatten_orig_param_states
+
+    def unflatten_and_copy(info, states, name, *args, **kwargs):
+        unflatten(info, states, name, *args, **kwargs)
+        for state in states.values():
+            if type(state.get(name)) is torch.Tensor:
+                state[name] = state[name].clone()
+
+    _optim_utils._unflatten_orig_param_states = unflatten_and_copy
 
 
 def fsdp(version, state_dict_type, wrap=("GPT2Block",)):

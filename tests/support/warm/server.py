@@ -18,6 +18,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from importlib.metadata import version
 
 MODULES = [
     "ray.train.torch", "ray.train.huggingface.transformers", "ray.data", "ray.tune", "transformers.trainer",
@@ -74,7 +75,9 @@ def become(client):
 
 
 def main(path):
-    for name in MODULES:
+    # An older Ray reads the worker's job from the environment when it is imported.
+    rays_too = tuple(map(int, version("ray").split(".")[:2])) >= (2, 61)
+    for name in (name for name in MODULES if rays_too or not name.startswith("ray")):
         with suppress(ImportError, RuntimeError):  # an older stack lacks some
             importlib.import_module(name)
     gc.freeze()
