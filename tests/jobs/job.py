@@ -26,9 +26,9 @@ DEFAULTS = {
 
 
 def run_in(store):
-    """Train V1 keeps a run in its one trial's folder."""
+    """Train V1 keeps a run in its trial's folder, whose name ends in the time."""
     trials = [name for name in store.remote.children() if name.startswith("TorchTrainer_")]
-    return CheckpointStore.over(store.remote.below(trials[0])) if trials else store
+    return CheckpointStore.over(store.remote.below(max(trials, key=lambda name: name[-19:]))) if trials else store
 
 
 class Job:

@@ -64,6 +64,8 @@ class Cluster:
             "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.3",
             "RAY_enable_worker_prestart": "0",
             "RAY_worker_niceness": "0",
+            "RAY_task_events_report_interval_ms": "0",
+            "RAY_enable_timeline": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_failure_threshold": "3",

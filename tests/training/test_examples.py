@@ -1,5 +1,6 @@
 """The examples and the README's code, as a user runs them."""
 
+import json
 import re
 import runpy
 import shutil
@@ -8,20 +9,22 @@ import sys
 
 import pytest
 
-from tests.support.cluster import ROOT
+from tests.support.cluster import ROOT, WARM
 
 EXAMPLES = ROOT / "examples"
 
 
-def example(job, script, path=(), **settings):
-    """Runs on the driver. `path` goes before everything else on the driver's import path."""
-    options = [f"--storage-path={job.storage}", "--name=run", "--model=tiny", "--steps=2", "--cpus-per-worker=4"]
+def options_for(job):
+    return [f"--storage-path={job.storage}", "--name=run", "--model=tiny", "--steps=2", "--cpus-per-worker=4"]
+
+
+def example(job, script, **settings):
+    options = options_for(job)
 
     def launch(make_trainer):
-        sys.path[:0] = [*path, str(script.parent)]
+        sys.path.insert(0, str(script.parent))
         sys.argv[1:] = options
         runpy.run_path(str(script), run_name="__main__")
-        print("imported from", sys.modules["ray_ckpt_bridge"].__file__)
 
     return job.submit(None, launch=launch, **settings).succeeded(timeout=800)
 
@@ -51,13 +54,23 @@ def test_the_main_job_runs_outside_the_checkout_from_an_installed_package(job, t
     if source == "wheel":
         pip("wheel", ROOT)
     pip("install", "--target=site", *(tmp_path.glob("*.whl") if source == "wheel" else [f"git+file://{ROOT}"]))
-    site, script = tmp_path / "site", tmp_path / "copied.py"
-    shutil.copy(EXAMPLES / "finetune.py", script)
-    # A driver of its own, which has not yet imported the checkout's package.
-    env = {**job.cluster.env, "PYTHONPATH": f"{site}:{job.cluster.env['PYTHONPATH'].partition(':')[0]}"}
-    options = [f"--storage-path={job.storage}", "--name=run", "--model=tiny", "--steps=2", "--cpus-per-worker=4"]
-    subprocess.run([sys.executable, script, *options], env=env, cwd=tmp_path, check=True)
+    site = tmp_path / "site"
+    shutil.copy(EXAMPLES / "finetune.py", tmp_path)
+    copied = tmp_path / "finetune.py"
+    # The driver and the workers find the installed package first, and say so.
+    where = "\n    print('imported from', sys.modules['ray_ckpt_bridge'].__file__)\n    trainer.train()"
+    copied.write_text(copied.read_text().replace("\n    trainer.train()", where))
+    env = {
+        **job.cluster.env,
+        "PYTHONPATH": f"{site}:{WARM}",
+        "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": {"env_vars": {"PYTHONPATH": str(site)}}}),
+    }
+    done = subprocess.run(
+        [sys.executable, copied, *options_for(job)], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
 
+    assert done.returncode == 0, done.stderr
+    assert set(re.findall(r"imported from (\S+)/ray_ckpt_bridge", done.stdout)) == {str(site)}
     assert (site / "ray_ckpt_bridge/py.typed").exists()
     listing = subprocess.run([site / "bin/ray-ckpt", "verify", job.uri], env=env, cwd=tmp_path, capture_output=True)
     assert listing.returncode == 0, listing.stderr

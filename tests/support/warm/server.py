@@ -60,6 +60,7 @@ def become(client):
         parser.add_argument("--language")
         setup, argv = parser.parse_known_args(argv[1:])
         os.environ.update(json.loads(setup.context or "{}").get("env_vars") or {})
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv, status = argv, 0
     try:
         runpy.run_path(argv[0], run_name="__main__")
