@@ -93,9 +93,9 @@ def allow_fsdp_on_cpus():
 
     def unflatten_and_copy(info, states, name, *args, **kwargs):
         unflatten(info, states, name, *args, **kwargs)
-        for state in states.values():
-            if type(state.get(name)) is torch.Tensor:
-                state[name] = state[name].clone()
+        for each in states.values():
+            if type(each.get(name)) is torch.Tensor:
+                each[name] = each[name].clone()
 
     _optim_utils._unflatten_orig_param_states = unflatten_and_copy
 
