@@ -21,7 +21,8 @@ LENGTH = 64
 def load(name, text):
     """The model, its tokenizer, and the text as tokens."""
     if name == "tiny":  # needs no download
-        config = transformers.GPT2Config(256, LENGTH, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+        sizes = {"vocab_size": 256, "n_positions": LENGTH, "n_embd": 32, "n_layer": 2, "n_head": 2}
+        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
         return transformers.GPT2LMHeadModel(config), None, list(text.encode())
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     return transformers.AutoModelForCausalLM.from_pretrained(name), tokenizer, tokenizer(text, verbose=False).input_ids
