@@ -50,7 +50,7 @@ def kubectl(tmp_path_factory):
             stack.callback(kill_tree, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log))
         wait_until(lambda: run("get", "--raw=/readyz").returncode == 0, "the API server")
         run("apply", "--server-side", "-f", os.environ["KUBERAY_CRDS"]).check_returncode()
-        run("wait", "--for=condition=established", "crd", "--all").check_returncode()
+        wait_until(lambda: run("get", "rayjobs").returncode == 0, "the definitions")
         yield run
 
 

@@ -1,6 +1,5 @@
 """Older releases of Transformers and Ray, each in the environment that `make stacks` builds."""
 
-import json
 import os
 import subprocess
 import sys
@@ -21,10 +20,15 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("stack", CASES)
-def test_a_stack(stack):
+def python_of(stack):
     python = Path(os.environ.get("STACKS_DIR", ROOT / ".venvs"), stack, "bin/python")
     need(python.exists(), "the environments of `make stacks`")
+    return python
+
+
+@pytest.mark.parametrize("stack", CASES)
+def test_a_stack(stack):
+    python = python_of(stack)
     command = [
         python,
         "-m",
@@ -36,26 +40,13 @@ def test_a_stack(stack):
         "-k",
         CASES[stack],
     ]
-    assert subprocess.run(command, cwd=ROOT).returncode == 0
+    assert subprocess.run(command, cwd=ROOT, env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""}).returncode == 0
 
 
-def test_installing_the_package_moves_no_version_of_an_environment_that_trains():
-    for stack in ("ray-2.9.3", "transformers-4.57.6"):
-        python = Path(os.environ.get("STACKS_DIR", ROOT / ".venvs"), stack, "bin/python")
-        need(python.exists(), "the environments of `make stacks`")
-        command = [
-            sys.executable,
-            "-m",
-            "pip",
-            "--python",
-            python,
-            "install",
-            "--dry-run",
-            "--quiet",
-            "--report=-",
-            ROOT,
-        ]
-        report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-        added = {each["metadata"]["name"].lower() for each in report["install"]}
-        assert "ray-ckpt-bridge" in added
-        assert not added & {"ray", "transformers", "torch", "accelerate", "pyarrow", "numpy", "boto3", "safetensors"}
+@pytest.mark.parametrize("stack", ["ray-2.9.3", "transformers-4.25.1"])
+def test_installing_the_package_moves_no_version_of_an_environment_that_trains(stack):
+    options = ["--dry-run", f"--python={python_of(stack)}", f"--override={ROOT}/tests/stacks/no-torch.txt"]
+    command = [sys.executable, "-m", "uv", "pip", "install", *options, ROOT]
+    plan = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert " + ray-ckpt-bridge" in plan
+    assert " - " not in plan

@@ -5,8 +5,8 @@ import os
 import socket
 import sys
 
-script = sys.orig_argv[1] if len(sys.orig_argv) > 1 else ""
-if "WARM_SOCKET" in os.environ and script.endswith(("/setup_worker.py", "/jobs/driver.py", "/finetune.py")):
+SCRIPTS = ("/default_worker.py", "/jobs/driver.py", "/finetune.py")
+if "WARM_SOCKET" in os.environ and any(argument.endswith(SCRIPTS) for argument in sys.orig_argv[1:3]):
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(os.environ["WARM_SOCKET"])
         socket.send_fds(server, [b"."], [0, 1, 2])
