@@ -106,7 +106,7 @@ class _Request:
         if found:
             return self._announce(store, found)
         children = store.remote.children()
-        is_run = not children or any(name.startswith((".", names.ATTEMPTS, "checkpoint_")) for name in children)
+        is_run = names.ATTEMPTS in children or all(name.startswith((".", "checkpoint_")) for name in children)
         if store.only or not is_run:
             raise store.not_found()
         if not children and self.speaks:

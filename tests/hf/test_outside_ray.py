@@ -79,7 +79,8 @@ def test_other_files_are_replaced_only_when_asked(run, tmp_path):
 def test_nothing_to_restore(run, caplog):
     assert restore(run.with_name("rnu")) is None
     assert "Beside it: run" in caplog.text
-    with pytest.raises(bridge.CheckpointNotFoundError, match="here are: run"):
+    (run.parent / ".validate_storage_marker").touch()
+    with pytest.raises(bridge.CheckpointNotFoundError, match=r"here are: .*run"):
         restore(run.parent)
     with pytest.raises(bridge.CheckpointNotFoundError, match="Its steps: 2, 1"):
         restore(run, step=3)
