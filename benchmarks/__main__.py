@@ -15,6 +15,7 @@ CAPPED = {"RATE": "1gbit", "FLOW": "70mbit"}
 RESULTS = Path(__file__).with_name("results")
 PARTS = {
     "pause": ("benchmarks.pause", [], CAPPED),
+    "steps": ("benchmarks.steps", [], CAPPED),
     "capped": ("benchmarks.transfer", ["capped"], CAPPED),
     "uncapped": ("benchmarks.transfer", ["uncapped"], {}),
     "coordination": ("benchmarks.coordination", [], {}),

@@ -1,9 +1,8 @@
-"""How long training stands still for a save, under each callback, and how long steps take around it."""
+"""How long training stands still for a save, under each callback."""
 
 import json
 import re
 import shutil
-import statistics
 import sys
 import tempfile
 import time
@@ -17,9 +16,8 @@ from ray.train.huggingface import transformers as rays
 from transformers import Trainer, TrainerCallback
 
 from ray_ckpt_bridge import prepare_trainer
-from ray_ckpt_bridge.hf.driving import Driver
 from tests.jobs.job import Job
-from tests.jobs.recipes import build, fsdp, gpt2, rows
+from tests.jobs.recipes import build, fsdp, gpt2
 from tests.jobs.worker import note
 from tests.namespaces.machines import Machines, store
 
@@ -125,33 +123,6 @@ def pauses(done):
     }
 
 
-def step_job():
-    """One worker that really computes, so that the other core is spare."""
-
-    class Steps(TrainerCallback):
-        def on_step_begin(self, args, state, control, optimizer, **kwargs):
-            now, saver = time.monotonic(), trainer._driver.session.saver
-            if state.global_step > 5 and state.global_step % 100:
-                note("uploading" if saver.pending else "idle", now - self.began)
-            if state.global_step == 1:
-                weigh_down(optimizer, 600 * MB)
-            if state.global_step == 299:
-                raise Enough
-            self.began = time.monotonic()
-
-    def timed_hook(*args, **kwargs):
-        began = time.monotonic()
-        hook(*args, **kwargs)
-        note("hook", time.monotonic() - began)
-
-    hook, Driver.on_step_end = Driver.on_step_end, timed_hook
-    data = rows(4096)
-    trainer = build(gpt2(128), data, max_steps=300, save_steps=100, per_device_train_batch_size=32, logging_steps=999)
-    trainer.add_callback(Steps())
-    with suppress(Enough):
-        prepare_trainer(trainer).train()
-
-
 def sent(node):
     """Bytes that a machine has put on its link."""
     lines = Path("/proc/net/dev").read_text().splitlines()
@@ -188,15 +159,6 @@ def main(path):
                 results[name]["upload"] = summary([float(seconds) for seconds in uploads])
             print(name, results[name], flush=True)
             s3.delete(done.job.prefix)
-
-        done = run(step_job, workers=1)
-        idle = statistics.median(done.notes("idle"))
-        results["steps"] = {
-            "idle": summary(done.notes("idle"), 4),
-            "uploading": summary(done.notes("uploading"), 4),
-            "uploading_over_idle": round(statistics.median(done.notes("uploading")) / idle, 3),
-            "hook_over_idle": round(statistics.median(done.notes("hook")) / idle, 5),
-        }
 
         before = sent(1) + sent(2)
         done = run(replicas_job, workers=4, per_node=2)
