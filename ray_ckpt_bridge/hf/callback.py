@@ -12,7 +12,7 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration, seconds
 from ..store.retry import DEFAULT_TIMEOUT
-from . import loading, transformers_api
+from . import exactness, loading, transformers_api
 from .best import Best
 from .session import Session
 
@@ -57,6 +57,8 @@ class RayTrainReportCallback(TrainerCallback):
             session.group.agree("begin to train", None, lambda _: _follow_the_recipe(session, state, kwargs["model"]))
             if 0 < state.global_step < state.max_steps:
                 loading.check_optimizer(session.group, kwargs["optimizer"], None, f"step {state.global_step}")
+                if session.group.rank == 0:
+                    exactness.warn_of_a_lost_shuffle(kwargs.get("train_dataloader"), state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:

@@ -4,17 +4,20 @@ import errno
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
 
 from ..cluster.disks import files_below
 from ..core.log import logger
 from ..store.disk import disk_full, free_bytes
-from . import callback_state, exactness, loading, transformers_api
+from . import callback_state, exactness, loading, order, transformers_api
 from .buckets import Buckets
 from .data import ShardReader
 from .resuming import Start
+from .schedule import is_between_epochs
 from .session import MARKER, Session
 
 
@@ -31,6 +34,8 @@ class Driver(TrainerCallback):
         self._buckets: Buckets | None = None
         self._watch: exactness.DrawWatch | None = None
         self._passes = 0
+        self._loader: Any = None
+        self._epoch_start: str | None = None  # the generators, as this epoch found them
         session.shared_state = self._shared_state
         session.rank_state = lambda: {"data": self.reader.position()} if self.reader else {}
 
@@ -95,16 +100,41 @@ class Driver(TrainerCallback):
                 self._override("eval_on_start", False)  # an extra evaluation would cost early stopping its patience
             if session.group.rank == 0 and "ignore_data_skip" not in self._replaced:
                 exactness.warn_of_data_order(args, kwargs["train_dataloader"], self._saved.get("passes", 0))
-                self._watch = None if float(state.epoch or 0).is_integer() else exactness.DrawWatch()
+                self._watch = exactness.DrawWatch(self.trainer, within_epoch=not is_between_epochs(state))
             self._passes = max(0, self._saved.get("passes", 2) - 1)
-        order = self._saved.get("gradient_order")
-        self._buckets = Buckets(self.trainer.model_wrapped, order, resumed=resumed, rank=session.group.rank)
+        gradients = self._saved.get("gradient_order")
+        self._buckets = Buckets(self.trainer.model_wrapped, gradients, resumed=resumed, rank=session.group.rank)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.give_back_arguments("eval_on_start")
         self._passes += 1
         if self._watch:
             self._watch.epoch_began()
+        if not self.reader and self.session.group.size == args.world_size:
+            self._loader = kwargs["train_dataloader"]
+            if state.global_step and self._epoch_start is None:
+                self._restore_order(args, state)
+            self._epoch_start = order.capture(self._loader)
+
+    def _restore_order(self, args: Any, state: Any) -> None:
+        group = self.session.group
+        folder = get_last_checkpoint(args.output_dir) if self.start.folder is True else str(self.start.folder)
+        captured = order.read(Path(folder, transformers_api.random_state_name(args)))
+        # On all ranks or on none: each takes its share of what must be the same order.
+        if group.agree("restore the order of the data", captured is not None, all) and captured:
+            order.put_back(self._loader, captured)
+            return
+        if group.rank == 0:
+            exactness.warn_of_a_lost_shuffle(self._loader, state)
+        if is_between_epochs(state):
+            self.trainer._load_rng_state(folder)  # the Trainer is about to, and this epoch starts from there
+
+    def _save_order(self, folder: Path) -> None:
+        file = folder / transformers_api.random_state_name(self.trainer.args)
+        if self._epoch_start and not is_between_epochs(self.trainer.state):
+            order.write(file, self._epoch_start)
+        elif self._epoch_start and transformers_api.READS_AHEAD:
+            order.write(file, order.capture(self._loader))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._watch:
@@ -145,6 +175,7 @@ class Driver(TrainerCallback):
             session.group.agree(f"write step {step}")
             with transformers_api.expecting_a_marked_folder():
                 yield
+            self._save_order(disk.folder(step))
         session.written(state)
         self._point_to_best(state)
 

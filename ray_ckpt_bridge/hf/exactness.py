@@ -1,14 +1,10 @@
 """Say so where the Trainer's data handling keeps a resume from being exact."""
 
-import random
 from collections.abc import Sized
 from typing import Any
 
-import numpy
-import torch
-
 from ..core.log import logger
-from . import transformers_api
+from . import order, transformers_api
 
 _DIFFERS = "so the result will differ from an uninterrupted run's."
 
@@ -30,19 +26,34 @@ def warn_of_data_order(args: Any, loader: Any, passes: int) -> None:
         )
 
 
-class DrawWatch:
-    """Notices a dataset or collator that draws from the global generators, between the first steps of a resume.
+def warn_of_a_lost_shuffle(loader: Any, state: Any) -> None:
+    """For a resume that has no record of the epoch's order."""
+    if (state.epoch or 0) >= 1 and order.shuffles_by_history(loader):
+        logger.warning(
+            "The sampler shuffles from a running random state, which only a prepared Trainer saves and restores. This "
+            "epoch may come in another order and repeat rows, and the result may differ from an uninterrupted run's."
+        )
 
-    The Trainer restores the random state only after it has fetched a batch, so those draws come out differently.
+
+class DrawWatch:
+    """Notices a dataset or collator that draws random numbers, between the first steps of a resume.
+
+    The Trainer restores the global generators only after it has fetched a batch, and no others at all.
     """
 
-    def __init__(self) -> None:
-        self._before: object = None
+    def __init__(self, trainer: Any, *, within_epoch: bool) -> None:
+        self._holders = [trainer.data_collator, trainer.train_dataset]
+        self._global = order.global_generators() if within_epoch else {}
+        self._before: str | None = None
         self.done = False
+
+    def _random_state(self) -> str:
+        own = {name: each for holder in self._holders for name, each in order.own_generators(holder).items()}
+        return order.states_of({**self._global, **own})
 
     def step_ended(self, control: Any) -> None:
         if not self.done:
-            self._before = None if control.should_evaluate else _random_state()
+            self._before = None if control.should_evaluate else self._random_state()
 
     def epoch_began(self) -> None:
         self._before = None
@@ -50,13 +61,9 @@ class DrawWatch:
     def step_began(self) -> None:
         if self._before is not None and not self.done:
             self.done = True
-            if self._before != _random_state():
+            if self._before != self._random_state():
                 logger.warning(
                     "The dataset or collator draws random numbers, as masking or augmentation does. The Trainer does "
-                    f"not restore those draws in the middle of an epoch, {_DIFFERS} Saves by epoch resume exactly."
+                    "not restore those draws, so the result may differ from an uninterrupted run's. Saves by epoch "
+                    "resume exactly if the draws come from the global generators."
                 )
-
-
-def _random_state() -> object:
-    _, keys, position, *_ = numpy.random.get_state()
-    return random.getstate(), keys.tobytes(), position, torch.get_rng_state().numpy().tobytes()

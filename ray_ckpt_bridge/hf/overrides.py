@@ -65,7 +65,7 @@ class Overrides(_Base):
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        name = f"rng_state_{self.args.process_index}.pth" if self.args.world_size > 1 else "rng_state.pth"
+        name = transformers_api.random_state_name(self.args)
         if checkpoint and not os.path.isfile(os.path.join(checkpoint, name)):
             logger.warning(f"{checkpoint} has no {name}, so dropout will differ from an uninterrupted run's.")
         with transformers_api.reading_random_state():

@@ -15,7 +15,7 @@ class Schedule:
 
     def step_ended(self, args: Any, state: Any, control: Any, *, wanted: bool) -> None:
         self._owed |= wanted
-        if not _is_epochs_last(state) and not is_over(state, control):
+        if not is_between_epochs(state) and not is_over(state, control):
             control.should_save |= self._owed
         elif self._prepared and control.should_save and transformers_api.eval_strategy(args) == "epoch":
             # A resume from here would start the next epoch, and miss the evaluation that ends this one.
@@ -40,5 +40,5 @@ def is_over(state: Any, control: Any) -> bool:
     return bool(control.should_training_stop) or state.global_step >= state.max_steps
 
 
-def _is_epochs_last(state: Any) -> bool:
-    return float(state.epoch).is_integer()
+def is_between_epochs(state: Any) -> bool:
+    return float(state.epoch or 0).is_integer()

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -17,6 +18,8 @@ _VERSION = Version(transformers.__version__).release
 STAGES_SAVES = (4, 36) <= _VERSION < (4, 39)
 # Before `get_batch_samples`, an accumulation ran on across the end of an epoch, and a resume lost count of it.
 ACCUMULATES_ACROSS_EPOCHS = _VERSION >= (4, 29) and not hasattr(transformers.Trainer, "get_batch_samples")
+# Accelerate's loaders read a batch ahead, so the sampler has made its last draw by an epoch's last step.
+READS_AHEAD = _VERSION >= (4, 31)
 _SAVING = ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
 
 
@@ -123,9 +126,23 @@ def zero3_is_on() -> bool:
     return any(module.is_deepspeed_zero3_enabled() for module in modules if module)
 
 
+def random_state_name(args: Any) -> str:
+    return f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
+
+
+def read_random_state(file: Path) -> dict[str, Any]:
+    with _allowing_arrays():
+        return torch.load(file)
+
+
 def reading_random_state() -> AbstractContextManager[Any]:
+    """Around the Trainer's own reading, which since 4.47 does the same."""
+    return nullcontext() if _VERSION >= (4, 47) else _allowing_arrays()
+
+
+def _allowing_arrays() -> AbstractContextManager[Any]:
     """Let torch 2.6 and later read the NumPy array in a random-state file, and nothing else besides."""
-    if _VERSION >= (4, 47) or not hasattr(torch.serialization, "safe_globals"):
+    if not hasattr(torch.serialization, "safe_globals"):
         return nullcontext()
     array = numpy.zeros(1, numpy.uint32)
     return torch.serialization.safe_globals([array.__reduce__()[0], numpy.ndarray, numpy.dtype, type(array.dtype)])

@@ -12,7 +12,7 @@ from tests.support.needs import need
 
 CASES = {
     "transformers-4.25.1": "rotation or exact",
-    "transformers-4.36.0": "shared_disk",
+    "transformers-4.36.0": "shared_disk or exact",
     "transformers-4.37.2": "swapped or early_stopping",
     "transformers-4.38.2": "refused or exact",
     "transformers-4.57.6": "exact",
