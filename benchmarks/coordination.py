@@ -25,7 +25,9 @@ class Counted:
 
     def __getattr__(self, name):
         def call(*arguments):
-            self.bytes += len(arguments[1]) if name == "set" else 0
+            self.bytes += (
+                len(arguments[1]) if name == "set" else sum(map(len, arguments[1])) if name == "multi_set" else 0
+            )
             self.polls += name in ("check", "add")
             self.requests += name not in ("check", "add")
             return getattr(self.store, name)(*arguments)

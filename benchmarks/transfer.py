@@ -35,12 +35,12 @@ def checkpoint(size):
     return {"model.safetensors": size // 3, "optimizer.pt": size * 2 // 3, "trainer_state.json": 5000}
 
 
-def remote():
-    return CheckpointStore("s3://ckpt/transfer", endpoint_url=ENDPOINT).remote
+def bucket():
+    return CheckpointStore("s3://ckpt", endpoint_url=ENDPOINT).remote
 
 
 def ours(sizes):
-    place, entries = remote(), []
+    place, entries = bucket().below("transfer"), []
     place.children()
     return lambda: entries.extend(upload(place, SOURCE, sizes)), lambda: download(place, entries, COPY, overwrite=True)
 
@@ -76,7 +76,7 @@ def measure(tools, sizes, repeats):
                 seconds[tool.__name__, way].append(time.monotonic() - began)
             assert {path.name: path.stat().st_size for path in COPY.iterdir()} == sizes
             shutil.rmtree(COPY)
-            remote().delete_folder("")
+            bucket().delete_folder("transfer")
             os.sync()
     return {f"{tool} {way}": summary(values) for (tool, way), values in seconds.items()}
 
@@ -89,7 +89,7 @@ def on_the_machine(kind):
     if kind == "capped":
         results = {"link": round(600 * MB / LINK, 3), **measure([ours, s5cmd], checkpoint(600 * MB), 3)}
         return {**results, **measure([rays], checkpoint(600 * MB), 1)}
-    remote().children()
+    bucket().children()
     before = peak_memory()
     results = {"600 MB": measure([ours, s5cmd], checkpoint(600 * MB), 5)}
     results["added MB at 600 MB"] = round(peak_memory() - before)

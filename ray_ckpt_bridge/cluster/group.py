@@ -15,6 +15,7 @@ from ..core.units import some
 
 _GLANCE = 0.25  # seconds between looks at whether another rank has failed, or is still at work
 _REMINDER = 60.0
+_POLLS = 10_000  # a second, at most, from all waiting ranks together
 _FAILED, _BEAT = "failed", "ray-ckpt/beat"
 
 
@@ -23,6 +24,8 @@ class KeyValue(Protocol):
 
     def set(self, key: str, value: bytes) -> None: ...
     def get(self, key: str) -> bytes: ...
+    def multi_set(self, keys: list[str], values: list[bytes]) -> None: ...
+    def multi_get(self, keys: list[str]) -> list[bytes]: ...
     def add(self, key: str, amount: int) -> int: ...
     def check(self, keys: list[str]) -> bool: ...
     def compare_set(self, key: str, expected: str, desired: str) -> bytes: ...
@@ -41,7 +44,7 @@ class Group:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.origin = f"rank {rank} on {node}" if node else f"rank {rank}"
         self._store, self._prefix = store, f"ray-ckpt/{name}/"
-        self._nap = max(nap, size * 50e-6)  # keeps the polls of all ranks together at a fixed rate
+        self._least_nap = max(nap / 4, size / _POLLS if rank else size / _POLLS / 10)
         self._lock = threading.Lock()
         self._round = 0
         self._pulsed = 0.0
@@ -51,12 +54,10 @@ class Group:
         self._round += 1
         with self.together():
             if self.rank:
-                self._put(f"{self._round}/in/{self.rank}", [purpose, value])
-                # Later than rank 0's deadline, as only rank 0 can tell who is missing.
-                return self._take(f"{self._round}/out/{self.rank}", purpose, lambda: [0], self.timeout * 1.1 + 5)
-            answers = decide([value, *(self._collect(rank, purpose) for rank in range(1, self.size))])
-            for rank in range(1, self.size):
-                self._put(f"{self._round}/out/{rank}", answers[rank])
+                return self._ask(purpose, value)
+            answers = decide([value, *self._collect(purpose)])
+            keys = [self._key("out", rank) for rank in range(1, self.size)]
+            self._call("multi_set", keys, [_packed(answer) for answer in answers[1:]])
             return answers[0]
 
     def agree(self, purpose: str, value: Any = None, decide: Callable[[list[Any]], Any] = lambda all: all[0]) -> Any:
@@ -73,7 +74,7 @@ class Group:
         return answer
 
     def note(self, fact: str) -> None:
-        self._put(f"noted/{fact}", True)
+        self._call("set", f"{self._prefix}noted/{fact}", b"1")
 
     def is_noted(self, fact: str) -> bool:
         return self._has(f"noted/{fact}")
@@ -98,24 +99,40 @@ class Group:
         with suppress(CoordinationError):
             self._call("compare_set", self._prefix + _FAILED, "", json.dumps(errors.encode(error, self.origin)))
 
-    def _collect(self, rank: int, purpose: str) -> Any:
+    def _ask(self, purpose: str, value: Any) -> Any:
+        question, answer = self._key("in", self.rank), self._key("out", self.rank)
+        self._call("set", question, _packed([purpose, value]))
+        self._call("add", _BEAT, 1)  # ranks that trickle in must not run out the clock of those that came first
+        # Later than rank 0's deadline, as only rank 0 can tell who is missing.
+        self._wait([answer], purpose, lambda: [0], self.timeout * 1.1 + 5)
+        packed = self._call("get", answer)
+        self._call("delete_key", question)
+        self._call("delete_key", answer)
+        return _unpacked(packed)
+
+    def _collect(self, purpose: str) -> list[Any]:
+        """The other ranks' values. Rank 0 makes as few requests for a thousand ranks as for two."""
+        keys = {rank: self._key("in", rank) for rank in range(1, self.size)}
+
         def absent() -> list[int]:
-            return [other for other in range(rank, self.size) if not self._has(f"{self._round}/in/{other}")]
+            return [rank for rank, key in keys.items() if not self._call("check", [key])]
 
-        theirs, value = self._take(f"{self._round}/in/{rank}", purpose, absent, self.timeout)
-        if theirs != purpose:
-            raise CoordinationError(
-                f"Rank 0 came to {purpose}, but rank {rank} came to {theirs}. All ranks must save, restore and "
-                "export at the same points: look for code that runs on some ranks only."
-            )
-        return value
+        self._wait([*keys.values()], purpose, absent, self.timeout)
+        asked = [_unpacked(packed) for packed in self._call("multi_get", [*keys.values()])]
+        for rank, (theirs, _) in enumerate(asked, 1):
+            if theirs != purpose:
+                raise CoordinationError(
+                    f"Rank 0 came to {purpose}, but rank {rank} came to {theirs}. All ranks must save, restore and "
+                    "export at the same points: look for code that runs on some ranks only."
+                )
+        return [value for _, value in asked]
 
-    def _take(self, key: str, purpose: str, absent: Callable[[], list[int]], timeout: float) -> Any:
+    def _wait(self, keys: list[str], purpose: str, absent: Callable[[], list[int]], timeout: float) -> None:
         began = glanced = alive = reminded = time.monotonic()
         beats = None
-        while not self._has(key):
+        while not self._call("check", keys):
             now = time.monotonic()
-            if now - glanced > _GLANCE:
+            if now - glanced > max(_GLANCE, 10 * self._least_nap):
                 glanced = now
                 self._raise_if_failed()
                 if beats != (beats := self._call("add", _BEAT, 0)):
@@ -128,12 +145,7 @@ class Group:
             if now - reminded > _REMINDER and self.rank == 0:
                 reminded = now
                 logger.info(f"Waiting for rank {some(absent())} to {purpose}.")
-            time.sleep(min(max(self._nap, 0.05), max(self._nap / 4, (now - began) / 20)))
-        value = json.loads(zlib.decompress(self._call("get", self._prefix + key)))
-        self._call("delete_key", self._prefix + key)
-        if self.rank == 0:
-            self.pulse()  # ranks that trickle in must not run out the clock of those that came first
-        return value
+            time.sleep(max(self._least_nap, min(0.05, (now - began) / 20)))
 
     def _raise_if_failed(self) -> None:
         if self._has(_FAILED):
@@ -142,8 +154,8 @@ class Group:
     def _has(self, key: str) -> bool:
         return self._call("check", [self._prefix + key])
 
-    def _put(self, key: str, value: Any) -> None:
-        self._call("set", self._prefix + key, zlib.compress(json.dumps(value).encode(), 1))
+    def _key(self, way: str, rank: int) -> str:
+        return f"{self._prefix}{self._round}/{way}/{rank}"
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
@@ -154,3 +166,11 @@ class Group:
                 f"{self.origin.capitalize()} lost its connection to rank 0, whose process has probably died: "
                 f"{str(error).splitlines()[0]}. Ray restarts the workers if FailureConfig(max_failures=) allows."
             ) from None
+
+
+def _packed(value: Any) -> bytes:
+    return zlib.compress(json.dumps(value).encode(), 1)
+
+
+def _unpacked(data: bytes) -> Any:
+    return json.loads(zlib.decompress(data))

@@ -30,12 +30,37 @@ def connect(world_size: int) -> KeyValue:
     host, port = (
         (store.host, store.port) if hasattr(store, "port") else (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
     )
-    return dist.TCPStore(host, int(port), is_master=False, timeout=timedelta(seconds=60))
+    return _complete(dist.TCPStore(host, int(port), is_master=False, timeout=timedelta(seconds=60)))
 
 
 @cache
 def _alone() -> KeyValue:
-    return dist.HashStore()
+    return _complete(dist.HashStore())
+
+
+def _complete(store: Any) -> Any:
+    return store if hasattr(store, "check") else _OlderStore(store)
+
+
+class _OlderStore:
+    """Adds the calls that a store lacks before torch 2.3."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    def check(self, keys: list[str]) -> bool:
+        # A comparison that fails changes nothing. It gives the key's value, or the expected one if there is none.
+        return all(self._store.compare_set(key, "absent", "") != b"absent" for key in keys)
+
+    def multi_get(self, keys: list[str]) -> list[bytes]:
+        return [self._store.get(key) for key in keys]
+
+    def multi_set(self, keys: list[str], values: list[bytes]) -> None:
+        for key, value in zip(keys, values, strict=True):
+            self._store.set(key, value)
 
 
 def rebuilds_buckets(model: Any) -> bool:
