@@ -20,7 +20,10 @@ def rows(count=48, seed=0):
 def gpt2(width=16, layers=2):
     transformers.set_seed(0)
     sizes = {"vocab_size": VOCABULARY, "n_positions": 32, "n_embd": width, "n_layer": layers, "n_head": 2}
-    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=1, eos_token_id=2, use_cache=False))
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=1, eos_token_id=2, use_cache=False))
+    if torch.__version__ < "2":  # its gloo cannot broadcast the boolean masks
+        model._ddp_params_and_buffers_to_ignore = [name for name, _ in model.named_buffers()]
+    return model
 
 
 def arguments(kind=TrainingArguments, **changes):

@@ -17,12 +17,13 @@ CASES = {
     "transformers-4.38.2": "refused or exact",
     "transformers-4.57.6": "exact",
     "ray-2.9.3": "swapped or exact",
+    "torch-1.12.1": "exact or zero3",
 }
 
 
 def python_of(stack):
     python = Path(os.environ.get("STACKS_DIR", ROOT / ".venvs"), stack, "bin/python")
-    need(python.exists(), "the environments of `make stacks`")
+    need(python.exists(), "the environments of `make stacks`, one of which needs micromamba")
     return python
 
 

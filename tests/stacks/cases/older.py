@@ -4,11 +4,16 @@ import os
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+import torch
 from transformers import EarlyStoppingCallback
 
+from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
 from tests.jobs.recipes import build, scored
 from tests.jobs.worker import On, crash_at, digest, note, note_uninterrupted, train, train_alone, wipe
+from tests.store.saving import save
 
 WHOLE = {"optimizer.pt", "scheduler.pt", "trainer_state.json", "rng_state_0.pth", "rng_state_1.pth"}
 
@@ -88,3 +93,17 @@ def test_rotation_meets_a_folder_that_is_still_being_written(job):
 
     assert job.run(work).notes("left") == [["checkpoint-10", "checkpoint-12"]] * 2
     assert stored(job) == [2, 4, 6, 8, 10, 12]
+
+
+def test_bin_weights_under_zero3_are_turned_down_before_the_download(tmp_path, monkeypatch):
+    torch.save({"weight": torch.ones(1)}, tmp_path / "weights")
+    with pytest.raises(RuntimeError, match="meta"):
+        torch.load(tmp_path / "weights", map_location="meta")  # as ranks above 0 do
+    store = CheckpointStore(tmp_path / "run")
+    save(store.remote, tmp_path, {"pytorch_model.bin": (tmp_path / "weights").read_bytes()}, step=1)
+    zero3 = SimpleNamespace(is_zero3=lambda: True)
+    monkeypatch.setattr("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", lambda: zero3)
+
+    with pytest.raises(ConfigurationError, match=r"torch 2\.0\.1 or newer, or store the weights as safetensors"):
+        restore(store.uri, tmp_path / "to")
+    assert not (tmp_path / "to").exists()
