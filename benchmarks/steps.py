@@ -21,7 +21,7 @@ from tests.namespaces.machines import Machines, store
 
 from .pause import MB, Enough, weigh_down
 from .report import summary
-from .transfer import ENDPOINT
+from .transfer import LIKE_OURS, S5CMD
 
 ROUNDS, IDLE_STEPS = 3, 30
 CLOCKS = ("step", "computing", "waiting for its core")
@@ -52,9 +52,7 @@ class Phases(TrainerCallback):
             while saver.pending:
                 yield "ours"
             os.sync()
-            copying = subprocess.Popen(
-                ["s5cmd", "--log=error", f"--endpoint-url={ENDPOINT}", "cp", folder, "s3://ckpt/"]
-            )
+            copying = subprocess.Popen([*S5CMD, "cp", *LIKE_OURS, folder, "s3://ckpt/"])
             while copying.poll() is None:
                 yield "s5cmd"
             assert copying.returncode == 0
@@ -91,6 +89,9 @@ def main(path):
     os.sched_setaffinity(0, others)
     polling = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "2"}  # Ray's default
     with store() as s3, Machines(polling) as machines, tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        # A real store does not take the worker's spare core from a thread that holds the interpreter lock.
+        for thread in os.listdir(f"/proc/{s3.process.pid}/task"):
+            os.sched_setscheduler(int(thread), os.SCHED_IDLE, os.sched_param(0))
         job = Job(machines, s3, folder)
         done = job.submit(lambda: step_job(core), workers=1, retention={"num_to_keep": 1}).succeeded(timeout=900)
         steps = {phase: done.notes(phase) for phase in ("idle", "ours", "s5cmd")}

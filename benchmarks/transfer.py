@@ -18,6 +18,8 @@ from .report import summary
 
 MB = 1_000_000
 ENDPOINT, SOURCE, COPY = "http://10.77.0.1:9000", Path("/scratch/source"), Path("/scratch/copy")
+S5CMD = ["s5cmd", "--log=error", f"--endpoint-url={ENDPOINT}"]
+LIKE_OURS = ["--concurrency=24", "--part-size=5"]
 LINK = 1e9 / 8  # bytes a second, of which TCP's own headers take about 4%
 
 
@@ -57,11 +59,15 @@ def rays(sizes):
     )
 
 
-def s5cmd(sizes):
+def s5cmd(sizes, options=()):
     def copy(source, to):
-        subprocess.run(["s5cmd", "--log=error", f"--endpoint-url={ENDPOINT}", "cp", source, to], check=True)
+        subprocess.run([*S5CMD, "cp", *options, source, to], check=True)
 
     return lambda: copy(f"{SOURCE}/", "s3://ckpt/transfer/"), lambda: copy("s3://ckpt/transfer/*", f"{COPY}/")
+
+
+def s5cmd_tuned(sizes):
+    return s5cmd(sizes, LIKE_OURS)
 
 
 def measure(tools, sizes, repeats):
@@ -87,11 +93,11 @@ def peak_memory():
 
 def on_the_machine(kind):
     if kind == "capped":
-        results = {"link": round(600 * MB / LINK, 3), **measure([ours, s5cmd], checkpoint(600 * MB), 3)}
+        results = {"link": round(600 * MB / LINK, 3), **measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 3)}
         return {**results, **measure([rays], checkpoint(600 * MB), 1)}
     bucket().children()
     before = peak_memory()
-    results = {"600 MB": measure([ours, s5cmd], checkpoint(600 * MB), 5)}
+    results = {"600 MB": measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 5)}
     results["added MB at 600 MB"] = round(peak_memory() - before)
     results["6 GB"] = measure([ours], checkpoint(6000 * MB), 2)
     results["added MB at 6 GB"] = round(peak_memory() - before)
