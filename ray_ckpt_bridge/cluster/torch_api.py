@@ -30,16 +30,16 @@ def connect(world_size: int) -> KeyValue:
     host, port = (
         (store.host, store.port) if hasattr(store, "port") else (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
     )
-    return _complete(dist.TCPStore(host, int(port), is_master=False, timeout=timedelta(seconds=60)))
+    return _complete(dist.TCPStore(host, int(port), is_master=False, timeout=timedelta(seconds=60)), _OlderStore)
 
 
 @cache
 def _alone() -> KeyValue:
-    return _complete(dist.HashStore())
+    return _complete(dist.HashStore(), _OlderHashStore)
 
 
-def _complete(store: Any) -> Any:
-    return store if hasattr(store, "check") else _OlderStore(store)
+def _complete(store: Any, older: type["_OlderStore"]) -> Any:
+    return store if hasattr(store, "check") else older(store)
 
 
 class _OlderStore:
@@ -61,6 +61,17 @@ class _OlderStore:
     def multi_set(self, keys: list[str], values: list[bytes]) -> None:
         for key, value in zip(keys, values, strict=True):
             self._store.set(key, value)
+
+
+class _OlderHashStore(_OlderStore):
+    """An older `HashStore` crashes the process when a comparison finds no key."""
+
+    def check(self, keys: list[str]) -> bool:
+        try:
+            self._store.wait(keys, timedelta(milliseconds=1))  # zero would mean for ever
+        except RuntimeError:
+            return False
+        return True
 
 
 def rebuilds_buckets(model: Any) -> bool:

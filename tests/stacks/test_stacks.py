@@ -17,7 +17,7 @@ CASES = {
     "transformers-4.38.2": "refused or exact",
     "transformers-4.57.6": "exact",
     "ray-2.9.3": "swapped or exact",
-    "torch-1.12.1": "exact or zero3",
+    "torch-1.12.1": "exact or single_worker or zero3",
 }
 
 

@@ -47,6 +47,18 @@ def test_a_resume_is_exact(job):
     assert stored(job) == [4, 8, 12]
 
 
+def test_a_single_worker_resumes(job):
+    def work():
+        note_uninterrupted(lambda: build(save_strategy="no"))
+        wipe()
+        train(build(), crash_at(9, committed=8))
+
+    done = job.run(work, workers=1, max_failures=1)
+
+    assert done.steps == [*range(1, 10), *range(9, 13)]
+    assert done.weights == done.expected
+
+
 def test_early_stopping_and_the_best_model_survive_a_restart(job):
     def work():
         wipe()
