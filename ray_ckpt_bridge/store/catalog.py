@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, Literal
@@ -19,7 +18,6 @@ from .remote import Remote
 
 Status = Literal["committed", "unverified", "incomplete", "damaged"]
 _READERS = 8
-_MANY = 50
 
 
 @dataclass(frozen=True)
@@ -60,26 +58,10 @@ class StoredCheckpoint:
 
 def inspect_all(run: Remote, folders: Sequence[str], listed: Collection[str] | None) -> Iterator[StoredCheckpoint]:
     """Inspect folders in the given order, a growing batch at a time: most callers stop at the first."""
-    quick = getattr(run.backend, "quick_reader", None) if len(folders) > _MANY else None
-    read = quick() if quick else None
-
-    def one(name: str) -> StoredCheckpoint:
-        nonlocal read
-        key, ours = join(name, names.MANIFEST), names.parse(name)
-        if ours and (reader := read):
-            with suppress(DamagedCheckpointError):
-                manifest = manifests.loads(reader(key, manifests.MAX_BYTES + 1) or b"", run.uri(key))
-                if manifest.step == ours.step:
-                    return StoredCheckpoint(name, run.uri(name), "committed", manifest.step, manifest)
-        found = inspect(run, name, listed)
-        if ours and found.status == "committed":
-            read = None  # the quick way failed where the usual one works, so it is of no use with this store
-        return found
-
     with ThreadPoolExecutor(_READERS) as pool:
         at, batch = 0, 1
         while at < len(folders):
-            yield from pool.map(one, folders[at : at + batch])
+            yield from pool.map(lambda name: inspect(run, name, listed), folders[at : at + batch])
             at, batch = at + batch, min(batch * 4, 256)
 
 

@@ -164,6 +164,7 @@ def _assemble(
             with open(partial / entry.path, "wb") as file:
                 file.truncate(entry.size)
     sources = {e.path: [c / e.path for c in copies if _has_size(c / e.path, e.size)] for e in entries}
+    turns = {entry.path: threading.Lock() for entry in entries}  # the kernel spins on writers to one file
     stop = threading.Event()
     fetched: list[int] = []
 
@@ -174,8 +175,9 @@ def _assemble(
             with open(target, "r+b") as file:
 
                 def write(chunk: bytes, at: int) -> None:
-                    file.seek(at)
-                    file.write(chunk)
+                    with turns[entry.path]:
+                        file.seek(at)
+                        file.write(chunk)
                     progress(0)
 
                 if not any(_holds(source, block, write) for source in sources[entry.path]):

@@ -2,7 +2,7 @@
 
 import http.client
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -12,9 +12,10 @@ from botocore.parsers import ResponseParserError
 
 from ..core.errors import StorageError
 from ..core.units import redacted
-from .backend import CHUNK, Body, Missing, OpenUpload, Stat, Transient, join
-from .s3_client import CONNECTIONS, S3Settings, connect, quick_reader
+from .backend import Body, Missing, OpenUpload, Stat, Transient, join
+from .s3_client import CONNECTIONS, QuickReader, S3Settings, connect
 
+_READ = 1 << 18  # small enough to stay in the processor's cache from the socket through the hash to the file
 _PASSING = {
     "RequestTimeout",
     "IncompleteBody",
@@ -62,11 +63,13 @@ class S3Connection:
         self.has_worked = False
         self._lock = threading.Lock()
         self._client: Any = None
+        self.quick: QuickReader | None = None
 
     def client(self) -> Any:
         with self._lock:
             if self._client is None:
                 self._client = connect(self.settings, self.patience)
+                self.quick = None if self.settings.extra else QuickReader(self._client)
             return self._client
 
     @property
@@ -76,7 +79,7 @@ class S3Connection:
 
     def forget_credentials(self) -> None:
         with self._lock:
-            self._client = None
+            self._client = self.quick = None
 
 
 class S3Backend:
@@ -117,6 +120,11 @@ class S3Backend:
     @contextmanager
     def get(self, key: str, start: int = 0, length: int | None = None) -> Iterator[Iterator[bytes]]:
         span = {} if length is None and not start else {"Range": _range(start, length)}
+        quick = self.connection.quick if span and self.connection.has_worked else None
+        if quick and (body := quick.open(self.bucket, join(self._prefix, key), span["Range"])):
+            with closing(body):
+                yield self._chunks(key, body)
+            return
         try:
             reply = self._call("get_object", key, **span)
         except _PastTheEnd:
@@ -132,11 +140,6 @@ class S3Backend:
                 raise StorageError(f"{self.uri(key)}: the endpoint ignores Range. Use a store that honours it.")
             yield self._chunks(key, body)
 
-    def quick_reader(self) -> Callable[[str, int], bytes | None]:
-        """For reading very many small objects. None from it means only that `get` must be asked."""
-        read = quick_reader(self.connection.client(), self.bucket)
-        return lambda key, length: read(join(self._prefix, key), length)
-
     def _is_absent(self, key: str) -> bool:
         """S3 may answer 403 for a missing key when a role can list only its own prefix. A listing tells."""
         path = join(self._prefix, key)
@@ -148,7 +151,7 @@ class S3Backend:
 
     def _chunks(self, key: str, body: Any) -> Iterator[bytes]:
         with self._faults("read", key):
-            while chunk := body.read(CHUNK):
+            while chunk := body.read(_READ):
                 yield chunk
 
     def put(self, key: str, body: Body | bytes) -> None:

@@ -1,7 +1,6 @@
 """A boto3 client set up for bulk transfer. botocore's private parts and version quirks stay in this file."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +13,7 @@ from botocore.config import Config
 from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
 from botocore.exceptions import NoCredentialsError
 from botocore.loaders import create_loader
+from botocore.response import StreamingBody
 
 CONNECTIONS = 24
 _models = create_loader(os.environ.get("AWS_DATA_PATH"))  # shared, as reading them is most of a new client's cost
@@ -69,21 +69,33 @@ def connect(settings: S3Settings, patience: float) -> Any:
     )
 
 
-def quick_reader(client: Any, bucket: str) -> Callable[[str, int], bytes | None]:
-    """Reads the start of an object for a fifth of the processor time, by leaving out botocore's request machinery.
+class QuickReader:
+    """Ranged reads that leave out botocore's request machinery, which costs more than the bytes of a block do.
 
     Anything but success gives None, and the caller then asks the usual way, which knows what each failure means.
     """
-    base = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "_"}).partition("?")[0][:-1]
 
-    def read(key: str, length: int) -> bytes | None:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._bases: dict[str, str] = {}
+        self._works = True  # off after one fault, so that a store in trouble is not asked everything twice
+
+    def open(self, bucket: str, key: str, span: str) -> Any:
+        if not self._works:
+            return None
+        client = self._client
         try:
-            request = AWSRequest("GET", base + quote(key), headers={"Range": f"bytes=0-{length - 1}"})
+            if bucket not in self._bases:
+                url = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "_"})
+                self._bases[bucket] = url.partition("?")[0][:-1]
+            request = AWSRequest("GET", self._bases[bucket] + quote(key), {"Range": span}, stream_output=True)
             credentials = client._request_signer._credentials.get_frozen_credentials()
             S3SigV4Auth(credentials, "s3", client.meta.region_name).add_auth(request)
             reply = client._endpoint.http_session.send(request.prepare())
+            if reply.status_code == 206 and "Content-Range" in reply.headers and "Content-Length" in reply.headers:
+                return StreamingBody(reply.raw, reply.headers["Content-Length"])
+            reply.raw.close()
+            self._works &= reply.status_code == 404
         except Exception:
-            return None
-        return reply.content if reply.status_code == 206 else None
-
-    return read
+            self._works = False
+        return None

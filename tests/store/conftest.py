@@ -9,6 +9,7 @@ from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.store import location, retry
 from ray_ckpt_bridge.store.remote import Remote
 from ray_ckpt_bridge.store.retry import Retrier
+from ray_ckpt_bridge.store.s3_client import QuickReader
 from tests.support.proxy import FaultProxy
 from tests.support.s3 import BUCKET, KEY, SECRET
 
@@ -87,7 +88,10 @@ def proxy(_proxy):
 @pytest.fixture
 def proxied(s3, proxy):
     """A run on S3, behind the proxy."""
-    return open_run("boto3", s3, port=proxy.port)
+    run = open_run("boto3", s3, port=proxy.port)
+    connection = run.backend.connection
+    connection.quick = QuickReader(connection.client())  # an earlier test's faults have turned it off
+    return run
 
 
 class Clock:
