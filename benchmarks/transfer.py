@@ -70,6 +70,11 @@ def s5cmd_tuned(sizes):
     return s5cmd(sizes, LIKE_OURS)
 
 
+def touch_memory(size):
+    """A virtual machine hands idle memory back to its host, and the first use of it then takes longer than a copy."""
+    subprocess.run([sys.executable, "-c", f"b'x' * {size}"], check=True)
+
+
 def measure(tools, sizes, repeats):
     """The tools take turns, so that a slow minute of the machine falls on all of them."""
     fill(sizes)
@@ -77,6 +82,7 @@ def measure(tools, sizes, repeats):
     for _ in range(repeats):
         for tool in tools:
             for way, move in zip(("up", "down"), tool(sizes), strict=True):
+                touch_memory(2 * sum(sizes.values()))
                 began = time.monotonic()
                 move()
                 seconds[tool.__name__, way].append(time.monotonic() - began)
@@ -97,7 +103,7 @@ def on_the_machine(kind):
         return {**results, **measure([rays], checkpoint(600 * MB), 1)}
     bucket().children()
     before = peak_memory()
-    results = {"600 MB": measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 5)}
+    results = {"600 MB": measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 9)}
     results["added MB at 600 MB"] = round(peak_memory() - before)
     results["6 GB"] = measure([ours], checkpoint(6000 * MB), 2)
     results["added MB at 6 GB"] = round(peak_memory() - before)
