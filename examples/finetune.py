@@ -46,7 +46,8 @@ def train(options, text, adapt, settings):
     model, tokenizer, tokens = load(options.model, text)
     rows = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
     dataset = [{"input_ids": row, "labels": row} for row in rows]
-    trainer = transformers.Trainer(adapt(model), arguments, train_dataset=dataset, processing_class=tokenizer)
+    collate = transformers.default_data_collator  # the rows need no padding, and many tokenizers cannot pad
+    trainer = transformers.Trainer(adapt(model), arguments, collate, dataset, processing_class=tokenizer)
 
     trainer.add_callback(RayTrainReportCallback(save_every=options.save_every))
     trainer = prepare_trainer(trainer)

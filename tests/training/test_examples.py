@@ -18,8 +18,8 @@ def options_for(job):
     return [f"--storage-path={job.storage}", "--name=run", "--model=tiny", "--steps=2", "--cpus-per-worker=4"]
 
 
-def example(job, script, **settings):
-    options = options_for(job)
+def example(job, script, *extra, **settings):
+    options = [*options_for(job), *extra]
 
     def launch(make_trainer):
         sys.path.insert(0, str(script.parent))
@@ -44,6 +44,22 @@ def test_an_example_trains(job, script, layout, file):
     assert job.store.latest().contents.layout == layout
     assert file in job.files(2)
     assert job.store.exports() == ([] if script == "fsdp.py" else ["model"])
+
+
+def test_the_example_trains_a_pretrained_model_whose_tokenizer_cannot_pad(job, tmp_path):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    tokenizer = GPT2Tokenizer(vocab=vocabulary, merges=[])
+    assert tokenizer.pad_token is None
+    tokenizer.save_pretrained(tmp_path / "model")
+    config = GPT2Config(vocab_size=len(vocabulary), n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+
+    example(job, EXAMPLES / "finetune.py", f"--model={tmp_path / 'model'}")
+
+    assert {"model.safetensors", "tokenizer.json"} <= set(job.files(2))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
