@@ -46,32 +46,35 @@ def test_a_hostile_network_changes_nothing(begun, proxy, uninterrupted):
     assert begun.damage() == []
 
 
-STAGES = {
-    "upload": ("PUT", "step00000012", "optimizer.pt"),
-    "commit": ("PUT", "step00000012", "manifest.json"),
-    "choice": ("GET", "step00000008", "manifest.json"),
-    "download": ("GET", "step00000008", "optimizer.pt"),
+STAGES = {  # the rank that dies, and the request that is in flight
+    "upload": (1, "PUT", "step00000012", "optimizer.pt"),
+    "commit": (0, "PUT", "step00000012", "manifest.json"),
+    "choice": (0, "GET", "step00000008", "manifest.json"),
+    "download": (1, "GET", "step00000008", "optimizer.pt"),
 }
 
 
-@pytest.mark.parametrize(
-    ("victim", "stage"),
-    [("rank 1", "upload"), ("rank 0", "commit"), ("rank 0", "choice"), ("rank 1", "download"), ("driver", "commit")],
-)
+@pytest.mark.parametrize("victim", ["worker", "node", "driver"])
+@pytest.mark.parametrize("stage", STAGES)
 def test_a_death_at_any_stage_loses_nothing(begun, proxy, uninterrupted, victim, stage):
-    method, folder, file = STAGES[stage]
+    rank, method, folder, file = STAGES[stage]
     held = proxy.hold(method, folder, when=lambda request: request.path.endswith(file))
     running = begun.submit(work, max_failures=1)
     held.wait()
-    if victim == "driver":
-        running.kill()
+    pid, address = running.notes("process", rank=rank)[0]
+    if victim == "worker":
+        os.kill(pid, signal.SIGKILL)
+    elif victim == "node":
+        begun.cluster.kill(int(address[-1]))
     else:
-        os.kill(running.notes("process", rank=int(victim[-1]))[0][0], signal.SIGKILL)
+        running.kill()
     proxy.down()
     held.release()
     proxy.up()
+    begun.cluster.heal()
     done = begun.run(work) if victim == "driver" else running.succeeded()
 
+    assert done.notes("process", rank=rank)[-1][0] != pid
     assert done.weights == uninterrupted
     assert set(begun.steps()) == set(done.kept) == {4, 8, 12}
     assert begun.damage() == []
