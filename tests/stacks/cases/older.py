@@ -25,6 +25,12 @@ def stored(job):
     return [found.step for found in store.list()]
 
 
+def crash_and_resume():
+    note_uninterrupted(lambda: build(save_strategy="no"))
+    wipe()
+    train(build(), crash_at(9, committed=8))
+
+
 def test_only_the_callback_swapped_stores_every_nodes_files(job):
     done = job.run(lambda: train_alone(build(max_steps=8, save_total_limit=1)), retention={"num_to_keep": 1})
 
@@ -34,12 +40,7 @@ def test_only_the_callback_swapped_stores_every_nodes_files(job):
 
 
 def test_a_resume_is_exact(job):
-    def work():
-        note_uninterrupted(lambda: build(save_strategy="no"))
-        wipe()
-        train(build(), crash_at(9, committed=8))
-
-    done = job.run(work, max_failures=1)
+    done = job.run(crash_and_resume, max_failures=1)
 
     assert done.steps == [*range(1, 10), *range(9, 13)]
     assert done.weights == done.expected
@@ -48,12 +49,7 @@ def test_a_resume_is_exact(job):
 
 
 def test_a_single_worker_resumes(job):
-    def work():
-        note_uninterrupted(lambda: build(save_strategy="no"))
-        wipe()
-        train(build(), crash_at(9, committed=8))
-
-    done = job.run(work, workers=1, max_failures=1)
+    done = job.run(crash_and_resume, workers=1, max_failures=1)
 
     assert done.steps == [*range(1, 10), *range(9, 13)]
     assert done.weights == done.expected
