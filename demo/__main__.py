@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from tests.support.cluster import ROOT, Cluster, kill_tree
+from tests.support.proxy import FaultProxy
 from tests.support.s3 import AWS_ENV, S3Server
 
 STEPS, SAVE_STEPS = 8, 4
@@ -36,6 +37,22 @@ def finetune(cluster, storage, name, model, save_steps, on_line=lambda line: Non
     if job.returncode:
         sys.exit(f"{''.join(log[-60:])}\nThe run {name!r} failed.")
     return "".join(log)
+
+
+def finetune_and_kill_a_node(cluster, s3, model):
+    with FaultProxy(s3.port) as proxy:
+        # Ray forwards a worker's log late, and a small model would finish before the kill.
+        last_save = proxy.hold("PUT", f"step{STEPS:08d}")
+
+        def kill_after_the_first_save(line):
+            say(f"  {line}")
+            if line.startswith(f"Saved step {SAVE_STEPS}:"):
+                cluster.kill(2)
+                last_save.release()
+                say("Killed node 2 and wiped its disk; an empty node takes its place")
+                cluster.heal()
+
+        return finetune(cluster, s3.uri("runs", proxy.port), "disturbed", model, SAVE_STEPS, kill_after_the_first_save)
 
 
 def weights(uri, folder):
@@ -69,15 +86,7 @@ def main():
         finetune(cluster, s3.uri("runs"), "undisturbed", model, STEPS)
         cluster.wipe()
         say("Training the same again, and killing a node after the first save")
-
-        def kill_after_the_first_save(line):
-            say(f"  {line}")
-            if line.startswith(f"Saved step {SAVE_STEPS}:"):
-                cluster.kill(2)
-                say("Killed node 2 and wiped its disk; an empty node takes its place")
-                cluster.heal()
-
-        log = finetune(cluster, s3.uri("runs"), "disturbed", model, SAVE_STEPS, kill_after_the_first_save)
+        log = finetune_and_kill_a_node(cluster, s3, model)
         expected, actual = (
             weights(s3.uri(f"runs/{name}"), Path(folder, name)) for name in ("undisturbed", "disturbed")
         )
