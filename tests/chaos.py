@@ -10,12 +10,10 @@ import time
 from collections import Counter
 from contextlib import redirect_stdout, suppress
 
-import ray
-
 from ray_ckpt_bridge import BridgeError, RayTrainReportCallback
 from tests.jobs.job import Job
 from tests.jobs.recipes import build
-from tests.jobs.worker import On, note, train, wait_for_signal
+from tests.jobs.worker import On, node_number, note, train, wait_for_signal
 from tests.support.cluster import Cluster
 from tests.support.proxy import FaultProxy
 from tests.support.s3 import AWS_ENV, S3Server, wait_until
@@ -42,7 +40,7 @@ class Chaos:
                 if step % STEPS_PER_FAULT == 0:
                     wait_for_signal(str(step))
 
-            note("process", [os.getpid(), int(ray.util.get_node_ip_address()[-1])])
+            note("process", [os.getpid(), node_number()])
             trainer = build(max_steps=steps, save_steps=3)
             train(trainer, RayTrainReportCallback(timeout=20), On("step_begin", None, gate))
 

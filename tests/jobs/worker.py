@@ -21,6 +21,11 @@ def rank():
     return ray.train.get_context().get_world_rank()
 
 
+def node_number():
+    """This worker's node, as `Cluster` numbers them."""
+    return int(ray.util.get_node_ip_address()[-1])
+
+
 def _shared(name):
     return Path(os.environ["JOB_FOLDER"], name)
 

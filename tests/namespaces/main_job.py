@@ -2,11 +2,18 @@
 
 import tempfile
 
-import ray
-
 from tests.jobs.job import Job
 from tests.jobs.recipes import build
-from tests.jobs.worker import On, first_time, note, note_uninterrupted, train, wait_for_commit, wait_for_signal
+from tests.jobs.worker import (
+    On,
+    first_time,
+    node_number,
+    note,
+    note_uninterrupted,
+    train,
+    wait_for_commit,
+    wait_for_signal,
+)
 from tests.namespaces.machines import Machines, store
 
 
@@ -19,7 +26,7 @@ def work():
             wait_for_commit(4)
             wait_for_signal("never")
 
-    note("machine", int(ray.util.get_node_ip_address()[-1]))
+    note("machine", node_number())
     note_uninterrupted(trainer)
     train(trainer(), On("step_begin", 6, pause))
 

@@ -5,16 +5,15 @@ import signal
 import time
 
 import pytest
-import ray
 
 from ray_ckpt_bridge import RayTrainReportCallback
 from tests.jobs.recipes import build
-from tests.jobs.worker import On, note, train, wait_for_signal
+from tests.jobs.worker import On, node_number, note, train, wait_for_signal
 from tests.support.s3 import BUCKET
 
 
 def work():
-    note("process", [os.getpid(), ray.util.get_node_ip_address()])
+    note("process", [os.getpid(), node_number()])
     train(build())
 
 
@@ -61,11 +60,11 @@ def test_a_death_at_any_stage_loses_nothing(begun, proxy, uninterrupted, victim,
     held = proxy.hold(method, folder, when=lambda request: request.path.endswith(file))
     running = begun.submit(work, max_failures=1)
     held.wait()
-    pid, address = running.notes("process", rank=rank)[0]
+    pid, node = running.notes("process", rank=rank)[0]
     if victim == "worker":
         os.kill(pid, signal.SIGKILL)
     elif victim == "node":
-        begun.cluster.kill(int(address[-1]))
+        begun.cluster.kill(node)
     else:
         running.kill()
     proxy.down()
@@ -87,7 +86,7 @@ def test_what_a_node_killed_in_mid_upload_leaves_is_collected(job, proxy, uninte
             file.truncate(12 << 20)
 
     def with_parts():
-        note("node", int(ray.util.get_node_ip_address()[-1]))
+        note("node", node_number())
         train(build(), On("save", 8, add_a_large_file, on_rank=1))
 
     held = proxy.hold("PUT", "large", skip=1)

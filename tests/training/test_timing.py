@@ -8,13 +8,13 @@ import ray
 
 from ray_ckpt_bridge import RayTrainReportCallback
 from tests.jobs.recipes import build
-from tests.jobs.worker import On, note, note_uninterrupted, rank, train, wait_for_signal
+from tests.jobs.worker import On, node_number, note, note_uninterrupted, rank, train, wait_for_signal
 from tests.support.s3 import wait_until
 
 
 def test_a_preemption_repeats_no_step_from_before_its_notice(job, uninterrupted):
     def work():
-        note("node", [ray.get_runtime_context().get_node_id(), int(ray.util.get_node_ip_address()[-1])])
+        note("node", [ray.get_runtime_context().get_node_id(), node_number()])
         slow = On("step_end", None, lambda control: time.sleep(0.3))
         waits = (
             On("step_begin", 2, lambda _: wait_for_signal("drained")),
