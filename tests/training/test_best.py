@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback
 from ray_ckpt_bridge import export, restore
 from tests.jobs.recipes import build, fsdp, scored, zero
 from tests.jobs.worker import On, crash_at, digest, note, train, wipe
+from tests.support.needs import need_programs
 
 BY_SCORE = {"checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min"}
 
@@ -14,10 +15,15 @@ def noting_weights(trainer, step):
     return On("save", step, lambda control: note("expected", digest(trainer.model)))
 
 
-@pytest.mark.parametrize(
-    "layout", [dict, lambda: fsdp(2, "SHARDED_STATE_DICT"), lambda: zero(2)], ids=["ddp", "fsdp2", "zero2"]
-)
-def test_every_rank_ends_with_the_best_weights_after_a_restart_on_empty_disks(job, layout):
+LAYOUTS = {"ddp": dict, "fsdp2": lambda: fsdp(2, "SHARDED_STATE_DICT"), "zero2": lambda: zero(2)}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_rank_ends_with_the_best_weights_after_a_restart_on_empty_disks(job, name):
+    layout = LAYOUTS[name]
+    if name.startswith("zero"):
+        need_programs("g++")
+
     def work():
         wipe()
         trainer = scored({2: 1.0, 6: 1.0}, max_steps=8, load_best_model_at_end=True, save_total_limit=1, **layout())

@@ -8,6 +8,7 @@ from transformers import Trainer
 
 from tests.jobs.recipes import build, gpt2, lora, rows, zero
 from tests.jobs.worker import crash_at, note, train, wipe
+from tests.support.needs import need_programs
 
 
 def test_another_world_size_and_other_arguments_are_warned_of(begun):
@@ -20,6 +21,7 @@ def test_another_world_size_and_other_arguments_are_warned_of(begun):
 
 
 def test_zero_on_another_world_size_is_refused_before_the_download(job, proxy):
+    need_programs("g++")
     job.submit(lambda: train(build(max_steps=2, **zero(2)))).succeeded(timeout=800)
     failed = job.fail(lambda: train(build(max_steps=4, **zero(2))), workers=3, per_node=2)
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from tests.support.cluster import ROOT, WARM
+from tests.support.needs import need_programs
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,6 +39,8 @@ def example(job, script, *extra, **settings):
     ],
 )
 def test_an_example_trains(job, script, layout, file):
+    if layout.startswith("zero"):
+        need_programs("g++")
     hook = {"worker_process_setup_hook": "tests.jobs.recipes.allow_fsdp_on_cpus"} if script == "fsdp.py" else None
     example(job, EXAMPLES / script, runtime_env=hook)
 

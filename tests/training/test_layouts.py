@@ -8,6 +8,7 @@ from ray_ckpt_bridge import export, restore
 from tests.jobs import recipes
 from tests.jobs.recipes import build, fsdp, gpt2, lora, zero
 from tests.jobs.worker import crash_at, digest, note, note_uninterrupted, rank, train, whole_state, wipe
+from tests.support.needs import need_programs
 
 
 def sft():
@@ -99,6 +100,8 @@ LAYOUTS = {
 def test_a_killed_job_resumes_exactly(job, proxy, name):
     make, wrapper, layout, stored = LAYOUTS[name]
     has_plain_weights = layout not in ("zero3", "fsdp-sharded")
+    if layout.startswith("zero"):
+        need_programs("g++")
 
     def work():
         note_uninterrupted(make)
@@ -158,6 +161,8 @@ def test_weights_alone_are_stored_and_a_restart_names_the_remedy(job):
 
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
 def test_all_ranks_load_shards_at_once_under_zero3(job, proxy, jobs, suffix):
+    need_programs("g++")
+
     def publish():
         if rank() == 0:
             recipes.save_in_shards(gpt2(), "model", suffix)
