@@ -6,7 +6,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from ..core import errors
 from ..core.errors import CoordinationError
@@ -28,7 +28,7 @@ class KeyValue(Protocol):
     def multi_get(self, keys: list[str]) -> list[bytes]: ...
     def add(self, key: str, amount: int) -> int: ...
     def check(self, keys: list[str]) -> bool: ...
-    def compare_set(self, key: str, expected: str, desired: str) -> bytes: ...
+    def compare_set(self, key: str, expected: Literal[""], desired: str) -> bytes: ...
     def delete_key(self, key: str) -> bool: ...
 
 
@@ -65,7 +65,7 @@ class Group:
         return self.scatter(purpose, value, lambda values: [decide(values)] * self.size)
 
     def first_answer(self, question: str, proposal: Any) -> Any:
-        """Whatever the first rank to ask proposed. Waits for nobody; the last rank to ask clears it away."""
+        """Whatever the first rank to ask proposed. Waits for no rank to come; the last to ask clears it away."""
         key = f"{self._prefix}asked/{question}"
         answer = json.loads(self._call("compare_set", key, "", json.dumps(proposal)))
         if self._call("add", f"{key}/count", 1) == self.size:

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torch.nn.parallel import DistributedDataParallel
 
 from ..core.errors import ConfigurationError
 from .group import KeyValue
+
+# An older `compare_set` allocates its result without the GIL, which corrupts the process's memory (pytorch#125990).
+COMPARES_SAFELY = Version(torch.__version__) >= Version("2.4")
 
 
 def connect(world_size: int) -> KeyValue:
@@ -30,48 +34,59 @@ def connect(world_size: int) -> KeyValue:
     host, port = (
         (store.host, store.port) if hasattr(store, "port") else (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
     )
-    return _complete(dist.TCPStore(host, int(port), is_master=False, timeout=timedelta(seconds=60)), _OlderStore)
+    return _safe(dist.TCPStore(host, int(port), is_master=False, timeout=timedelta(seconds=60)))
 
 
 @cache
 def _alone() -> KeyValue:
-    return _complete(dist.HashStore(), _OlderHashStore)
+    return _safe(dist.HashStore())
 
 
-def _complete(store: Any, older: type["_OlderStore"]) -> Any:
-    return store if hasattr(store, "check") else older(store)
+def _safe(store: Any) -> KeyValue:
+    return store if COMPARES_SAFELY else OlderStore(store)
 
 
-class _OlderStore:
-    """Adds the calls that a store lacks before torch 2.3."""
+class OlderStore:
+    """A store from the four calls that are safe in every torch: `set`, `get`, `add` and `delete_key`.
+
+    Beside each value stands a count of its writers, which can be read without waiting. `wait` is no way to look for
+    a key: after a timeout, its late reply is taken for the answer to the next request.
+    """
 
     def __init__(self, store: Any) -> None:
         self._store = store
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store, name)
+    def _writers(self, key: str, more: int) -> int:
+        return self.add(f"{key}/writers", more)
+
+    def add(self, key: str, amount: int) -> int:
+        return self._store.add(key, amount)
+
+    def get(self, key: str) -> bytes:
+        return self._store.get(key)
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+        self._writers(key, 1)
+
+    def compare_set(self, key: str, expected: Literal[""], desired: str) -> bytes:
+        if self._writers(key, 1) == 1:
+            self._store.set(key, desired)
+        return self.get(key)  # waits, if the first writer is between its two requests
 
     def check(self, keys: list[str]) -> bool:
-        # A comparison that fails changes nothing. It gives the key's value, or the expected one if there is none.
-        return all(self._store.compare_set(key, "absent", "") != b"absent" for key in keys)
+        return all(self._writers(key, 0) for key in keys)
+
+    def delete_key(self, key: str) -> bool:
+        self._store.delete_key(f"{key}/writers")
+        return self._store.delete_key(key)
 
     def multi_get(self, keys: list[str]) -> list[bytes]:
-        return [self._store.get(key) for key in keys]
+        return [self.get(key) for key in keys]
 
     def multi_set(self, keys: list[str], values: list[bytes]) -> None:
         for key, value in zip(keys, values, strict=True):
-            self._store.set(key, value)
-
-
-class _OlderHashStore(_OlderStore):
-    """An older `HashStore` crashes the process when a comparison finds no key."""
-
-    def check(self, keys: list[str]) -> bool:
-        try:
-            self._store.wait(keys, timedelta(milliseconds=1))  # zero would mean for ever
-        except RuntimeError:
-            return False
-        return True
+            self.set(key, value)
 
 
 def rebuilds_buckets(model: Any) -> bool:

@@ -17,7 +17,7 @@ CASES = {
     "transformers-4.38.2": "refused or exact",
     "transformers-4.57.6": "exact",
     "ray-2.9.3": "swapped or exact",
-    "torch-1.12.1": "exact or single_worker or zero3",
+    "torch-1.12.1": "exact or single_worker or zero3 or test_torch_api",
 }
 
 
@@ -37,6 +37,7 @@ def test_a_stack(stack):
         "-q",
         "-p",
         "no:cacheprovider",
+        "tests/cluster/test_torch_api.py",
         "tests/stacks/cases/older.py",
         "-k",
         CASES[stack],
