@@ -29,7 +29,7 @@ bench: $(DEV)/.ready
 	$(DEV)/bin/python -m benchmarks $(ARGS)
 
 chaos: $(DEV)/.ready
-	$(DEV)/bin/python -m tests.chaos $(ARGS)
+	$(DEV)/bin/python -m harness.chaos $(ARGS)
 
 stacks: $(STACKS:%=$(ENVS)/%/.ready)
 

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tests.namespaces.machines import run_among_machines
+from harness.machines import run_among_machines
 
 from . import report
 

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from ray.train.huggingface import transformers as rays
 from transformers import Trainer, TrainerCallback
 
+from harness.jobs.job import Job
+from harness.jobs.recipes import build, fsdp, gpt2
+from harness.jobs.worker import note
+from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
-from tests.jobs.job import Job
-from tests.jobs.recipes import build, fsdp, gpt2
-from tests.jobs.worker import note
-from tests.namespaces.machines import Machines, store
 
 from .report import summary
 

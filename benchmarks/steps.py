@@ -12,12 +12,12 @@ from pathlib import Path
 
 from transformers import TrainerCallback
 
+from harness.jobs.job import Job
+from harness.jobs.recipes import build, gpt2, rows
+from harness.jobs.worker import note
+from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
 from ray_ckpt_bridge.hf.driving import Driver
-from tests.jobs.job import Job
-from tests.jobs.recipes import build, gpt2, rows
-from tests.jobs.worker import note
-from tests.namespaces.machines import Machines, store
 
 from .pause import MB, Enough, weigh_down
 from .report import summary

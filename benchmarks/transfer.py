@@ -9,10 +9,10 @@ import sys
 import time
 from pathlib import Path
 
+from harness.machines import store
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.store.download import download
 from ray_ckpt_bridge.store.upload import upload
-from tests.namespaces.machines import store
 
 from .report import summary
 

@@ -8,9 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.cluster import ROOT, Cluster, kill_tree
-from tests.support.proxy import FaultProxy
-from tests.support.s3 import AWS_ENV, S3Server
+from harness.cluster import ROOT, Cluster, kill_tree
+from harness.proxy import FaultProxy
+from harness.s3 import AWS_ENV, S3Server
 
 STEPS, SAVE_STEPS = 8, 4
 BEGAN = time.monotonic()

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.s3 import AWS_ENV, S3Server
+from harness.s3 import AWS_ENV, S3Server
 
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]

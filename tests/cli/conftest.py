@@ -4,10 +4,10 @@ from functools import cache
 import botocore.session
 import pytest
 
+from harness.proxy import FaultProxy
 from ray_ckpt_bridge.cli import main
 from ray_ckpt_bridge.store.retry import Retrier
 from tests.cli.driving import Outcome, Run
-from tests.support.proxy import FaultProxy
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+from harness.s3 import BUCKET, KEY, SECRET
 from ray_ckpt_bridge import CheckpointStore
 from tests.cli.driving import Run
 from tests.store.saving import read_tree, trainer_files
-from tests.support.s3 import BUCKET, KEY, SECRET
 
 
 def test_every_spelling_of_a_run_works(cli, s3, s3_run, prefix):

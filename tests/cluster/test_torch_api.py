@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
+from harness.cluster import ROOT
+from harness.s3 import free_port
 from ray_ckpt_bridge import StorageError
 from ray_ckpt_bridge.cluster import torch_api
 from ray_ckpt_bridge.cluster.group import Group
-from tests.support.cluster import ROOT
-from tests.support.s3 import free_port
 
 
 def under_the_debug_allocator(call):

@@ -5,8 +5,8 @@ from opacus.accountants import RDPAccountant
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from harness.cluster import ROOT
 from ray_ckpt_bridge.hf.callback_state import restore_in_place
-from tests.support.cluster import ROOT
 
 
 def test_the_manuals_callback_carries_a_privacy_accountant_across_a_resume():

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import ray_ckpt_bridge as bridge
+from harness.jobs.recipes import build
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, restore
 from ray_ckpt_bridge.hf import callback, restoring, transformers_api
-from tests.jobs.recipes import build
 from tests.store.saving import read_tree, save, trainer_files, write_tree
 
 

@@ -5,9 +5,9 @@ import inspect
 import pytest
 from transformers import Trainer
 
+from harness.jobs.recipes import arguments, gpt2
 from ray_ckpt_bridge.hf import identity, transformers_api
 from ray_ckpt_bridge.hf.overrides import Overrides
-from tests.jobs.recipes import arguments, gpt2
 
 WRAPPED = [name for name, value in vars(Overrides).items() if callable(value) and name != "_end_without_a_step"]
 

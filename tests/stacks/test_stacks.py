@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import ROOT
-from tests.support.needs import need
+from harness.cluster import ROOT
+from tests.needs import need
 
 CASES = {
     "transformers-4.25.1": "rotation or exact",

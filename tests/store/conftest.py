@@ -5,13 +5,13 @@ import s3fs
 from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs as arrow
 
+from harness.proxy import FaultProxy
+from harness.s3 import BUCKET, KEY, SECRET
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.store import location, retry
 from ray_ckpt_bridge.store.remote import Remote
 from ray_ckpt_bridge.store.retry import Retrier
 from ray_ckpt_bridge.store.s3_client import QuickReader
-from tests.support.proxy import FaultProxy
-from tests.support.s3 import BUCKET, KEY, SECRET
 
 LOCAL = ["path", "fsspec-local"]
 BACKENDS = ["boto3", "arrow", "arrow-as-is", "s3fs", "s3fs-as-is", *LOCAL]

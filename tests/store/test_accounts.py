@@ -13,17 +13,17 @@ import boto3
 import pytest
 from pyarrow import fs as arrow
 
+from harness.proxy import FaultProxy
+from harness.s3 import BUCKET, KEY, SECRET, S3Server
 from ray_ckpt_bridge import CheckpointStore, StorageError
 from ray_ckpt_bridge.core.names import SaveName
 from ray_ckpt_bridge.store import claims, commit, location
 from ray_ckpt_bridge.store.probe import check_filesystem, probe
 from ray_ckpt_bridge.store.remote import Remote
 from ray_ckpt_bridge.store.retry import Retrier
+from tests.needs import need_programs
 from tests.store.conftest import arrow_s3, fsspec_s3
 from tests.store.saving import BLOCK, read_tree, save, trainer_files
-from tests.support.needs import need_programs
-from tests.support.proxy import FaultProxy
-from tests.support.s3 import BUCKET, KEY, SECRET, S3Server
 
 POLICY = json.loads((Path(__file__).parents[2] / "k8s/overlays/eks/iam-policy.json").read_text())
 ACTIONS = [action for statement in POLICY["Statement"] for action in statement["Action"]]

@@ -10,6 +10,7 @@ from botocore import UNSIGNED
 from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs as arrow
 
+from harness.s3 import BUCKET, KEY, SECRET
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, StorageError
 from ray_ckpt_bridge.store import location
 from ray_ckpt_bridge.store.probe import check_filesystem
@@ -17,7 +18,6 @@ from ray_ckpt_bridge.store.s3 import S3Backend
 from ray_ckpt_bridge.store.s3_client import S3Settings
 from tests.store.conftest import arrow_s3, fsspec_s3
 from tests.store.saving import read_tree, save, trainer_files
-from tests.support.s3 import BUCKET, KEY, SECRET
 
 ENDPOINT = "http://127.0.0.1:9"
 KEYS = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}

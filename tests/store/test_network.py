@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from harness.s3 import BUCKET, KEY, SECRET, free_port
 from ray_ckpt_bridge import BridgeError, CheckpointStore, StorageError
 from ray_ckpt_bridge.store import claims, location
 from ray_ckpt_bridge.store.backend import Transient
@@ -17,7 +18,6 @@ from ray_ckpt_bridge.store.retry import QUICK_TIMEOUT, Retrier
 from ray_ckpt_bridge.store.upload import upload
 from tests.store.conftest import arrow_s3, fsspec_s3, open_run
 from tests.store.saving import BLOCK, noise, read_tree, save, tell_ray, trainer_files, write_tree
-from tests.support.s3 import BUCKET, KEY, SECRET, free_port
 
 FILES = {**trainer_files(1, BLOCK + 1000), "empty": b""}
 AS_IS = ["arrow-as-is", "s3fs-as-is"]

@@ -14,8 +14,8 @@ from ray_ckpt_bridge.core.names import SaveName
 from ray_ckpt_bridge.store import claims, commit, snapshot
 from ray_ckpt_bridge.store.snapshot import Snapshot
 from tests.core.fuzzing import SEEDED, mutations
+from tests.needs import need
 from tests.store.saving import BLOCK, read_tree, save, tell_ray
-from tests.support.needs import need
 
 
 def ranked(*scores):

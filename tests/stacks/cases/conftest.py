@@ -1,1 +1,1 @@
-from tests.jobs.fixtures import *  # noqa: F403
+from tests.job_fixtures import *  # noqa: F403

@@ -10,9 +10,9 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback
 
+from harness.jobs.recipes import build, scored
+from harness.jobs.worker import On, crash_at, digest, note, note_uninterrupted, train, train_alone, wipe
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
-from tests.jobs.recipes import build, scored
-from tests.jobs.worker import On, crash_at, digest, note, note_uninterrupted, train, train_alone, wipe
 from tests.store.saving import save
 
 WHOLE = {"optimizer.pt", "scheduler.pt", "trainer_state.json", "rng_state_0.pth", "rng_state_1.pth"}

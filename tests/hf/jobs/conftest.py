@@ -1,0 +1,1 @@
+from tests.job_fixtures import *  # noqa: F403

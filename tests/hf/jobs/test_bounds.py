@@ -1,0 +1,57 @@
+"""Nothing grows with the length of a run, and a full disk is explained."""
+
+import gc
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+from harness.jobs.recipes import build, gpt2
+from harness.jobs.worker import On, note, train
+from tests.needs import need
+
+
+def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job):
+    def measure(control):
+        trainer[0]._driver.session.saver.make_way()
+        dist.barrier()
+        gc.collect()
+        process = psutil.Process()
+        files = [path for path in Path("out").rglob("*") if path.is_file()]
+        keys = dist.distributed_c10d._get_default_store().num_keys()
+        counts = {"files": len(files), "threads": threading.active_count(), "keys": keys}
+        note("usage", {**counts, "descriptors": process.num_fds(), "memory": process.memory_info().rss})
+        dist.barrier()
+
+    def work():
+        trainer.append(build(gpt2(layers=1), max_steps=201, save_steps=1, logging_steps=500))
+        train(trainer[0], On("step_begin", 40, measure), On("step_begin", 200, measure))
+
+    trainer = []
+    done = job.run(work, retention={"num_to_keep": 2})
+
+    assert job.steps() == [200, 201]
+    for rank in (0, 1):
+        early, late = done.notes("usage", rank)
+        assert [late[name] for name in ("files", "threads", "keys")] == [early[n] for n in ("files", "threads", "keys")]
+        assert late["descriptors"] <= early["descriptors"] + 10  # the pool of connections fills up slowly
+        assert late["memory"] <= early["memory"] + (25 << 20)
+
+
+def test_a_full_disk_gives_the_bytes_needed_and_free_in_a_save_and_before_a_restore(begun, jobs, proxy, tmp_path):
+    need(os.geteuid() == 0, "root, to mount a small disk")
+    small = tmp_path / "small"
+    small.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100k", "none", small], check=True)
+    try:
+        restoring = begun.fail(lambda: train(build(output_dir=str(small))))
+        saving = jobs().fail(lambda: train(build(output_dir=str(small))), workers=1)
+    finally:
+        subprocess.run(["umount", "--lazy", small], check=True)
+
+    assert f"to restore a checkpoint: {begun.store.get(8).size} bytes" in restoring.error
+    assert proxy.requests("GET", "/checkpoint/") == []
+    assert all(part in saving.error for part in ("No room in", "to save step 4", "needed", "free"))

@@ -1,0 +1,92 @@
+"""What changes between two attempts either works, or is named with its consequence."""
+
+import pytest
+import ray.data
+import ray.train
+import torch
+from transformers import Trainer
+
+from harness.jobs.recipes import build, gpt2, lora, rows, zero
+from harness.jobs.worker import crash_at, note, train, wipe
+from tests.needs import need_programs
+
+
+def test_another_world_size_and_other_arguments_are_warned_of(begun):
+    done = begun.run(lambda: train(build(learning_rate=0.5, seed=1)), workers=1)
+
+    assert done.steps == [9, 10, 11, 12]
+    [size] = done.lines("saved by 2 workers and this job has 1")
+    assert "repeated or skipped" in size
+    assert done.lines("learning_rate 0.01 -> 0.5, seed 42 -> 1")
+
+
+def test_zero_on_another_world_size_is_refused_before_the_download(job, proxy):
+    need_programs("g++")
+    job.submit(lambda: train(build(max_steps=2, **zero(2)))).succeeded(timeout=800)
+    failed = job.fail(lambda: train(build(max_steps=4, **zero(2))), workers=3, per_node=2)
+
+    assert "num_workers=2" in failed.error
+    assert proxy.requests("GET", "/checkpoint/") == []
+
+
+def test_another_model_is_an_error(begun):
+    failed = begun.fail(lambda: train(build(gpt2(layers=1))))
+    assert "checkpoint of another model" in failed.error
+    assert failed.steps == []
+
+
+def test_an_adapter_on_another_base_is_an_error(job):
+    def other_base():
+        model = gpt2()
+        torch.nn.init.normal_(model.transformer.wte.weight)
+        return model
+
+    job.run(lambda: train(build(lora(), max_steps=1)), workers=1)
+    assert "base model under the adapter" in job.fail(lambda: train(build(lora(other_base()))), workers=1).error
+
+
+def test_ranks_that_train_apart_are_named_at_start(job):
+    done = job.run(lambda: train(build(use_cpu=False, ddp_backend="gloo", max_steps=2)))
+    assert len(set(done.notes("weights"))) == 2
+    assert done.lines("gradients are never averaged")
+
+
+def shard(seed):
+    """Three steps to a pass."""
+    share = [
+        {key: value.numpy() for key, value in row.items()} for row in rows(12, ray.train.get_context().get_world_rank())
+    ]
+    data = ray.data.from_items(share, override_num_blocks=1)
+    return data.iter_torch_batches(batch_size=2, local_shuffle_buffer_size=12, local_shuffle_seed=seed, device="cpu")
+
+
+class Noting(Trainer):
+    def training_step(self, model, inputs, *args):
+        note("rows", inputs["input_ids"].tolist())
+        return super().training_step(model, inputs, *args)
+
+
+@pytest.mark.parametrize("saved", [4, 6], ids=["in the second pass", "at the end of a pass"])
+def test_a_ray_data_shard_in_a_fixed_order_resumes_exactly(job, jobs, saved):
+    from ray.train.huggingface.transformers import prepare_trainer as rays
+
+    def trainer():
+        return build(data=shard(seed=1), kind=Noting, max_steps=8, save_steps=saved)
+
+    plain = jobs().run(lambda: train(trainer(), prepare=rays))
+    done = job.run(lambda: (wipe(), train(trainer(), crash_at(saved, committed=saved))), max_failures=1)
+
+    assert done.notes("rows", rank=1) == plain.notes("rows", rank=1)
+    assert done.weights == plain.weights
+    assert done.lines("WARNING") == []
+
+
+def test_a_ray_data_shard_in_another_order_is_warned_of(job):
+    def datasets():
+        return {"train": ray.data.from_items([{k: v.numpy() for k, v in row.items()} for row in rows(96)])}
+
+    def work():
+        data = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=2, local_shuffle_buffer_size=48)
+        train(build(data=data, max_steps=6), crash_at(5, committed=4))
+
+    assert job.run(work, max_failures=1, datasets=datasets).lines("some rows are trained on twice and others never")

@@ -1,0 +1,117 @@
+"""The examples and the README's code, as a user runs them."""
+
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness.cluster import ROOT, WARM
+from tests.needs import need_programs
+
+EXAMPLES = ROOT / "examples"
+
+
+def options_for(job):
+    return [f"--storage-path={job.storage}", "--name=run", "--model=tiny", "--steps=2", "--cpus-per-worker=4"]
+
+
+def example(job, script, *extra, **settings):
+    options = [*options_for(job), *extra]
+
+    def launch(make_trainer):
+        sys.path.insert(0, str(script.parent))
+        sys.argv[1:] = options
+        runpy.run_path(str(script), run_name="__main__")
+
+    return job.submit(None, launch=launch, **settings).succeeded(timeout=800)
+
+
+@pytest.mark.parametrize(
+    ("script", "layout", "file"),
+    [
+        ("lora.py", "ddp", "adapter_model.safetensors"),
+        ("fsdp.py", "fsdp-sharded", "pytorch_model_fsdp_0/__1_0.distcp"),
+        ("zero3.py", "zero3", "latest"),
+    ],
+)
+def test_an_example_trains(job, script, layout, file):
+    if layout.startswith("zero"):
+        need_programs("g++")
+    hook = {"worker_process_setup_hook": "harness.jobs.recipes.allow_fsdp_on_cpus"} if script == "fsdp.py" else None
+    example(job, EXAMPLES / script, runtime_env=hook)
+
+    assert job.store.latest().contents.layout == layout
+    assert file in job.files(2)
+    assert job.store.exports() == ([] if script == "fsdp.py" else ["model"])
+
+
+def test_the_example_trains_a_pretrained_model_whose_tokenizer_cannot_pad(job, tmp_path):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    tokenizer = GPT2Tokenizer(vocab=vocabulary, merges=[])
+    assert tokenizer.pad_token is None
+    tokenizer.save_pretrained(tmp_path / "model")
+    config = GPT2Config(vocab_size=len(vocabulary), n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+
+    example(job, EXAMPLES / "finetune.py", f"--model={tmp_path / 'model'}")
+
+    assert {"model.safetensors", "tokenizer.json"} <= set(job.files(2))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_job_runs_outside_the_checkout_from_an_installed_package(job, tmp_path, source):
+    def pip(*arguments):
+        subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True, cwd=tmp_path)
+
+    if source == "wheel":
+        pip("wheel", ROOT)
+    pip("install", "--target=site", *(tmp_path.glob("*.whl") if source == "wheel" else [f"git+file://{ROOT}"]))
+    site = tmp_path / "site"
+    shutil.copy(EXAMPLES / "finetune.py", tmp_path)
+    copied = tmp_path / "finetune.py"
+    # The driver and the workers find the installed package first, and say so.
+    where = "\n    print('imported from', sys.modules['ray_ckpt_bridge'].__file__)\n    trainer.train()"
+    copied.write_text(copied.read_text().replace("\n    trainer.train()", where))
+    env = {
+        **job.cluster.env,
+        "PYTHONPATH": f"{site}:{WARM}",
+        "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": {"env_vars": {"PYTHONPATH": str(site)}}}),
+    }
+    done = subprocess.run(
+        [sys.executable, copied, *options_for(job)], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
+
+    assert done.returncode == 0, done.stderr
+    assert set(re.findall(r"imported from (\S+)/ray_ckpt_bridge", done.stdout)) == {str(site)}
+    assert (site / "ray_ckpt_bridge/py.typed").exists()
+    listing = subprocess.run([site / "bin/ray-ckpt", "verify", job.uri], env=env, cwd=tmp_path, capture_output=True)
+    assert listing.returncode == 0, listing.stderr
+    assert job.steps() == [2]
+
+
+def test_the_readmes_code_trains_and_the_model_loads(job, capsys, monkeypatch):
+    training, loading = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    storage = job.storage
+
+    def launch(make_trainer):
+        from harness.jobs.recipes import build
+
+        exec(training.replace("s3://my-bucket/runs", storage).replace("my-run", "run"), {"build_trainer": build})
+
+    job.run(None, launch=launch)
+    assert job.steps() == [4, 8, 12]
+
+    monkeypatch.setenv("RAY_CKPT_CACHE", str(job.folder / "cache"))
+    names = {}
+    exec(loading.replace("s3://my-bucket/runs/my-run", job.uri), names)
+    assert names["model"].config.n_embd == 16
+    monkeypatch.setattr(sys, "argv", ["load_model.py", job.uri])
+    runpy.run_path(str(EXAMPLES / "load_model.py"), run_name="__main__")
+    assert "Loaded GPT2LMHeadModel" in capsys.readouterr().out

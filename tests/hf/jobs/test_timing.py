@@ -1,0 +1,96 @@
+"""Saves that no schedule of steps asked for: on a preemption notice, and by the clock."""
+
+import re
+import time
+import urllib.request
+
+import ray
+
+from harness.jobs.recipes import build
+from harness.jobs.worker import On, node_number, note, note_uninterrupted, rank, train, wait_for_signal
+from harness.s3 import wait_until
+from ray_ckpt_bridge import RayTrainReportCallback
+
+
+def test_a_preemption_repeats_no_step_from_before_its_notice(job, uninterrupted):
+    def work():
+        note("node", [ray.get_runtime_context().get_node_id(), node_number()])
+        slow = On("step_end", None, lambda control: time.sleep(0.3))
+        waits = (
+            On("step_begin", 2, lambda _: wait_for_signal("drained")),
+            On("step_begin", 9, lambda _: wait_for_signal("gone")),
+        )
+        train(build(save_steps=100), slow, *waits)
+
+    running = job.submit(work, max_failures=1)  # to Ray, a node that goes before its deadline has failed
+    running.wait_for(lambda: len(running.notes("waiting")) == 2)
+    node_id, node = running.notes("node", rank=1)[0]
+    try:
+        job.cluster.drain(node_id, 120)
+        time.sleep(1)
+        job.signal("drained")
+        running.wait_for(lambda: "gone" in running.notes("waiting"))
+        [saved] = job.steps()
+    finally:
+        job.cluster.kill(node)
+    job.cluster.heal()
+    job.signal("gone")
+
+    assert running.succeeded().weights == uninterrupted
+    assert saved >= 3
+    assert running.steps == [*range(1, 10), *range(saved + 1, 13)]
+    assert len(running.lines("being preempted")) == 1
+
+
+def test_saves_by_the_clock_fall_on_the_same_step_on_all_ranks_and_leave_the_result_alone(job):
+    def trainer():
+        return build(save_strategy="no", eval_strategy="epoch")
+
+    def work():
+        note_uninterrupted(trainer)
+        uneven = On("step_end", None, lambda control: time.sleep(0.3 * rank()))
+        made = trainer()
+        saves = On("save", None, lambda control: note("saved", made.state.global_step))
+        train(made, RayTrainReportCallback(save_every="1s"), uneven, saves)
+
+    done = job.run(work)
+
+    assert done.notes("saved", rank=0) == done.notes("saved", rank=1) == job.steps() == done.kept
+    assert len(done.kept) >= 2
+    assert done.weights == done.expected
+
+
+def test_metrics_reach_rays_prometheus_endpoint(begun, proxy):
+    begun.s3.delete(begun.key(8, "checkpoint/scheduler.pt"))
+    proxy.inject("503", "PUT", "optimizer.pt")
+
+    def work():
+        note("worker", ray.get_runtime_context().get_worker_id())
+        train(build())
+        wait_for_signal("scraped")
+
+    running = begun.submit(work)
+    running.wait_for(lambda: running.notes("waiting"))
+
+    def scrape():
+        found = {}
+        for node in begun.cluster.nodes:
+            address = f"http://{begun.cluster.ip(node)}:{begun.cluster.metrics_ports[node]}/metrics"
+            request = urllib.request.Request(
+                address, headers={"Authorization": f"Bearer {begun.cluster.env['RAY_AUTH_TOKEN']}"}
+            )
+            text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read().decode()
+            for name, labels, value in re.findall(r"^ray_ckpt_(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE):
+                if 'run="run"' in labels and any(f'"{worker}"' in labels for worker in running.notes("worker")):
+                    found[name] = found.get(name, 0) + float(value)
+        return found if found.get("pause_seconds_count") == 2 else None
+
+    found = wait_until(scrape, "the metrics", 60)
+    begun.signal("scraped")
+    running.succeeded()
+
+    new = begun.store.list()[-2:]
+    assert found["saved_bytes_total"] == sum(each.size for each in new)
+    assert found["upload_seconds_count"] == 2
+    assert found["retries_total"] == found["fallbacks_total"] == 1
+    assert found["last_commit_timestamp_seconds"] == new[-1].contents.created.timestamp()

@@ -1,1 +1,0 @@
-from tests.jobs.fixtures import *  # noqa: F403
