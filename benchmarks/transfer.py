@@ -11,8 +11,8 @@ from pathlib import Path
 
 from harness.machines import store
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.store.download import download
-from ray_ckpt_bridge.store.upload import upload
+from ray_ckpt_bridge.store.transfer.download import download
+from ray_ckpt_bridge.store.transfer.upload import upload
 
 from .report import summary
 

@@ -18,11 +18,11 @@ from .core.errors import (
 )
 
 if TYPE_CHECKING:
-    from .cluster.run_config import prepare_run
+    from .cluster.export import export
+    from .cluster.ray.run_config import prepare_run
+    from .cluster.restore import restore
     from .hf.callback import RayTrainReportCallback
-    from .hf.exporting import export
     from .hf.prepared import prepare_trainer
-    from .hf.restoring import restore
     from .store.catalog import StoredCheckpoint
     from .store.checkpoints import CheckpointStore
 
@@ -31,10 +31,10 @@ _HOMES = {
     "CheckpointStore": ".store.checkpoints",
     "RayTrainReportCallback": ".hf.callback",
     "StoredCheckpoint": ".store.catalog",
-    "export": ".hf.exporting",
-    "prepare_run": ".cluster.run_config",
+    "export": ".cluster.export",
+    "prepare_run": ".cluster.ray.run_config",
     "prepare_trainer": ".hf.prepared",
-    "restore": ".hf.restoring",
+    "restore": ".cluster.restore",
 }
 
 __all__ = [

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..store.remote import Progress, no_progress
+from ..store.transfer.remote import Progress, no_progress
 
 
 @contextmanager

@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple
 from ..core.errors import BridgeError, StorageError
 from ..core.manifest import block_size_for
 from ..core.versions import bad_mixes
-from ..store import download, probe
-from ..store.backend import Parts, Transient
+from ..store import probe
+from ..store.backends.backend import Parts, Transient
 from ..store.checkpoints import CheckpointStore
-from ..store.disk import disk_errors
 from ..store.installed import installed_versions
-from ..store.remote import Remote
-from ..store.upload import upload
+from ..store.transfer import download
+from ..store.transfer.local_disk import disk_errors
+from ..store.transfer.remote import Remote
+from ..store.transfer.upload import upload
 from . import describing, output
 from .exits import Exit
 

@@ -8,7 +8,7 @@ from ..core import names
 from ..core.errors import CheckpointNotFoundError, StorageError
 from ..core.units import some
 from ..store import snapshot
-from ..store.backend import Transient
+from ..store.backends.backend import Transient
 from ..store.checkpoints import CheckpointStore
 from . import output
 
@@ -78,7 +78,7 @@ def whole_run(store: CheckpointStore) -> CheckpointStore:
 def _buckets(store: CheckpointStore) -> list[str]:
     from botocore.exceptions import BotoCoreError, ClientError
 
-    from ..store.s3 import S3Backend
+    from ..store.backends.s3 import S3Backend
 
     backend = store.remote.backend
     if not isinstance(backend, S3Backend):

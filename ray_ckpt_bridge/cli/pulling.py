@@ -29,7 +29,7 @@ def pull(
     try:
         with bars.bar(f"Pulling step {found.step}", size) as progress:
             if shards:
-                from ..hf.consolidate import download_weights  # imports torch
+                from ..state.shards import download_weights  # imports torch
 
                 download_weights(store, found, to, overwrite=force, progress=progress)
             else:

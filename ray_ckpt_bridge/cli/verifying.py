@@ -9,7 +9,7 @@ from ..core.units import human_size
 from ..store import snapshot
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from ..store.remote import Progress
+from ..store.transfer.remote import Progress
 from . import bars, choice, describing, output, places
 from .exits import Exit
 

@@ -9,8 +9,8 @@ from ..core.errors import DamagedCheckpointError
 from ..core.manifest import Manifest
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from .choosing import Candidates
-from .disks import Disk
+from ..store.choice import Candidates
+from .disk import Disk
 from .group import Group
 
 

@@ -6,30 +6,18 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, Protocol
+from typing import Any
 
 from ..core import errors
 from ..core.errors import CoordinationError
 from ..core.log import logger
 from ..core.units import some
+from ..state.torch_api import KeyValue
 
 _GLANCE = 0.25  # seconds between looks at whether another rank has failed, or is still at work
 _REMINDER = 60.0
 _POLLS = 10_000  # a second, at most, from all waiting ranks together
 _FAILED, _BEAT = "failed", "ray-ckpt/beat"
-
-
-class KeyValue(Protocol):
-    """The part of torch's `TCPStore` that is used here."""
-
-    def set(self, key: str, value: bytes) -> None: ...
-    def get(self, key: str) -> bytes: ...
-    def multi_set(self, keys: list[str], values: list[bytes]) -> None: ...
-    def multi_get(self, keys: list[str]) -> list[bytes]: ...
-    def add(self, key: str, amount: int) -> int: ...
-    def check(self, keys: list[str]) -> bool: ...
-    def compare_set(self, key: str, expected: Literal[""], desired: str) -> bytes: ...
-    def delete_key(self, key: str) -> bool: ...
 
 
 class Group:

@@ -13,14 +13,16 @@ from ..core.errors import BridgeError, ConfigurationError, StorageError, Superse
 from ..core.log import logger
 from ..core.names import Claim, SaveName
 from ..core.units import human_size
-from ..store import claims, location, probe
-from ..store.backend import Backend
+from ..state import torch_api
+from ..store import claims, probe
+from ..store.backends import location
+from ..store.backends.backend import Backend
 from ..store.checkpoints import CheckpointStore, patience_for
-from ..store.remote import Remote
-from ..store.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
-from . import ray_api, torch_api
+from ..store.transfer.remote import Remote
+from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
 from .group import Group
-from .metrics import Metrics
+from .ray import ray_api
+from .ray.metrics import Metrics
 
 _current: "Run | None" = None
 
@@ -137,3 +139,8 @@ class Run:
         except SupersededError:
             self.worker.stop_retries()
             raise
+
+
+@cache
+def warn_outside_ray() -> None:
+    logger.warning("This is not a Ray Train worker, so checkpoints stay in output_dir and nothing is resumed for you.")

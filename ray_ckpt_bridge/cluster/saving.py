@@ -10,7 +10,7 @@ from ..core.errors import BridgeError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size, some
-from .disks import Disk, Signature
+from .disk import Disk, Signature
 from .group import Group
 from .run import Run
 from .shipping import Describe, ship

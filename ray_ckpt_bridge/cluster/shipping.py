@@ -12,10 +12,10 @@ from ..core.errors import IncompleteCheckpointError
 from ..core.manifest import FileEntry, Manifest
 from ..core.names import Claim
 from ..store import commit
-from ..store.backend import join
-from ..store.remote import Remote
-from ..store.upload import upload
-from .disks import Signature
+from ..store.backends.backend import join
+from ..store.transfer.remote import Remote
+from ..store.transfer.upload import upload
+from .disk import Signature
 from .group import Group
 
 # Given the paths of all disks, on rank 0: the manifest without its files, or an error if they are not enough.

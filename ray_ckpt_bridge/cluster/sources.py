@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.errors import ConfigurationError
 from ..store.checkpoints import CheckpointStore
-from ..store.remote import Remote
+from ..store.transfer.remote import Remote
 from .group import Group
 from .run import Run
 

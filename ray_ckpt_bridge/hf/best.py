@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..cluster.disks import Disk, files_below
+from ..cluster.disk import Disk, files_below
 from ..cluster.fetching import share, to_output_folder
 from ..cluster.group import Group
 from ..cluster.run import Run

@@ -1,25 +1,20 @@
 """The callback that replaces Ray's."""
 
 import time
-from functools import cache
 from typing import Any
 
 from transformers import TrainerCallback
 
-from ..cluster.run import current_run
+from ..cluster.run import current_run, warn_outside_ray
 from ..core import names
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration, seconds
-from ..store.retry import DEFAULT_TIMEOUT
-from . import exactness, loading, transformers_api
+from ..state import load_checks
+from ..store.transfer.retry import DEFAULT_TIMEOUT
+from . import exactness, transformers_api
 from .best import Best
 from .session import Session
-
-
-@cache
-def warn_outside_ray() -> None:
-    logger.warning("This is not a Ray Train worker, so checkpoints stay in output_dir and nothing is resumed for you.")
 
 
 class RayTrainReportCallback(TrainerCallback):
@@ -56,7 +51,7 @@ class RayTrainReportCallback(TrainerCallback):
             session.disk.note_leftovers()
             session.group.agree("begin to train", None, lambda _: _follow_the_recipe(session, state, kwargs["model"]))
             if 0 < state.global_step < state.max_steps:
-                loading.check_optimizer(session.group, kwargs["optimizer"], None, f"step {state.global_step}")
+                load_checks.check_optimizer(session.group.agree, kwargs["optimizer"], None, f"step {state.global_step}")
                 if session.group.rank == 0:
                     exactness.warn_of_a_lost_shuffle(kwargs.get("train_dataloader"), state)
 

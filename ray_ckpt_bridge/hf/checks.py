@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..cluster.ray_api import Retention
+from ..cluster.ray.ray_api import Retention
 from ..core import versions
 from ..core.errors import ConfigurationError
 from ..core.log import logger

@@ -10,12 +10,13 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from ..cluster.disks import files_below
+from ..cluster.disk import files_below
 from ..core.log import logger
-from ..store.disk import disk_full, free_bytes
-from . import callback_state, exactness, loading, order, transformers_api
-from .buckets import Buckets
-from .data import ShardReader
+from ..state import load_checks
+from ..state.data_position import ShardReader
+from ..state.gradient_order import Buckets
+from ..store.transfer.local_disk import disk_full, free_bytes
+from . import callback_state, exactness, order, transformers_api
 from .resuming import Start
 from .schedule import is_between_epochs
 from .session import MARKER, Session
@@ -93,8 +94,8 @@ class Driver(TrainerCallback):
                 saved and saved.finished and state.max_steps <= saved.max_steps
             ):
                 raise NothingToTrain
-            loading.check_optimizer(
-                session.group, kwargs["optimizer"], self._saved_by_this_rank(), str(self.start.folder)
+            load_checks.check_optimizer(
+                session.group.agree, kwargs["optimizer"], self._saved_by_this_rank(), str(self.start.folder)
             )
             if saved and getattr(args, "eval_on_start", False):
                 self._override("eval_on_start", False)  # an extra evaluation would cost early stopping its patience
@@ -195,7 +196,7 @@ class Driver(TrainerCallback):
             if not no_space and free > 1 << 20:
                 raise
             written = sum(mark.size for mark in files_below(self.session.disk.folder(step)).values())
-            needed = max(loading.checkpoint_bytes(self.trainer.model, self.trainer.optimizer), written + free + 1)
+            needed = max(load_checks.checkpoint_bytes(self.trainer.model, self.trainer.optimizer), written + free + 1)
             raise disk_full(output, needed, free + written, f"save step {step}") from error
 
     def say_nothing_is_left(self) -> None:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedModel
 
-from ..cluster import ray_api, torch_api
+from ..cluster.ray import ray_api
 from ..core.log import logger
-from . import callback_state, loading, transformers_api
+from ..state import load_checks, models, torch_api
+from . import callback_state, transformers_api
 from .driving import Driver
 
 if TYPE_CHECKING:
@@ -34,20 +35,20 @@ class Overrides(_Base):
             super().save_model(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        model = transformers_api.unwrapped(self.model)
-        if self.args.should_save and not isinstance(model, PreTrainedModel) and not transformers_api.is_adapted(model):
+        model = models.unwrapped(self.model)
+        if self.args.should_save and not isinstance(model, PreTrainedModel) and not models.is_adapted(model):
             whole = self.model.state_dict() if state_dict is None else state_dict
-            state_dict = loading.without_shared_memory(whole) or state_dict
+            state_dict = models.without_shared_memory(whole) or state_dict
         super()._save(output_dir, **({} if state_dict is None else {"state_dict": state_dict}))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        model = transformers_api.unwrapped(self.model)
+        model = models.unwrapped(self.model)
         if self.args.deepspeed:  # older releases call this, and leave the loading to DeepSpeed
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
             return
-        with loading.every_weight_restored(self.model, resume_from_checkpoint):
+        with load_checks.every_weight_restored(self.model, resume_from_checkpoint):
             if self._loads_plainly("_load_from_checkpoint") and transformers_api.converts_on_save(model):
-                loading.load_converted(model, resume_from_checkpoint)
+                transformers_api.load_converted(model, resume_from_checkpoint)
             else:
                 super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
@@ -61,7 +62,7 @@ class Overrides(_Base):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint and torch_api.is_fsdp1(self.model) and os.path.isdir(os.path.join(checkpoint, "optimizer_0")):
-            loading.allocate_optimizer_state(self.optimizer)
+            load_checks.allocate_optimizer_state(self.optimizer)
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

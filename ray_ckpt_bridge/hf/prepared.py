@@ -6,9 +6,9 @@ from ray.train.huggingface import transformers as rays
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
-from ..cluster.run import Run, current_run, keeping_random_state
+from ..cluster.run import Run, current_run, keeping_random_state, warn_outside_ray
 from ..core.errors import ConfigurationError
-from .callback import RayTrainReportCallback, warn_outside_ray
+from .callback import RayTrainReportCallback
 from .driving import Driver, NothingToTrain
 from .overrides import Overrides
 from .resuming import find_start

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cluster.choosing import Candidates
 from ..cluster.fetching import first_intact, to_output_folder
 from ..cluster.sources import open_source
 from ..core import layouts, names, scores
@@ -17,7 +16,8 @@ from ..core.manifest import Manifest
 from ..core.units import human_size
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from . import identity, transformers_api
+from ..store.choice import Candidates
+from . import fingerprint, transformers_api
 from .best import Best
 from .session import Session
 
@@ -80,7 +80,9 @@ def _fetch(
         nonlocal fetched
         manifest = found.contents
         group.agree(
-            "check the checkpoint", None, lambda _: identity.refuse_another_job(manifest, session.template, found.uri)
+            "check the checkpoint",
+            None,
+            lambda _: fingerprint.refuse_another_job(manifest, session.template, found.uri),
         )
         fetched += to_output_folder(group, disk, store, found, under_zero=session.template.layout in layouts.ZERO)
         session.best = Best.of(manifest, elsewhere)
@@ -100,7 +102,7 @@ def _fetch(
         )
         if found.status == "unverified":
             logger.warning("That checkpoint has no manifest, so its contents are unverified.")
-        identity.warn_of_changes(found.contents, session.template)
+        fingerprint.warn_of_changes(found.contents, session.template)
     return found
 
 

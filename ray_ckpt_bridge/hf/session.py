@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..cluster.disks import Disk
-from ..cluster.pacing import Pacer
+from ..cluster.disk import Disk
 from ..cluster.run import Run, keeping_random_state
 from ..cluster.saving import Saver
+from ..cluster.triggers import Pacer
 from ..core import scores
 from ..core.log import logger
 from ..core.manifest import Manifest
+from ..state.load_checks import optimizer_progress
 from ..store.checkpoints import CheckpointStore
 from ..store.installed import installed_versions
-from . import checks, identity, judging, transformers_api
+from . import checks, fingerprint, judging, transformers_api
 from .best import Best, fetch_best
-from .loading import optimizer_progress
 from .schedule import Schedule, is_over
 
 MARKER = ".ray-ckpt-writing"
@@ -71,9 +71,9 @@ class Session:
             template,
             ranking={"key": retention.key, "mode": retention.mode, "guards_best": guards_best} if retention.key else {},
             versions=installed_versions(),
-            model=identity.fingerprint(model, sharded=layout != "ddp" and not self.prepared),
-            arguments=identity.arguments(args, dataset),
-            configs=identity.configs(model) if layout == "fsdp-sharded" else {},
+            model=fingerprint.fingerprint(model, sharded=layout != "ddp" and not self.prepared),
+            arguments=fingerprint.arguments(args, dataset),
+            configs=fingerprint.configs(model) if layout == "fsdp-sharded" else {},
         )
 
     def check_settings(self, args: Any, state: Any) -> None:

@@ -1,5 +1,6 @@
 """What differs between releases of Transformers and Accelerate. The Trainer's private methods are in `overrides`."""
 
+import copy
 import logging
 import re
 import sys
@@ -12,6 +13,8 @@ import numpy
 import torch
 import transformers
 from packaging.version import Version
+
+from ..state.models import is_adapted
 
 _VERSION = Version(transformers.__version__).release
 # These write to `tmp-checkpoint-N` and rename it, unless `checkpoint-N` already holds a file.
@@ -88,22 +91,6 @@ def saves_its_own_way(kind: type) -> bool:
     return any(overrides(kind, method) for method in _SAVING)
 
 
-def unwrapped(model: Any) -> Any:
-    """The model inside the wrappers for distribution and compilation."""
-    while type(model).__module__.startswith(("torch.", "deepspeed.")):
-        inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
-        if inner is None:
-            break
-        model = inner
-    return model
-
-
-def is_adapted(model: Any) -> bool:
-    return bool(getattr(model, "_hf_peft_config_loaded", False)) or any(
-        base.__module__.startswith("peft.") for base in type(model).__mro__
-    )
-
-
 def converts_on_save(model: Any) -> bool:
     """Whether `save_pretrained` renames, splits or transposes this model's weights, which a resume does not undo."""
     if not isinstance(model, transformers.PreTrainedModel) or is_adapted(model):
@@ -114,16 +101,6 @@ def converts_on_save(model: Any) -> bool:
 
     used = getattr(model, "_weight_conversions", None)
     return bool(get_model_conversion_mapping(model, add_legacy=False) if used is None else used)
-
-
-def dtype_option(dtype: torch.dtype) -> dict[str, torch.dtype]:
-    return {"dtype" if _VERSION >= (4, 56) else "torch_dtype": dtype}
-
-
-def zero3_is_on() -> bool:
-    """Whether `from_pretrained` will load for ZeRO-3."""
-    modules = (sys.modules.get(name) for name in ("transformers.integrations.deepspeed", "transformers.deepspeed"))
-    return any(module.is_deepspeed_zero3_enabled() for module in modules if module)
 
 
 def random_state_name(args: Any) -> str:
@@ -161,3 +138,16 @@ def expecting_a_marked_folder() -> Iterator[None]:
         yield
     finally:
         trainer_log.removeFilter(is_news)
+
+
+def load_converted(model: Any, folder: str) -> None:
+    """Load weights that were converted on save through `from_pretrained`, the only reader that converts back."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    twin, report = type(model).from_pretrained(
+        folder,
+        config=copy.deepcopy(model.config),
+        output_loading_info=True,
+        **{"dtype" if _VERSION >= (4, 56) else "torch_dtype": dtypes.pop() if len(dtypes) == 1 else torch.float32},
+    )
+    invented = set(report["missing_keys"])  # `from_pretrained` fills these at random
+    model.load_state_dict({key: value for key, value in twin.state_dict().items() if key not in invented}, strict=False)

@@ -13,8 +13,8 @@ from ..core import manifest as manifests
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import FileEntry, Manifest, block_size_for
 from ..core.units import some
-from .backend import join
-from .remote import Remote
+from .backends.backend import join
+from .transfer.remote import Remote
 
 Status = Literal["committed", "unverified", "incomplete", "damaged"]
 _READERS = 8

@@ -15,12 +15,14 @@ from urllib.parse import unquote
 from ..core import layouts, names, scores
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
 from ..core.units import Duration, seconds, some
-from . import catalog, download, location, snapshot, upkeep
-from .backend import Backend, join
+from . import catalog, snapshot, upkeep
+from .backends import location
+from .backends.backend import Backend, join
 from .catalog import StoredCheckpoint
 from .commit import size_problems
-from .remote import Progress, Remote, no_progress
-from .retry import QUICK_TIMEOUT, Retrier
+from .transfer import download
+from .transfer.remote import Progress, Remote, no_progress
+from .transfer.retry import QUICK_TIMEOUT, Retrier
 
 
 def patience_for(timeout: float) -> float:

@@ -3,7 +3,7 @@
 from ..core import names
 from ..core.errors import ConfigurationError, SupersededError
 from ..core.names import Claim
-from .remote import Remote
+from .transfer.remote import Remote
 
 
 def listed(run: Remote) -> list[Claim]:

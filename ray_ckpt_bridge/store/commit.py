@@ -11,9 +11,9 @@ from ..core.manifest import Manifest
 from ..core.names import Claim
 from ..core.units import some
 from . import claims
-from .backend import Transient, join
-from .remote import Remote
-from .upload import in_parts
+from .backends.backend import Transient, join
+from .transfer.remote import Remote
+from .transfer.upload import in_parts
 
 INTENT = ".uploading"
 

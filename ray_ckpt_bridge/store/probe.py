@@ -7,11 +7,11 @@ from typing import Any
 
 from ..core.errors import BridgeError, StorageError
 from ..core.log import logger
-from . import location
-from .backend import Backend, Transient
+from .backends import location
+from .backends.backend import Backend, Transient
 from .checkpoints import patience_for
-from .remote import Remote
-from .retry import QUICK_TIMEOUT, Retrier
+from .transfer.remote import Remote
+from .transfer.retry import QUICK_TIMEOUT, Retrier
 
 PREFIX = ".ray-ckpt-probe-"
 

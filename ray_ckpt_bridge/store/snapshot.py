@@ -8,7 +8,7 @@ from typing import Any
 from ..core import scores
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import Manifest
-from .remote import Remote
+from .transfer.remote import Remote
 
 FILE = "checkpoint_manager_snapshot.json"
 MAX_BYTES = 256 << 20

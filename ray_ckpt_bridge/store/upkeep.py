@@ -12,10 +12,10 @@ from ..core import names
 from ..core.errors import CheckpointNotFoundError, DamagedCheckpointError, StorageError
 from ..core.units import some
 from . import claims, commit, snapshot
-from .backend import OpenUpload, join
+from .backends.backend import OpenUpload, join
 from .catalog import StoredCheckpoint
-from .remote import Remote
 from .snapshot import Snapshot
+from .transfer.remote import Remote
 
 
 @dataclass(frozen=True)

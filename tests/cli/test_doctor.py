@@ -3,7 +3,7 @@ import pytest
 from harness.s3 import BUCKET
 from ray_ckpt_bridge.cli import diagnosis
 from ray_ckpt_bridge.core.errors import StorageError
-from ray_ckpt_bridge.store.s3 import S3Backend
+from ray_ckpt_bridge.store.backends.s3 import S3Backend
 
 GOOD = {"ray": "2.61.0", "transformers": "5.0.0", "torch": "2.9.0"}
 

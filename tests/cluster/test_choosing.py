@@ -7,10 +7,10 @@ import pytest
 from torch.distributed import HashStore
 
 from ray_ckpt_bridge import CheckpointStore, ResumeError
-from ray_ckpt_bridge.cluster.choosing import MAX_CATCH_UP, Candidates
 from ray_ckpt_bridge.cluster.group import Group
-from ray_ckpt_bridge.cluster.pacing import Pacer
-from ray_ckpt_bridge.cluster.ray_api import Notice
+from ray_ckpt_bridge.cluster.ray.ray_api import Notice
+from ray_ckpt_bridge.cluster.triggers import Pacer
+from ray_ckpt_bridge.store.choice import MAX_CATCH_UP, Candidates
 from tests.store.saving import save, write_tree
 
 

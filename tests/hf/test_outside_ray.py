@@ -9,7 +9,7 @@ import pytest
 import ray_ckpt_bridge as bridge
 from harness.jobs.recipes import build
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, restore
-from ray_ckpt_bridge.hf import callback, restoring, transformers_api
+from ray_ckpt_bridge.cluster.run import warn_outside_ray
 from tests.store.saving import read_tree, save, trainer_files, write_tree
 
 
@@ -22,7 +22,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_a_prepared_trainer_stays_plain_and_warns_once(tmp_path, caplog):
-    callback.warn_outside_ray.cache_clear()
+    warn_outside_ray.cache_clear()
     trainer = build(output_dir=str(tmp_path), max_steps=1, extras={"callbacks": [RayTrainReportCallback()]})
     kind = type(trainer)
 
@@ -90,8 +90,10 @@ def test_nothing_to_restore(run, caplog):
 
 def test_bin_weights_under_zero3_on_an_old_torch_are_refused_before_the_download(run, tmp_path, monkeypatch):
     save(CheckpointStore(run).remote, tmp_path, {"pytorch_model.bin": b"w"}, step=3)
-    monkeypatch.setattr(transformers_api, "zero3_is_on", lambda: True)
-    monkeypatch.setattr(restoring, "installed_versions", lambda: {"torch": "1.12.1", "transformers": "4.37.2"})
+    monkeypatch.setattr("ray_ckpt_bridge.state.models.zero3_is_on", lambda: True)
+    monkeypatch.setattr(
+        "ray_ckpt_bridge.cluster.restore.installed_versions", lambda: {"torch": "1.12.1", "transformers": "4.37.2"}
+    )
 
     with pytest.raises(bridge.ConfigurationError, match=r"torch 2\.0\.1 or newer, or store the weights as safetensors"):
         restore(run, tmp_path / "to")

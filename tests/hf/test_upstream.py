@@ -6,7 +6,7 @@ import pytest
 from transformers import Trainer
 
 from harness.jobs.recipes import arguments, gpt2
-from ray_ckpt_bridge.hf import identity, transformers_api
+from ray_ckpt_bridge.hf import fingerprint, transformers_api
 from ray_ckpt_bridge.hf.overrides import Overrides
 
 WRAPPED = [name for name, value in vars(Overrides).items() if callable(value) and name != "_end_without_a_step"]
@@ -22,5 +22,5 @@ def test_a_model_that_is_saved_as_it_is_needs_no_conversion():
 
 
 def test_the_arguments_that_matter_most_are_recorded(tmp_path):
-    recorded = identity.arguments(arguments(output_dir=str(tmp_path)), range(5))
+    recorded = fingerprint.arguments(arguments(output_dir=str(tmp_path)), range(5))
     assert {"learning_rate": 0.01, "lr_scheduler_type": "linear", "dataset_rows": 5}.items() <= recorded.items()

@@ -8,10 +8,11 @@ from pyarrow import fs as arrow
 from harness.proxy import FaultProxy
 from harness.s3 import BUCKET, KEY, SECRET
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.store import location, retry
-from ray_ckpt_bridge.store.remote import Remote
-from ray_ckpt_bridge.store.retry import Retrier
-from ray_ckpt_bridge.store.s3_client import QuickReader
+from ray_ckpt_bridge.store.backends import location
+from ray_ckpt_bridge.store.backends.s3_client import QuickReader
+from ray_ckpt_bridge.store.transfer import retry
+from ray_ckpt_bridge.store.transfer.remote import Remote
+from ray_ckpt_bridge.store.transfer.retry import Retrier
 
 LOCAL = ["path", "fsspec-local"]
 BACKENDS = ["boto3", "arrow", "arrow-as-is", "s3fs", "s3fs-as-is", *LOCAL]

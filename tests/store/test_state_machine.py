@@ -13,9 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from ray_ckpt_bridge import CheckpointStore, DamagedCheckpointError, StorageError, SupersededError
 from ray_ckpt_bridge.core import names
 from ray_ckpt_bridge.store import claims, snapshot
-from ray_ckpt_bridge.store.backend import Missing, Stat, Transient, join
-from ray_ckpt_bridge.store.remote import Remote
-from ray_ckpt_bridge.store.retry import Retrier
+from ray_ckpt_bridge.store.backends.backend import Missing, Stat, Transient, join
+from ray_ckpt_bridge.store.transfer.remote import Remote
+from ray_ckpt_bridge.store.transfer.retry import Retrier
 from tests.core.fuzzing import SEEDED
 from tests.store.saving import read_tree, save, tell_ray
 

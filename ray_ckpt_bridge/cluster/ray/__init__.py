@@ -1,0 +1,1 @@
+"""What touches Ray itself: its workers, its controller and its metrics."""

@@ -1,0 +1,172 @@
+"""All that this package knows of Ray Train's internals, for both of its generations."""
+
+import posixpath
+import re
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+import ray.train
+
+from ...core.errors import ConfigurationError
+from ...store.checkpoints import CheckpointStore
+
+
+class Retention(NamedTuple):
+    keep: int | None = None
+    key: str | None = None
+    mode: str = "max"
+
+
+class Notice(NamedTuple):
+    """A warning that nodes of this job are about to go away."""
+
+    nodes: list[str]
+    deadline: float | None  # Unix time
+
+
+class Worker(ABC):
+    """This process as a Train worker."""
+
+    filesystem: Any
+    path: str  # of the run's folder, within `filesystem`
+    run_id: str  # the same across one driver's retries
+    retention = Retention()
+    reports_late = True  # whether a checkpoint may be reported some steps after it was named
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        context = ray.train.get_context()
+        self.rank: int = context.get_world_rank()
+        self.size: int = context.get_world_size()
+        self.run_name: str = context.get_experiment_name()
+        self.node: str = ray.util.get_node_ip_address()
+
+    @abstractmethod
+    def listed(self, store: CheckpointStore) -> list[str]:
+        """The folders that Ray knows as this run's checkpoints."""
+
+    @abstractmethod
+    def report(self, name: str, metrics: dict[str, Any]) -> None:
+        """Register a folder that is already stored. All ranks call it."""
+
+    def next_name(self) -> str | None:
+        """The name that Ray will give the next checkpoint, where it does not let us choose."""
+        return None
+
+    def starting_point(self) -> Any:
+        """A checkpoint of another run that Ray was told to start from."""
+        return None
+
+    def notice(self) -> Notice | None:
+        return None
+
+    def stop_retries(self) -> None:  # noqa: B027
+        """Ask Ray not to start the workers again. Each new start would be refused, but some jobs retry for ever."""
+
+
+class _TrainV2(Worker):
+    def __init__(self, handle: Any) -> None:
+        super().__init__(handle)
+        storage, run = handle.storage_context, handle.train_run_context
+        self.filesystem, self.path = storage.storage_filesystem, storage.experiment_fs_path
+        self.run_id = _plain(run.run_id)
+        config = run.run_config.checkpoint_config
+        self.retention = Retention(config.num_to_keep, config.checkpoint_score_attribute, config.checkpoint_score_order)
+
+    def listed(self, store: CheckpointStore) -> list[str]:
+        return store.listed_by_ray() or []
+
+    def report(self, name: str, metrics: dict[str, Any]) -> None:
+        if modes := getattr(ray.train, "CheckpointUploadMode", None):
+            stored = ray.train.Checkpoint(posixpath.join(self.path, name), self.filesystem)
+            ray.train.report(metrics, stored, checkpoint_dir_name=name, checkpoint_upload_mode=modes.NO_UPLOAD)
+        else:
+            _report_nothing_new(metrics, checkpoint_dir_name=name)
+
+    def notice(self) -> Notice | None:
+        # The public getter is a collective, and would hang on a rank that is already gone.
+        info = getattr(getattr(self.handle, "preemption_context", None), "preemption_info", None)
+        return info and Notice(list(info.preempted_node_ids), info.deadline_ms and info.deadline_ms / 1000)
+
+    def stop_retries(self) -> None:
+        def forbid(controller: Any) -> None:
+            controller._failure_policy.failure_config.max_failures = 0
+
+        with suppress(Exception):
+            ray.get(self.handle.controller_actor.__ray_call__.remote(forbid), timeout=30)
+
+
+class _TrainV1(Worker):
+    """Here a run is one trial's folder, and Ray numbers the checkpoints in the order of their reports."""
+
+    reports_late = False
+
+    def __init__(self, handle: Any) -> None:
+        super().__init__(handle)
+        self.filesystem, self.path = handle.storage.storage_filesystem, handle.storage.trial_fs_path
+        self.run_id = _plain(ray.train.get_context().get_trial_id())
+
+    def listed(self, store: CheckpointStore) -> list[str]:
+        latest = ray.train.get_checkpoint()
+        return [posixpath.basename(latest.path)] if latest and not self.starting_point() else []
+
+    def starting_point(self) -> Any:
+        latest = ray.train.get_checkpoint()
+        return latest if latest and posixpath.dirname(latest.path) != self.path else None
+
+    def next_name(self) -> str:
+        return f"checkpoint_{self.handle.storage.current_checkpoint_index + 1:06d}"
+
+    def report(self, name: str, metrics: dict[str, Any]) -> None:
+        if name == self.next_name():
+            _report_nothing_new(metrics)
+
+
+def _report_nothing_new(metrics: dict[str, Any], **options: Any) -> None:
+    """Where Ray insists on uploading, it merges an empty folder into the one that is stored."""
+    with tempfile.TemporaryDirectory() as empty:
+        ray.train.report(metrics, checkpoint=ray.train.Checkpoint.from_directory(empty), **options)
+
+
+def _plain(identifier: str) -> str:
+    return re.sub("[^0-9a-z]", "", identifier.lower())[:12]
+
+
+def current_worker() -> Worker | None:
+    """None outside Ray Train."""
+    if v2 := sys.modules.get("ray.train.v2._internal.execution.context"):
+        try:
+            context = v2.get_train_context()
+        except RuntimeError:
+            pass
+        else:
+            return _TrainV2(context)
+    v1 = sys.modules.get("ray.train._internal.session")
+    session = v1.get_session() if v1 else None
+    if session is None:
+        return None
+    if session.world_rank is None:
+        raise ConfigurationError(
+            "This is a Tune trial, not a Ray Train worker, so there is no run to store checkpoints in. Start a "
+            "ray.train.torch.TorchTrainer from the trial, and train inside that."
+        )
+    return _TrainV1(session)
+
+
+def is_generated(run_name: str | None) -> bool:
+    return not run_name or bool(re.fullmatch(r"ray_train_run-\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d", run_name))
+
+
+def is_v2(run_config: Any) -> bool:
+    module = sys.modules.get("ray.train.v2.api.config")
+    return module is not None and isinstance(run_config, module.RunConfig)
+
+
+def is_data_shard(dataset: Any) -> bool:
+    """Whether this is what a Ray Data shard's `iter_torch_batches` returns."""
+    iterators = sys.modules.get("ray.data.iterator")
+    return iterators is not None and isinstance(dataset, iterators._IterableFromIterator)

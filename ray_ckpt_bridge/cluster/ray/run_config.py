@@ -1,0 +1,78 @@
+"""`prepare_run`: what only the driver can do, before any worker starts."""
+
+import dataclasses
+import os
+import posixpath
+from pathlib import Path
+from typing import Any
+
+from pyarrow import fs as arrow
+
+from ...core.errors import ConfigurationError
+from ...core.log import logger
+from ...core.units import Duration, seconds
+from ...store import probe, upkeep
+from ...store.backends import location
+from ...store.checkpoints import CheckpointStore, patience_for
+from ...store.transfer.remote import Remote
+from ...store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
+from . import ray_api
+from .retrying_fs import PatientHandler
+
+
+def prepare_run(run_config: Any, *, timeout: Duration = DEFAULT_TIMEOUT) -> Any:
+    """Check a `RunConfig`'s storage, mend Ray's list of checkpoints, and return the config to train with.
+
+    Call it on the driver. Under the returned config, Ray's own storage calls wait out an outage of up to
+    `timeout` instead of ending the run. On Train V1 it only checks the storage.
+    """
+    patience = seconds(timeout, "timeout")
+    if not hasattr(run_config, "storage_path"):
+        raise ConfigurationError(f"prepare_run takes a ray.train.RunConfig, not a {type(run_config).__name__}.")
+    if ray_api.is_generated(run_config.name):
+        logger.warning(
+            "This run has no name of its own, so a resubmitted job will start from step 0. "
+            "Set RunConfig(name=...) to one that stays the same across restarts."
+        )
+    filesystem, root = _resolve(run_config)
+    path = posixpath.join(root, run_config.name or "").rstrip("/")
+    translate = probe.check_filesystem(filesystem, path)
+    if not ray_api.is_v2(run_config):
+        return run_config
+
+    backend = location.from_filesystem(filesystem, path, patience_for(QUICK_TIMEOUT), translate=translate)
+    _mend(CheckpointStore.over(Remote(backend, Retrier(QUICK_TIMEOUT))))
+    if not isinstance(filesystem, arrow.LocalFileSystem):
+        filesystem = arrow.PyFileSystem(PatientHandler(filesystem, patience, translate))
+    return dataclasses.replace(run_config, storage_path=root, storage_filesystem=filesystem)
+
+
+def _resolve(run_config: Any) -> tuple[arrow.FileSystem, str]:
+    """The filesystem and the path that Ray would use."""
+    where, filesystem = str(run_config.storage_path or "~/ray_results").strip(), run_config.storage_filesystem
+    if filesystem is not None:
+        handler = getattr(filesystem, "handler", None)
+        filesystem = handler.bridged_filesystem if isinstance(handler, PatientHandler) else filesystem
+    elif "://" not in where:
+        filesystem, where = arrow.LocalFileSystem(), os.path.abspath(os.path.expanduser(where))
+    else:
+        scheme, _, rest = where.partition("://")
+        try:
+            filesystem, where = arrow.FileSystem.from_uri(f"{scheme.lower().replace('s3a', 's3')}://{rest}")
+        except (ValueError, OSError) as error:
+            shown = location.without_secrets(where)
+            reason = str(error).replace(rest, shown.partition("://")[2])
+            raise ConfigurationError(
+                f"Ray cannot open the storage_path {shown}: {reason}. Check the bucket's name, and write a space as "
+                "%20. For a store other than AWS, add ?endpoint_override=host:port."
+            ) from None
+    return filesystem, Path(where).as_posix()
+
+
+def _mend(store: CheckpointStore) -> None:
+    repair = upkeep.apply_repair(store.remote, upkeep.plan_repair(store.remote, store.list, None))
+    kept = f" The old list is kept as {repair.backup}." if repair.backup else ""
+    if repair.rebuilt:
+        logger.warning(f"Rebuilt Ray's list of checkpoints in {store.uri}, as {repair.rebuilt}.{kept}")
+    for reason in repair.dropped.values():
+        logger.warning(f"Took a checkpoint off Ray's list: {reason}.{kept}")

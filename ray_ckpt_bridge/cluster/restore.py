@@ -1,0 +1,178 @@
+"""`restore`: a checkpoint or an export as a verified local folder."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..core import layouts, names, versions
+from ..core.errors import ConfigurationError, DamagedCheckpointError
+from ..core.log import logger
+from ..state import models
+from ..state.shards import download_weights
+from ..store import catalog
+from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore
+from ..store.choice import Candidates
+from ..store.installed import installed_versions
+from ..store.transfer.download import locked
+from ..store.transfer.local_disk import disk_errors
+from .disk import Signature, find_leaders
+from .fetching import first_intact, on_every_disk
+from .group import Group
+from .run import Run, current_run, keeping_random_state
+from .sources import open_source
+
+
+def restore(
+    source: Any = None,
+    to: str | os.PathLike[str] | None = None,
+    *,
+    step: int | None = None,
+    best: bool = False,
+    export: str | None = None,
+    weights_only: bool = False,
+    overwrite: bool = False,
+) -> str | None:
+    """Download and verify a checkpoint, and return the folder for `from_pretrained` or `resume_from_checkpoint`.
+
+    `source` is a run or one checkpoint: a URI, a path or a Ray `Checkpoint`. With none, it is this worker's own
+    run, and all ranks must call. The result is the newest intact checkpoint, or None if the run has none yet;
+    `step`, `best` or `export` picks another. `weights_only` leaves out training state, and merges sharded weights.
+    Other files in `to` that are in the way are replaced only under `overwrite`. With no `to`, one checkpoint per
+    run is kept in `$RAY_CKPT_CACHE` or `~/.cache/ray-ckpt`.
+    """
+    if (step is not None) + bool(best) + (export is not None) > 1:
+        raise ConfigurationError("Pass at most one of step=, best= and export=.")
+    if step is not None and not str(step).strip().isdecimal():
+        raise ConfigurationError(f"step={step!r:.100} is not a step. Pass a whole number, such as 500.")
+    run = current_run()
+    if source is None and run is None:
+        raise ConfigurationError("Outside a Ray Train worker, restore() needs a source: <storage_path>/<run name>.")
+    request = _Request(to, None if step is None else int(step), best, export, weights_only, overwrite)
+    with keeping_random_state():
+        folder = request.of_own_run(run) if run and source is None else request.of_source(source, run)
+    return str(folder) if folder else None
+
+
+class _Request:
+    def __init__(
+        self, to: Any, step: int | None, best: bool, export: str | None, weights_only: bool, overwrite: bool
+    ) -> None:
+        self.to = None if to is None else Path(to).expanduser().absolute()
+        self.step, self.best, self.export = step, best, export
+        self.weights_only, self.overwrite = weights_only, overwrite or to is None
+        self.speaks = True
+
+    def of_own_run(self, run: Run) -> Path | None:
+        group = run.group()
+        run.join(group)
+        self.speaks = group.rank == 0
+        with group.together():
+            store = self._narrow(run.store(group))
+            listed = run.worker.listed(store) if self.speaks and self.export is None else None
+            candidates = self._candidates(store, listed, first_start=run.claim.attempt == 1)
+        leaders = find_leaders(group, self.to or _cache(store))
+
+        def fetch(found: StoredCheckpoint) -> None:
+            group.agree("check the weights", None, lambda _: _refuse_unloadable(found))
+            on_every_disk(group, leaders, lambda: self._download(store, found, group))
+
+        found = first_intact(group, leaders, candidates, fetch)
+        return self._announce(store, found) if found else None
+
+    def of_source(self, source: Any, run: Run | None) -> Path | None:
+        """No rank waits for another here, as a model is often loaded on some ranks only."""
+        store = self._narrow(open_source(source, run))
+        group = run.group(name="restore") if run else None
+        self.speaks = not group or group.rank == 0
+        candidates = self._candidates(store, None)
+        while found := candidates.next():
+            try:
+                self._download_once(store, found, group)
+                break
+            except DamagedCheckpointError as error:
+                candidates.reject(found, str(error))
+        if run and group:
+            # Another rank may have come before a new commit, or have met damage that this one did not.
+            key = _digest(store.uri, self.step, self.best)
+            run.requests[key] = run.requests.get(key, 0) + 1
+            name = group.first_answer(f"{key}/{run.requests[key]}", found and found.name)
+            if name != (found and found.name):
+                found = None if name is None else catalog.inspect(store.remote, name, [name])
+                if found:
+                    self._download_once(store, found, group)
+        if found:
+            return self._announce(store, found)
+        children = store.remote.children()
+        is_run = names.ATTEMPTS in children or all(name.startswith((".", "checkpoint_")) for name in children)
+        if store.only or not is_run:
+            raise store.not_found()
+        if not children and self.speaks:
+            logger.warning(str(store.not_found()))
+        return None
+
+    def _narrow(self, store: CheckpointStore) -> CheckpointStore:
+        return store if self.export is None else store.export(self.export)
+
+    def _candidates(self, store: CheckpointStore, listed: list[str] | None, first_start: bool = True) -> Candidates:
+        # Whoever asks for one particular model must never get another in its place.
+        exact = self.step is not None or self.best or self.export is not None or store.only
+        only = (lambda: store.get(self.step, best=self.best)) if exact else None
+        return Candidates(store, listed, first_start=first_start, only=only)
+
+    def _folder(self, store: CheckpointStore, found: StoredCheckpoint) -> Path:
+        return self.to or _cache(store) / (found.name or names.DEFAULT_FOLDER)
+
+    def _announce(self, store: CheckpointStore, found: StoredCheckpoint) -> Path:
+        if self.speaks:
+            verified = "verified" if found.status == "committed" else "unverified, as it has no manifest"
+            logger.info(f"Restored step {found.step} from {found.uri} to {self._folder(store, found)}: {verified}.")
+        return self._folder(store, found)
+
+    def _download_once(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None) -> None:
+        """The first rank on a disk downloads. The others find its note that these very files are good."""
+        _refuse_unloadable(found)
+        folder = self._folder(store, found)
+        home = self.to or _cache(store)
+
+        def fact() -> str:
+            paths = [folder / entry.path for entry in found.contents.files] + [*folder.glob("*model.safetensors")]
+            return _digest(
+                found.uri, self.weights_only, [(path, Signature.of(path)) for path in paths if path.exists()]
+            )
+
+        with disk_errors(home, found.contents.size, "restore a checkpoint"), locked(home, ".ray-ckpt-restoring"):
+            if not (group and group.is_noted(fact())):
+                self._download(store, found, group)
+                if group:
+                    group.note(fact())
+
+    def _download(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None) -> None:
+        folder, progress = self._folder(store, found), group.pulse if group else lambda size: None
+        older = [] if self.to else [other for other in folder.parent.glob("checkpoint*") if other != folder]
+        paths = [entry.path for entry in found.contents.files]
+        if self.weights_only and layouts.weight_shards(paths):
+            download_weights(store, found, folder, overwrite=self.overwrite, progress=progress)
+        else:
+            paths = layouts.for_inference(paths) if self.weights_only else paths
+            store.fetch(found, paths, folder, overwrite=self.overwrite, hints=older, progress=progress)
+        for stale in older:
+            shutil.rmtree(stale, ignore_errors=True)
+
+
+def _refuse_unloadable(found: StoredCheckpoint) -> None:
+    weights = [entry.path for entry in found.contents.files if layouts.is_weights(entry.path)]
+    only_bin = bool(weights) and not any(".safetensors" in path for path in weights)
+    if only_bin and models.zero3_is_on() and versions.NO_META_LOAD.applies_to(installed_versions()):
+        raise ConfigurationError(f"{found.uri} has .bin weights. {versions.NO_META_LOAD}")
+
+
+def _cache(store: CheckpointStore) -> Path:
+    root = os.environ.get("RAY_CKPT_CACHE", "").strip() or "~/.cache/ray-ckpt"
+    return Path(root).expanduser().absolute() / _digest(store.run.uri)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

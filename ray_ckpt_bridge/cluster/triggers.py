@@ -1,0 +1,63 @@
+"""What is due at the end of a step. Ranks see clocks, notices and uploads differently, so one answers for all."""
+
+import time
+from typing import NamedTuple
+
+from ..core.log import logger
+from .group import Group
+from .ray.ray_api import Notice, Worker
+from .saving import Saver
+
+_ASK_EVERY = 0.5  # seconds, while no save is pending
+_MAX_STRIDE = 32
+
+
+class Due(NamedTuple):
+    report: bool = False
+    save: bool = False
+    urgent: bool = False
+
+
+class Pacer:
+    def __init__(self, worker: Worker, group: Group, saver: Saver, save_every: float | None) -> None:
+        self._worker, self._group, self._saver, self._save_every = worker, group, saver, save_every
+        self._saved = self._asked = time.monotonic()
+        self._calls = self._asked_at = self._ask_at = 0
+        self._warned_nodes: set[str] = set()
+
+    def saved(self) -> None:
+        self._saved = time.monotonic()
+
+    def due(self) -> Due:
+        """All ranks call it once in each step, and get the same answer. None waits for another."""
+        self._calls += 1
+        if self._calls < self._ask_at and not self._saver.pending:
+            return Due()
+        now = time.monotonic()
+        notice = self._worker.notice()
+        step_time = (now - self._asked) / (self._calls - self._asked_at)
+        proposal = (
+            self._saver.landed,
+            self._save_every is not None and now - self._saved >= self._save_every,
+            notice if notice and not self._warned_nodes.issuperset(notice.nodes) else None,
+            max(1, min(_MAX_STRIDE, int(_ASK_EVERY / max(step_time, 1e-6)))),
+        )
+        landed, overdue, agreed, stride = self._group.first_answer(str(self._calls), proposal)
+        self._asked, self._asked_at, self._ask_at = now, self._calls, self._calls + stride
+        if agreed:
+            self._announce(Notice(*agreed))
+        # A save by the clock that found the last one still in flight would only make training wait.
+        return Due(landed, bool(agreed) or (overdue and (landed or not self._saver.pending)), bool(agreed))
+
+    def _announce(self, notice: Notice) -> None:
+        self._warned_nodes.update(notice.nodes)
+        if self._group.rank:
+            return
+        left = None if notice.deadline is None else notice.deadline - time.time()
+        logger.warning(f"A node is being preempted{'' if left is None else f' in {left:.0f} s'}: saving now.")
+        if left is not None and (self._saver.duration or 0) > left:
+            logger.warning(
+                f"The last save took {self._saver.duration:.0f} s, longer than the grace period of {left:.0f} s "
+                "that is left, so this one may be lost. Raise RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S and the pod's "
+                "terminationGracePeriodSeconds, or save more often."
+            )

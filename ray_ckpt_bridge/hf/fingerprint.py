@@ -1,0 +1,124 @@
+"""What a checkpoint says of the job that wrote it, and what it means when the job that resumes it differs."""
+
+import hashlib
+import json
+import os
+import re
+from typing import Any
+
+import torch
+
+from ..core import layouts
+from ..core.errors import ResumeError
+from ..core.log import logger
+from ..core.manifest import Manifest, plain
+from ..state import models
+
+# The training arguments that shape the final weights.
+ARGUMENTS = (
+    "adam_beta1", "adam_beta2", "adam_epsilon", "average_tokens_across_devices", "bf16", "data_seed",
+    "dataloader_drop_last", "dataloader_num_workers", "ddp_find_unused_parameters", "eval_steps", "fp16",
+    "gradient_accumulation_steps", "greater_is_better", "group_by_length", "label_smoothing_factor", "learning_rate",
+    "lr_scheduler_kwargs", "lr_scheduler_type", "max_grad_norm", "max_length", "max_steps", "metric_for_best_model",
+    "neftune_noise_alpha", "num_train_epochs", "optim", "optim_args", "packing", "per_device_train_batch_size", "seed",
+    "tf32", "train_sampling_strategy", "warmup_ratio", "warmup_steps", "weight_decay",
+)  # fmt: skip
+_KEPT_BY_OPTIMIZER = {"adam_beta1", "adam_beta2", "adam_epsilon", "learning_rate", "weight_decay"}
+_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_ASPECTS = {
+    "type": "architecture",
+    "source": "pretrained model",
+    "shapes": "set of weights",
+    "base": "base model under the adapter",
+}
+
+
+def arguments(args: Any, dataset: Any) -> dict[str, Any]:
+    found = {name: plain(getattr(args, name)) for name in ARGUMENTS if hasattr(args, name)}
+    try:
+        return {**found, "dataset_rows": len(dataset)}
+    except TypeError:
+        return found
+
+
+def fingerprint(model: Any, *, sharded: bool) -> dict[str, str]:
+    """Only what two jobs can both tell is compared. A model that is already `sharded` hides its shapes."""
+    model = models.unwrapped(model)
+    config = getattr(model, "config", None)
+    found = {"type": getattr(config, "model_type", "")}
+    source = str(getattr(config, "_name_or_path", ""))
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not os.path.exists(source):
+        found["source"] = source.lower()  # a name on the Hub; a local path may change between attempts
+    if not sharded:
+        weights = {_WRAPPERS.sub("", name): weight for name, weight in model.named_parameters()}
+        found["shapes"] = _digest(sorted((name, list(getattr(w, "ds_shape", w.shape))) for name, w in weights.items()))
+        # An adapter's checkpoint does not hold the weights under it, so they must be the same ones.
+        frozen = [w for w in weights.values() if not w.requires_grad and w.dim() > 1 and type(w) is torch.nn.Parameter]
+        if models.is_adapted(model) and frozen and all(w.numel() and not w.is_meta for w in frozen):
+            found["base"] = _digest([w.flatten()[:16].bfloat16().float().tolist() for w in frozen[:8]])
+    return {key: value for key, value in found.items() if value and isinstance(value, str)}
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def configs(model: Any) -> dict[str, str]:
+    """The files that `from_pretrained` needs beside the weights. Sharded FSDP writes none of them."""
+    model = models.unwrapped(model)
+    if models.is_adapted(model):
+        active = model.active_adapters
+        settings = model.peft_config[(active() if callable(active) else active)[0]].to_dict()
+        return {"adapter_config.json": json.dumps({**settings, "inference_mode": True}, default=sorted, indent=2)}
+    parts = {"config.json": "config", "generation_config.json": "generation_config"}
+    found = {name: getattr(model, attribute, None) for name, attribute in parts.items()}
+    return {name: config.to_json_string() for name, config in found.items() if hasattr(config, "to_json_string")}  # type: ignore[union-attr]
+
+
+def refuse_another_job(saved: Manifest, now: Manifest, uri: str) -> None:
+    """Raise, before any download, if this job cannot go on from that checkpoint."""
+    for key, aspect in _ASPECTS.items():
+        if key in saved.model and key in now.model and saved.model[key] != now.model[key]:
+            detail = f" ({saved.model[key]}, not {now.model[key]})" if key in ("type", "source") else ""
+            raise ResumeError(
+                f"{uri} is a checkpoint of another model: it has a different {aspect}{detail}. Train this model "
+                "under a new run name, or build the model as before."
+            )
+    if _family(saved.layout, now.layout) != _family(now.layout, saved.layout):
+        raise ResumeError(
+            f"{uri} was saved as {saved.layout}, and this job runs as {now.layout}, which cannot read its optimizer "
+            "state. Go back to that setting, or start a new run from restore(uri, weights_only=True)."
+        )
+    if saved.layout in layouts.ZERO and saved.world_size != now.world_size:
+        raise ResumeError(
+            f"{uri} holds ZeRO shards for {saved.world_size} workers, and this job has {now.world_size}. Run it with "
+            f"num_workers={saved.world_size}, or start a new run from restore(uri, weights_only=True)."
+        )
+
+
+def _family(layout: str, other: str) -> str:
+    return "any" if "unknown" in (layout, other) else layout.replace("zero1", "zero2")
+
+
+def warn_of_changes(saved: Manifest, now: Manifest) -> None:
+    if saved.world_size != now.world_size:
+        logger.warning(
+            f"The checkpoint was saved by {saved.world_size} workers and this job has {now.world_size}. The global "
+            "batch changes with that, so some rows of this epoch are repeated or skipped, and the result will differ "
+            "from an uninterrupted run's."
+        )
+    changed = [name for name, value in saved.arguments.items() if now.arguments.get(name, value) != value]
+    if changed:
+        listing = ", ".join(f"{name} {saved.arguments[name]!r} -> {now.arguments[name]!r}" for name in changed)
+        kept = sorted(_KEPT_BY_OPTIMIZER.intersection(changed))
+        logger.warning(
+            f"Arguments changed since the checkpoint: {listing}. The result will differ from an uninterrupted run's."
+            + (f" The restored optimizer keeps its saved {', '.join(kept)}." if kept else "")
+        )
+    moved = [
+        f"{name} {version} -> {now.versions[name]}"
+        for name, version in saved.versions.items()
+        if name not in ("ray", "ray-ckpt-bridge") and now.versions.get(name, version) != version
+    ]
+    if moved:
+        logger.warning(f"Libraries changed since the checkpoint: {', '.join(moved)}. The result may differ.")

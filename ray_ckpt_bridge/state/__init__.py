@@ -1,0 +1,1 @@
+"""Training state as torch holds it, whatever drives the loop."""

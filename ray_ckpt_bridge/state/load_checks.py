@@ -1,0 +1,103 @@
+"""Make sure that what a checkpoint holds really arrives in the model and the optimizer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..core.errors import ResumeError
+from ..core.units import some
+from . import models, torch_api
+
+_UNSET = -57344.0  # exact in every floating-point type that is trained in, and no plausible weight
+
+
+@contextmanager
+def every_weight_restored(model: Any, folder: str) -> Iterator[None]:
+    """Raise if the block leaves a trainable weight untouched. The Trainer loads without checking that."""
+    trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
+    adapters = getattr(model, "active_adapters", None) if models.is_adapted(model) else None
+    originals = {}
+    # FSDP1 loads strictly by itself, and its flat shards may begin with padding.
+    for name, first in () if torch_api.is_fsdp1(model) else _first_values(model):
+        if trainable[name]:
+            originals[name] = first.clone()
+            first.fill_(_UNSET)
+    try:
+        yield
+    finally:
+        missed = [(name, first) for name, first in _first_values(model) if name in originals and first == _UNSET]
+        for name, first in missed:
+            first.copy_(originals[name])
+    if missed:
+        raise ResumeError(
+            f"{folder} did not restore these trainable weights: {some(name for name, _ in missed)}. Build the model "
+            "as it was when saved. With PEFT, weights outside the adapter are saved only if modules_to_save names them."
+        )
+    # Loading adapters makes only the first one active and trainable.
+    if isinstance(adapters, list) and adapters != model.active_adapters:
+        model.base_model.set_adapter(adapters)
+    for name, weight in model.named_parameters():
+        if weight.requires_grad != trainable.get(name, weight.requires_grad):
+            weight.requires_grad_(trainable[name])
+
+
+def _first_values(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, weight in model.named_parameters():
+        local = torch_api.local_part(weight)
+        if local.numel() and local.is_floating_point() and not local.is_meta and type(local) is torch.Tensor:
+            yield name, local[(0,) * local.dim()]
+
+
+def _innermost(optimizer: Any) -> Any:
+    while getattr(optimizer, "optimizer", None) is not None:
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def optimizer_progress(optimizer: Any) -> int | None:
+    """How many steps an optimizer's state has seen, where it counts them; None if it has no state."""
+    states = [state for state in getattr(_innermost(optimizer), "state", {}).values() if isinstance(state, dict)]
+    return max((int(state.get("step", 0)) for state in states if state), default=None)
+
+
+def check_optimizer(agree: Callable[..., Any], optimizer: Any, saved: dict[str, Any] | None, folder: str) -> None:
+    """All ranks call it. `saved` is what this rank noted at the save, if anything."""
+    now = optimizer_progress(optimizer)
+    if saved is None:
+        lost = now is None and "adam" in type(_innermost(optimizer)).__name__.lower()
+    else:
+        lost = saved["optimizer"] is not None and now != saved["optimizer"]
+    # With no note to go by, one rank without state proves nothing: its shard may hold no trainable weight.
+    if agree("check the optimizer", lost, all if saved is None else any):
+        raise ResumeError(
+            f"The optimizer's state was not restored from {folder}, so training would go on with a fresh one. Resume "
+            "through prepare_trainer, from a checkpoint with optimizer and scheduler files. To take only the weights, "
+            "load them with from_pretrained."
+        )
+
+
+def allocate_optimizer_state(optimizer: Any) -> None:
+    """Take a step that moves nothing. Sharded FSDP1 loads only the state that the optimizer already has."""
+    optimizer = _innermost(optimizer)
+    if optimizer.state:
+        return
+    rates = [group["lr"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+        for weight in group["params"]:
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=True)
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+
+
+def checkpoint_bytes(model: Any, optimizer: Any) -> int:
+    """About what this rank's weights and optimizer state take on disk."""
+    adapted = models.is_adapted(model)
+    tensors = [weight for weight in model.parameters() if weight.requires_grad or not adapted]
+    for state in getattr(_innermost(optimizer), "state", {}).values():
+        tensors += filter(torch.is_tensor, state.values()) if isinstance(state, dict) else []
+    return sum(local.numel() * local.element_size() for local in map(torch_api.local_part, tensors))

@@ -1,0 +1,40 @@
+"""What can be told of a model without importing the library that built it."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside the wrappers for distribution and compilation."""
+    while type(model).__module__.startswith(("torch.", "deepspeed.")):
+        inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
+        if inner is None:
+            break
+        model = inner
+    return model
+
+
+def is_adapted(model: Any) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False)) or any(
+        base.__module__.startswith("peft.") for base in type(model).__mro__
+    )
+
+
+def zero3_is_on() -> bool:
+    """Whether `from_pretrained` will load for ZeRO-3."""
+    modules = (sys.modules.get(name) for name in ("transformers.integrations.deepspeed", "transformers.deepspeed"))
+    return any(module.is_deepspeed_zero3_enabled() for module in modules if module)
+
+
+def without_shared_memory(state: dict[str, Any]) -> dict[str, Any] | None:
+    """A copy that safetensors accepts, with every name kept; None if the state is fine as it is."""
+    seen, copies = set(), {}
+    for name, tensor in state.items():
+        if isinstance(tensor, torch.Tensor) and tensor.numel():
+            storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
+            if (tensor.device, storage.data_ptr()) in seen or not tensor.is_contiguous():
+                copies[name] = tensor.detach().to("cpu", copy=True).contiguous()
+            seen.add((tensor.device, storage.data_ptr()))
+    return {**state, **copies} if copies else None

@@ -1,0 +1,65 @@
+"""Turn the shards of ZeRO-3 or FSDP into weights that `from_pretrained` loads."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from ..core import layouts
+from ..core.errors import ConfigurationError, LocalDiskError
+from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore
+from ..store.transfer.local_disk import disk_errors, require_room
+from ..store.transfer.remote import Progress, no_progress
+from . import torch_api
+from .models import without_shared_memory
+
+_SHARDS = ".ray-ckpt-shards"
+
+
+def download_weights(
+    store: CheckpointStore,
+    checkpoint: StoredCheckpoint,
+    to: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    progress: Progress = no_progress,
+) -> Path:
+    """Merge in this one process, which needs the memory for one copy of the weights."""
+    folder, manifest = Path(to).expanduser().absolute(), checkpoint.contents
+    paths = [entry.path for entry in manifest.files]
+    configs = {name: text for name, text in manifest.configs.items() if name not in paths}
+    target = "adapter_model.safetensors" if "adapter_config.json" in {*configs, *paths} else "model.safetensors"
+    other = [name for name, text in configs.items() if (folder / name).exists() and (folder / name).read_text() != text]
+    if not overwrite and ((folder / target).exists() or other):
+        raise LocalDiskError(
+            f"{folder} already holds {other[0] if other else target}. Choose an empty folder, or allow replacing it "
+            "(--force, or overwrite=True)."
+        )
+    store.fetch(checkpoint, layouts.for_inference(paths), folder, overwrite=overwrite, keep=configs, progress=progress)
+    store.fetch(checkpoint, layouts.weight_shards(paths), folder / _SHARDS, overwrite=True, progress=progress)
+    with disk_errors(folder, manifest.size, "merge the shards"):
+        weights = _merge(folder / _SHARDS)
+        weights = without_shared_memory(weights) or weights
+        require_room(folder, sum(tensor.numel() * tensor.element_size() for tensor in weights.values()), "merge shards")
+        save_file(weights, folder / _SHARDS / target, metadata={"format": "pt"})
+        for name, text in configs.items():
+            (folder / name).write_text(text)
+        os.replace(folder / _SHARDS / target, folder / target)
+        shutil.rmtree(folder / _SHARDS)
+    return folder
+
+
+def _merge(shards: Path) -> dict[str, Any]:
+    if (shards / layouts.FSDP_WEIGHTS).is_dir():
+        return torch_api.read_sharded(shards / layouts.FSDP_WEIGHTS)["model"]
+    try:
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+    except ImportError:
+        raise ConfigurationError(
+            "This checkpoint has its weights only in ZeRO shards, and merging them needs DeepSpeed. Install it here: "
+            "pip install deepspeed"
+        ) from None
+    return get_fp32_state_dict_from_zero_checkpoint(str(shards))

@@ -1,0 +1,192 @@
+"""The backend for local and NFS paths, and for any `pyarrow.fs` filesystem that is used as it is."""
+
+import errno
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pyarrow import fs as arrow
+
+from ...core.errors import BridgeError, StorageError
+from ...core.units import redacted
+from .backend import CHUNK, Body, Missing, Stat, Transient, join
+
+_PERMANENT_ERRNO = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.ENOTDIR,
+    errno.EEXIST,
+}
+# Arrow reports remote faults as text only.
+_PERMANENT_TEXT = re.compile(
+    r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|PERMISSION_DENIED"
+    r"|UNAUTHENTICATED|[Bb]ucket .* not found|bucket does not exist"
+)
+
+
+def is_s3(filesystem: arrow.FileSystem) -> bool:
+    return bool(re.search(r"\bs3\b", filesystem.type_name))
+
+
+class FilesystemBackend:
+    parts = None
+
+    def __init__(self, filesystem: arrow.FileSystem, root: str, base: str = "") -> None:
+        self.filesystem = filesystem
+        self._base = base  # of a subtree, with its trailing slash; `root` and `at` are relative to it
+        self.root = root.rstrip("/") or root
+        self.is_local = isinstance(filesystem, arrow.LocalFileSystem)
+        # Asked for a folder, an object store's filesystem would create a bucket whose name was mistyped.
+        self._has_folders = not re.search(r"\b(s3|gcs|gs)\b", filesystem.type_name)
+        # A remote filesystem's writers each buffer tens of megabytes.
+        self.connections = 8 if self.is_local else 4
+
+    def uri(self, key: str = "") -> str:
+        return ("s3://" if is_s3(self.filesystem) else "") + self._path(key)
+
+    def at(self, path: str) -> "FilesystemBackend":
+        return type(self)(self.filesystem, path, self._base)
+
+    def children(self, folder: str) -> list[str]:
+        return sorted(info.base_name for info in self._list(folder, recursive=False))
+
+    def walk(self, folder: str) -> dict[str, Stat]:
+        prefix = self._path(folder).strip("/") + "/"
+        return {
+            info.path.lstrip("/").removeprefix(prefix): Stat(info.size, info.mtime)
+            for info in self._list(folder, recursive=True)
+            if info.is_file and not info.path.endswith("/")
+        }
+
+    @contextmanager
+    def get(self, key: str, start: int = 0, length: int | None = None) -> Iterator[Iterator[bytes]]:
+        with self.faults("read", key):
+            self._forget_listings()
+            file = self._open(self._path(key))
+            size = file.size()
+        with file:
+            yield self._chunks(key, file.read_at, size, start, length)
+
+    def _open(self, path: str) -> Any:
+        try:
+            return self.filesystem.open_input_file(path)
+        except OSError as error:
+            # A folder is no object, and some filesystems say "not found" for any fault: ask what is there.
+            if not (self.is_local or isinstance(error, FileNotFoundError)) or _PERMANENT_TEXT.search(str(error)):
+                raise
+            if not self.filesystem.get_file_info(path).is_file:
+                raise Missing(path) from None
+            if isinstance(error, FileNotFoundError):
+                raise Transient("the file is there but could not be opened") from None
+            raise
+
+    def _chunks(
+        self, key: str, read_at: Callable[[int, int], bytes], size: int, start: int, length: int | None
+    ) -> Iterator[bytes]:
+        chunk_size = CHUNK if self.is_local else 8 * CHUNK  # each read of a remote file is a request
+        with self.faults("read", key):
+            end = size if length is None else min(size, start + length)
+            while start < end:
+                chunk = read_at(min(chunk_size, end - start), start)
+                if not chunk:
+                    raise Transient("a read ended early")
+                start += len(chunk)
+                yield chunk
+
+    def put(self, key: str, body: Body | bytes) -> None:
+        chunks = [body] if isinstance(body, bytes) else iter(body.read, b"")
+        path = self._path(key)
+        with self.faults("write", key):
+            if self.is_local:
+                _write_durably(path, chunks)
+                return
+            if self._has_folders:
+                self.filesystem.create_dir(path.rpartition("/")[0])
+            # By default Arrow would compress a file whose name ends in .gz.
+            with self.filesystem.open_output_stream(path, compression=None) as stream:
+                for count, chunk in enumerate(chunks, 1):
+                    stream.write(chunk)
+                    if count % 32 == 0 and self.filesystem.type_name == "s3":
+                        stream.flush()  # Arrow queues parts in memory without limit
+            self._forget_listings()
+            stored = self.filesystem.get_file_info(path).size
+            if stored != len(body):
+                raise Transient(f"{stored} of {len(body)} bytes arrived")
+
+    def delete(self, key: str) -> None:
+        with suppress(Missing), self.faults("delete", key):
+            self.filesystem.delete_file(self._path(key))
+
+    def delete_folder(self, folder: str) -> None:
+        with suppress(Missing), self.faults("delete", folder):
+            self._forget_listings()
+            self.filesystem.delete_dir(self._path(folder))
+
+    def _path(self, key: str) -> str:
+        path = join(self.root, key)
+        return (self._base + path.lstrip("/")).rstrip("/") if self._base else path
+
+    def _list(self, folder: str, recursive: bool) -> list[arrow.FileInfo]:
+        with suppress(Missing), self.faults("list", folder):
+            self._forget_listings()
+            if not self.filesystem.get_file_info(self._path(folder)).is_file:
+                selector = arrow.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
+                return list(self.filesystem.get_file_info(selector))
+        return []
+
+    def _forget_listings(self) -> None:
+        """fsspec caches listings, and other machines write here too."""
+        handler = getattr(self.filesystem, "handler", None)
+        if isinstance(handler, arrow.FSSpecHandler):
+            handler.fs.invalidate_cache()
+
+    @contextmanager
+    def faults(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (BridgeError, Missing, Transient):
+            raise
+        except Exception as error:  # an fsspec filesystem raises whatever its client library does
+            if isinstance(error, NotADirectoryError) and action != "write":
+                raise Missing(self.uri(key)) from None
+            permanent = (
+                isinstance(error, PermissionError | ValueError | TypeError | NotImplementedError)
+                or getattr(error, "errno", None) in _PERMANENT_ERRNO
+                or _PERMANENT_TEXT.search(str(error))
+            )
+            if isinstance(error, FileNotFoundError) and not permanent and action != "write":
+                raise Missing(self.uri(key)) from None
+            if permanent or (self.is_local and getattr(error, "errno", None) not in (errno.EIO, errno.ESTALE)):
+                raise StorageError(
+                    f"Could not {action} {self.uri(key)}: {redacted(error)}. Check that the place exists, has "
+                    "room, and can be read and written from every node."
+                ) from None
+            raise Transient(f"{type(error).__name__}: {redacted(error)}") from None
+
+
+def _write_durably(path: str, chunks: Any) -> None:
+    """Make the file appear whole or not at all, and outlast a power cut."""
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # not every mount can sync a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,303 @@
+"""The S3 backend."""
+
+import http.client
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import urllib3
+from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
+
+from ...core.errors import StorageError
+from ...core.units import redacted
+from .backend import Body, Missing, OpenUpload, Stat, Transient, join
+from .s3_client import CONNECTIONS, QuickReader, S3Settings, connect
+
+_READ = 1 << 18  # small enough to stay in the processor's cache from the socket through the hash to the file
+_PASSING = {
+    "RequestTimeout",
+    "IncompleteBody",
+    "OperationAborted",
+    "Throttling",
+    "ThrottlingException",
+    "IDPCommunicationError",
+}
+_EXPIRED = {
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "TokenRefreshRequired",
+    "InvalidAccessKeyId",
+    "InvalidTokenId",
+}
+_NETWORK = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    ResponseParserError,
+    urllib3.exceptions.HTTPError,
+    http.client.HTTPException,
+    ConnectionError,
+    TimeoutError,
+)
+_CREDENTIALS = (
+    "Check the credentials on every node: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the "
+    "node's or pod's role."
+)
+_REMEDIES = {
+    "NoSuchBucket": "Create the bucket, or correct its name or the endpoint.",
+    "AccessDenied": "Allow these credentials to list, read, write and delete there (docs/storage.md has the policy).",
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "SignatureDoesNotMatch": _CREDENTIALS,
+    **dict.fromkeys(_EXPIRED, _CREDENTIALS),
+}
+
+
+class S3Connection:
+    """One client for all folders and threads, built on first use."""
+
+    def __init__(self, settings: S3Settings, patience: float) -> None:
+        self.settings = settings
+        self.patience = patience
+        self.has_worked = False
+        self._lock = threading.Lock()
+        self._client: Any = None
+        self.quick: QuickReader | None = None
+
+    def client(self) -> Any:
+        with self._lock:
+            if self._client is None:
+                self._client = connect(self.settings, self.patience)
+                self.quick = None if self.settings.extra else QuickReader(self._client)
+            return self._client
+
+    @property
+    def can_renew(self) -> bool:
+        """Whether refused credentials may give way to new ones. Keys that were given outright never do."""
+        return self.has_worked and (not self.settings.keys or bool(self.settings.role))
+
+    def forget_credentials(self) -> None:
+        with self._lock:
+            self._client = self.quick = None
+
+
+class S3Backend:
+    connections = CONNECTIONS
+
+    def __init__(self, connection: S3Connection, root: str) -> None:
+        self.connection = connection
+        self.root = root.strip("/")
+        self.bucket, _, self._prefix = self.root.partition("/")
+
+    @property
+    def parts(self) -> "S3Backend":
+        return self
+
+    def uri(self, key: str = "") -> str:
+        return f"s3://{join(self.root, key)}"
+
+    def at(self, path: str) -> "S3Backend":
+        return S3Backend(self.connection, path)
+
+    def children(self, folder: str) -> list[str]:
+        prefix = self._folder(folder)
+        found: set[str] = set()
+        for page in self._pages(folder, Delimiter="/"):
+            found.update(entry["Prefix"][len(prefix) : -1] for entry in page.get("CommonPrefixes", ()))
+            found.update(entry["Key"][len(prefix) :] for entry in page.get("Contents", ()))
+        return sorted(found - {""})
+
+    def walk(self, folder: str) -> dict[str, Stat]:
+        prefix = self._folder(folder)
+        return {
+            entry["Key"][len(prefix) :]: Stat(entry["Size"], entry["LastModified"])
+            for page in self._pages(folder)
+            for entry in page.get("Contents", ())
+            if not entry["Key"].endswith("/")  # a folder marker
+        }
+
+    @contextmanager
+    def get(self, key: str, start: int = 0, length: int | None = None) -> Iterator[Iterator[bytes]]:
+        span = {} if length is None and not start else {"Range": _range(start, length)}
+        quick = self.connection.quick if span and self.connection.has_worked else None
+        if quick and (body := quick.open(self.bucket, join(self._prefix, key), span["Range"])):
+            with closing(body):
+                yield self._chunks(key, body)
+            return
+        try:
+            reply = self._call("get_object", key, **span)
+        except _PastTheEnd:
+            yield iter(())
+            return
+        except StorageError as error:
+            if ": AccessDenied (" in str(error) and self._is_absent(key):
+                raise Missing(self.uri(key)) from None
+            raise
+        with closing(reply["Body"]) as body:
+            too_long = length is not None and reply.get("ContentLength", 0) > length
+            if (start or too_long) and "ContentRange" not in reply:
+                raise StorageError(f"{self.uri(key)}: the endpoint ignores Range. Use a store that honours it.")
+            yield self._chunks(key, body)
+
+    def _is_absent(self, key: str) -> bool:
+        """S3 may answer 403 for a missing key when a role can list only its own prefix. A listing tells."""
+        path = join(self._prefix, key)
+        with suppress(StorageError), self._faults("list", key):
+            request = self.connection.client().list_objects_v2
+            page = _whole(request(Bucket=self.bucket, Prefix=path, MaxKeys=1, **self._extra("list_objects_v2")))
+            return all(entry["Key"] != path for entry in page.get("Contents", ()))
+        return False
+
+    def _chunks(self, key: str, body: Any) -> Iterator[bytes]:
+        with self._faults("read", key):
+            while chunk := body.read(_READ):
+                yield chunk
+
+    def put(self, key: str, body: Body | bytes) -> None:
+        self._call("put_object", key, Body=body if len(body) else b"", ContentLength=len(body))
+
+    def delete(self, key: str) -> None:
+        with suppress(Missing):
+            self._call("delete_object", key)
+
+    def delete_folder(self, folder: str) -> None:
+        # One request a key: the batch call demands a checksum that several stores reject.
+        prefix = self._folder(folder)
+        keys = [entry["Key"][len(prefix) :] for page in self._pages(folder) for entry in page.get("Contents", ())]
+        for key in sorted(keys, reverse=True):
+            self.delete(f"{folder}/{key}")
+
+    def begin(self, key: str) -> OpenUpload:
+        return OpenUpload(key, _whole(self._call("create_multipart_upload", key), "UploadId")["UploadId"])
+
+    def put_part(self, upload: OpenUpload, number: int, body: Body) -> str:
+        reply = self._call(
+            "upload_part",
+            upload.key,
+            UploadId=upload.upload_id,
+            PartNumber=number,
+            Body=body,
+            ContentLength=len(body),
+        )
+        return str(_whole(reply, "ETag")["ETag"])
+
+    def complete(self, upload: OpenUpload, tags: list[str], size: int) -> None:
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
+        try:
+            reply = self._call(
+                "complete_multipart_upload",
+                upload.key,
+                UploadId=upload.upload_id,
+                MultipartUpload={"Parts": parts},
+            )
+            _whole(reply, "ETag")
+        except Missing:
+            # An earlier try may have succeeded and lost its reply. Keys are never reused, so the size tells.
+            folder, _, name = upload.key.rpartition("/")
+            stored = self.walk(folder).get(name)
+            if stored is None or stored.size != size:
+                raise
+
+    def abort(self, upload: OpenUpload) -> None:
+        with suppress(Missing):
+            self._call("abort_multipart_upload", upload.key, UploadId=upload.upload_id)
+
+    def open_uploads(self, prefix: str) -> list[OpenUpload]:
+        root = self._folder("")
+        with self._faults("list the open uploads of", prefix):
+            paginator = self.connection.client().get_paginator("list_multipart_uploads")
+            pages = paginator.paginate(
+                Bucket=self.bucket, Prefix=root + prefix, **self._extra("list_multipart_uploads")
+            )
+            return [
+                OpenUpload(entry["Key"][len(root) :], entry["UploadId"])
+                for page in pages
+                for entry in _whole(page).get("Uploads", ())
+                if entry["Key"].startswith(root + prefix)
+            ]
+
+    def _folder(self, folder: str) -> str:
+        path = join(self._prefix, folder)
+        return f"{path}/" if path else ""
+
+    def _pages(self, folder: str, **arguments: Any) -> list[dict[str, Any]]:
+        with self._faults("list", folder):
+            paginator = self.connection.client().get_paginator("list_objects_v2")
+            arguments |= self._extra("list_objects_v2")
+            return list(map(_whole, paginator.paginate(Bucket=self.bucket, Prefix=self._folder(folder), **arguments)))
+
+    def _call(self, operation: str, key: str, **arguments: Any) -> Any:
+        with self._faults(operation.replace("_", " "), key):
+            request = getattr(self.connection.client(), operation)
+            return request(Bucket=self.bucket, Key=join(self._prefix, key), **self._extra(operation) | arguments)
+
+    def _extra(self, operation: str) -> dict[str, Any]:
+        """The user's request arguments, such as encryption, that this operation takes."""
+        extra = self.connection.settings.extra
+        if not extra:
+            return {}
+        meta = self.connection.client().meta
+        accepted = meta.service_model.operation_model(meta.method_to_api_mapping[operation]).input_shape.members
+        return {name: value for name, value in extra.items() if name in accepted}
+
+    @contextmanager
+    def _faults(self, action: str, key: str) -> Iterator[None]:
+        """Sort what botocore raises into missing, passing and permanent."""
+        failed = f"Could not {action} {self.uri(key)}"
+        try:
+            yield
+        except boto.ClientError as error:
+            code = error.response.get("Error", {}).get("Code") or ""
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0
+            if code in ("NoSuchKey", "NoSuchUpload"):
+                raise Missing(self.uri(key)) from None
+            if code == "InvalidRange":
+                raise _PastTheEnd from None
+            if code in _EXPIRED and self.connection.can_renew:
+                self.connection.forget_credentials()
+                raise Transient(f"the credentials have expired and no new ones are there yet ({code})") from None
+            if (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _PASSING:
+                raise Transient(f"HTTP {status} {code}") from None
+            if code in ("", str(status)) and (status == 404 or self.connection.has_worked):
+                raise Transient(f"HTTP {status}, cut short or not from an S3 endpoint") from None
+            message = error.response.get("Error", {}).get("Message")
+            remedy = _REMEDIES.get(code, "Run `ray-ckpt doctor` on the storage path.")
+            raise StorageError(f"{failed}: {code} ({message}). {remedy}") from None
+        except _NETWORK as error:
+            if "Invalid header value" in str(error):
+                raise StorageError(
+                    f"{failed}: a credential holds a line break or another stray character. {_CREDENTIALS}"
+                ) from None
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise StorageError(f"{failed}: {redacted(error)}. Point AWS_CA_BUNDLE at the endpoint's CA.") from None
+            raise Transient(redacted(error).replace('"', "").partition("\n")[0]) from None
+        except (boto.NoCredentialsError, boto.CredentialRetrievalError) as error:
+            if self.connection.has_worked:
+                raise Transient("the credentials could not be refreshed") from None
+            raise StorageError(f"{failed}: {error}. {_CREDENTIALS}") from None
+        except RuntimeError as error:
+            if "still expired" not in str(error):  # botocore has no type for it
+                raise
+            raise Transient("the credentials have expired and no new ones are there yet") from None
+        except boto.ParamValidationError as error:
+            reason = "the bucket's name is not valid" if "bucket name" in str(error) else "an argument is not valid"
+            raise StorageError(f"{failed}: {reason}. Correct the URI or s3_additional_kwargs.") from None
+        except (boto.BotoCoreError, ValueError) as error:
+            raise StorageError(f"{failed}: {redacted(error)}. Check the AWS profile, region and endpoint.") from None
+        self.connection.has_worked = True
+
+
+class _PastTheEnd(Exception):
+    """A range starts beyond the object's last byte."""
+
+
+def _whole(reply: dict[str, Any], field: str = "IsTruncated") -> dict[str, Any]:
+    """botocore reads a reply whose body was cut off, or any web page, as a success with nothing in it."""
+    if field not in reply:
+        raise Transient("the reply was cut short, or did not come from an S3 endpoint")
+    return reply
+
+
+def _range(start: int, length: int | None) -> str:
+    return f"bytes={start}-{'' if length is None else start + length - 1}"

@@ -1,0 +1,1 @@
+"""Bytes to and from a backend: retried, in parallel, and hashed on the way."""

@@ -1,0 +1,93 @@
+"""A backend with retries: the small operations that the rest of the store is built from."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from threading import Event
+from typing import TypeVar
+
+from ...core.errors import DamagedCheckpointError
+from ..backends.backend import Backend, Missing, Stat, join
+from .retry import Retrier
+
+T = TypeVar("T")
+Progress = Callable[[int], None]
+
+
+def no_progress(size: int) -> None:
+    """The default for callbacks that are told of each chunk moved."""
+
+
+@dataclass(frozen=True)
+class Remote:
+    backend: Backend
+    retry: Retrier
+
+    def uri(self, key: str = "") -> str:
+        return self.backend.uri(key)
+
+    def below(self, folder: str) -> "Remote":
+        return Remote(self.backend.at(join(self.backend.root, folder)), self.retry)
+
+    def children(self, folder: str = "") -> list[str]:
+        return self.retry(f"list {self.uri(folder)}", lambda: self.backend.children(folder))
+
+    def walk(self, folder: str) -> dict[str, Stat]:
+        return self.retry(f"list {self.uri(folder)}", lambda: self.backend.walk(folder))
+
+    def read(self, key: str, limit: int) -> bytes | None:
+        """A small object, cut off one byte past `limit`; None if it does not exist."""
+
+        def once() -> bytes:
+            with self.backend.get(key, 0, limit + 1) as chunks:
+                return b"".join(chunks)
+
+        try:
+            return self.retry(f"read {self.uri(key)}", once)
+        except Missing:
+            return None
+
+    def load(self, key: str, limit: int, parse: Callable[[bytes, str], T]) -> T | None:
+        """A small object, parsed. It is read again before it counts as damaged: the fault may be the network's."""
+
+        def once() -> T | None:
+            data = self.read(key, limit)
+            return None if data is None else parse(data, self.uri(key))
+
+        with suppress(DamagedCheckpointError):
+            return once()
+        return once()
+
+    def write(self, key: str, data: bytes) -> None:
+        self.retry(f"write {self.uri(key)}", lambda: self.backend.put(key, data))
+
+    def delete(self, key: str) -> None:
+        self.retry(f"delete {self.uri(key)}", lambda: self.backend.delete(key))
+
+    def delete_folder(self, folder: str) -> None:
+        self.retry(f"delete {self.uri(folder)}", lambda: self.backend.delete_folder(folder))
+
+
+def in_parallel(call: Callable[[T], None], items: Iterable[T], workers: int, stop: Event) -> None:
+    """Call for each item, taking items as threads come free. The first failure sets `stop` and is raised."""
+    running: set[Future[None]] = set()
+    with ThreadPoolExecutor(workers, thread_name_prefix="ray-ckpt-transfer") as pool:
+        try:
+            for item in items:
+                if len(running) >= 2 * workers:
+                    running = _reap(running)
+                running.add(pool.submit(call, item))
+            while running:
+                running = _reap(running)
+        except BaseException:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+            raise
+
+
+def _reap(running: set[Future[None]]) -> set[Future[None]]:
+    done, running = wait(running, return_when=FIRST_COMPLETED)
+    for future in done:
+        future.result()
+    return running
