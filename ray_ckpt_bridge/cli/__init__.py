@@ -1,5 +1,5 @@
 """`ray-ckpt`: see, check and fetch checkpoints from a terminal. docs/cli.md is its manual."""
 
-from .running import main
+from .entry_point import main
 
 __all__ = ["main"]

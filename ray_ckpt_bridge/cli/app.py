@@ -62,10 +62,10 @@ def before_any_command(
 @app.command()
 def ls(run: Run, as_json: Json = False, endpoint_url: Endpoint = None, profile: Profile = None) -> int:
     """List a run's checkpoints, or the runs in a storage_path."""
-    from . import listing
+    from .commands.ls import ls
 
     with _opened(run, endpoint_url, profile) as store:
-        return listing.ls(store, as_json=as_json)
+        return ls(store, as_json=as_json)
 
 
 @app.command()
@@ -82,11 +82,12 @@ def show(
 
     Takes the latest checkpoint unless an option names another.
     """
-    from . import choice, showing
+    from . import choice
+    from .commands.show import show
 
     _at_most_one(step, best, export)
     with _opened(run, endpoint_url, profile) as store:
-        return showing.show(choice.choose(store, step, best, export)[1], as_json=as_json)
+        return show(choice.choose(store, step, best, export)[1], as_json=as_json)
 
 
 @app.command()
@@ -102,10 +103,10 @@ def verify(
 
     Streams the files, and uses no disk. Exits 1 on damage.
     """
-    from . import verifying
+    from .commands.verify import verify
 
     with _opened(run, endpoint_url, profile) as store:
-        return verifying.verify(store, step, quick=quick, as_json=as_json)
+        return verify(store, step, quick=quick, as_json=as_json)
 
 
 @app.command()
@@ -127,13 +128,14 @@ def pull(
 
     Takes the latest checkpoint unless an option names another. Run it again to continue an interrupted pull.
     """
-    from . import choice, pulling
+    from . import choice
+    from .commands.pull import destination, pull
 
     _at_most_one(step, best, export)
-    to = pulling.destination(folder)
+    to = destination(folder)
     with _opened(run, endpoint_url, profile) as store:
         source, checkpoint = choice.choose(store, step, best, export)
-        return pulling.pull(source, checkpoint, to, weights_only=weights_only, force=force, as_json=as_json)
+        return pull(source, checkpoint, to, weights_only=weights_only, force=force, as_json=as_json)
 
 
 @app.command()
@@ -144,10 +146,10 @@ def gc(
 
     Shows its plan, and changes nothing without --yes.
     """
-    from . import upkeep
+    from .commands.gc import gc
 
     with _opened(run, endpoint_url, profile) as store:
-        return upkeep.gc(store, yes=yes, as_json=as_json)
+        return gc(store, yes=yes, as_json=as_json)
 
 
 @app.command()
@@ -164,10 +166,10 @@ def repair(
     Takes lost and damaged checkpoints off the list, or rebuilds it. Shows its plan, and changes nothing
     without --yes.
     """
-    from . import upkeep
+    from .commands.repair import repair
 
     with _opened(run, endpoint_url, profile) as store:
-        return upkeep.repair(store, yes=yes, quick=quick, as_json=as_json)
+        return repair(store, yes=yes, quick=quick, as_json=as_json)
 
 
 @app.command()
@@ -181,10 +183,10 @@ def doctor(
 
     Tries each operation that a run needs under URI, and cleans up. Exits 1 on an error, and 0 on warnings alone.
     """
-    from . import diagnosis
+    from .commands.doctor import doctor
 
     with _opened(uri, endpoint_url, profile) as store:
-        return diagnosis.doctor(store, as_json=as_json)
+        return doctor(store, as_json=as_json)
 
 
 def _opened(uri: str, endpoint_url: str | None, profile: str | None) -> "AbstractContextManager[CheckpointStore]":

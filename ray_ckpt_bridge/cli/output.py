@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TextIO
 
 from ..core.manifest import plain
 
+NOT_APPLIED = "Nothing was changed. Add --yes to carry out this plan."
+
 
 class Styled(NamedTuple):
     text: str

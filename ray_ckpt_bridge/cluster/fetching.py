@@ -9,7 +9,7 @@ from ..core.errors import DamagedCheckpointError
 from ..core.manifest import Manifest
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from ..store.choice import Candidates
+from ..store.choice import Choice
 from .disk import Disk
 from .group import Group
 
@@ -73,7 +73,7 @@ def to_output_folder(
 
 
 def first_intact(
-    group: Group, leaders: list[int], candidates: Candidates, fetch: Callable[[StoredCheckpoint], object]
+    group: Group, leaders: list[int], candidates: Choice, fetch: Callable[[StoredCheckpoint], object]
 ) -> StoredCheckpoint | None:
     """Call `fetch` on all ranks for one candidate after another, until none of them meets damage."""
     while found := share(group, leaders, candidates.next):

@@ -14,7 +14,7 @@ from ..state.shards import download_weights
 from ..store import catalog
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from ..store.choice import Candidates
+from ..store.choice import Choice
 from ..store.installed import installed_versions
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
@@ -116,11 +116,11 @@ class _Request:
     def _narrow(self, store: CheckpointStore) -> CheckpointStore:
         return store if self.export is None else store.export(self.export)
 
-    def _candidates(self, store: CheckpointStore, listed: list[str] | None, first_start: bool = True) -> Candidates:
+    def _candidates(self, store: CheckpointStore, listed: list[str] | None, first_start: bool = True) -> Choice:
         # Whoever asks for one particular model must never get another in its place.
         exact = self.step is not None or self.best or self.export is not None or store.only
         only = (lambda: store.get(self.step, best=self.best)) if exact else None
-        return Candidates(store, listed, first_start=first_start, only=only)
+        return Choice(store, listed, first_start=first_start, only=only)
 
     def _folder(self, store: CheckpointStore, found: StoredCheckpoint) -> Path:
         return self.to or _cache(store) / (found.name or names.DEFAULT_FOLDER)

@@ -16,7 +16,7 @@ from ..core.manifest import Manifest
 from ..core.units import human_size
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from ..store.choice import Candidates
+from ..store.choice import Choice
 from . import fingerprint, transformers_api
 from .best import Best
 from .session import Session
@@ -35,7 +35,7 @@ def find_start(session: Session, given: Any, *, needs_best: bool) -> Start:
     store = run.store(group)
     with group.together():
         listed = run.worker.listed(store) if group.rank == 0 else []
-    candidates = Candidates(
+    candidates = Choice(
         store,
         listed,
         stage=run.stage,
@@ -64,14 +64,14 @@ def find_start(session: Session, given: Any, *, needs_best: bool) -> Start:
     with group.together():
         source = open_source(given, run, group)
     why = "given as resume_from_checkpoint, as the run has none of its own."
-    found = _fetch(session, source, Candidates(source, to_train=True), source.run.uri, needs_best, why)
+    found = _fetch(session, source, Choice(source, to_train=True), source.run.uri, needs_best, why)
     if found is None:
         raise source.not_found()
     return Start(str(session.disk.folder(found.contents.step)), found.contents, source.run)
 
 
 def _fetch(
-    session: Session, store: CheckpointStore, candidates: Candidates, elsewhere: str | None, needs_best: bool, why: str
+    session: Session, store: CheckpointStore, candidates: Choice, elsewhere: str | None, needs_best: bool, why: str
 ) -> StoredCheckpoint | None:
     group, disk = session.group, session.disk
     began, fetched = time.monotonic(), 0
@@ -106,7 +106,7 @@ def _fetch(
     return found
 
 
-def _catch_up(session: Session, candidates: Candidates, chosen: StoredCheckpoint, known: list[str]) -> None:
+def _catch_up(session: Session, candidates: Choice, chosen: StoredCheckpoint, known: list[str]) -> None:
     """Report what an earlier attempt committed but did not live to tell Ray."""
     late: dict[str, dict[str, Any]] = {}
 

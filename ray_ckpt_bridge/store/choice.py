@@ -12,7 +12,7 @@ from .checkpoints import CheckpointStore
 MAX_CATCH_UP = 10  # each report can cost Ray's polling interval of 2 s
 
 
-class Candidates:
+class Choice:
     """Checkpoints to try, newest first. When they run out, `next` says None only if starting afresh is right."""
 
     def __init__(

@@ -7,7 +7,7 @@ import pytest
 from harness.proxy import FaultProxy
 from ray_ckpt_bridge.cli import main
 from ray_ckpt_bridge.store.transfer.retry import Retrier
-from tests.cli.driving import Outcome, Run
+from tests.cli.runs import Outcome, Run
 
 
 @pytest.fixture(autouse=True)

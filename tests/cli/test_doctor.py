@@ -1,7 +1,6 @@
 import pytest
 
 from harness.s3 import BUCKET
-from ray_ckpt_bridge.cli import diagnosis
 from ray_ckpt_bridge.core.errors import StorageError
 from ray_ckpt_bridge.store.backends.s3 import S3Backend
 
@@ -11,7 +10,7 @@ GOOD = {"ray": "2.61.0", "transformers": "5.0.0", "torch": "2.9.0"}
 @pytest.fixture(autouse=True)
 def versions(monkeypatch):
     installed = dict(GOOD)
-    monkeypatch.setattr(diagnosis, "installed_versions", lambda: installed)
+    monkeypatch.setattr(doctor, "installed_versions", lambda: installed)
     return installed
 
 

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta, timezone
 from ray_ckpt_bridge.core import manifest as manifests
 from ray_ckpt_bridge.core.errors import StorageError
 from ray_ckpt_bridge.store.backends.filesystem import FilesystemBackend
-from tests.cli.driving import Run
+from tests.cli.runs import Run
 from tests.store.saving import trainer_files
 
 

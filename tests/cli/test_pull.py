@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.s3 import wait_until
-from tests.cli.driving import COMMAND, ROOT
+from tests.cli.runs import COMMAND, ROOT
 from tests.store.saving import BLOCK, read_tree, trainer_files, write_tree
 
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from ray_ckpt_bridge.store.installed import installed_versions
-from tests.cli.driving import COMMAND, ROOT, Run, in_a_pipe, on_a_terminal
+from tests.cli.runs import COMMAND, ROOT, Run, in_a_pipe, on_a_terminal
 
 HOSTILE = "[bold]x[/red]:smile:\x1b]0;title\x07\x9b\u202e\n"
 AS_TEXT = r"[bold]x[/red]:smile:\x1b]0;title\x07\x9b\u202e\n"

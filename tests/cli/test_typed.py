@@ -6,7 +6,7 @@ import pytest
 
 from harness.s3 import BUCKET, KEY, SECRET
 from ray_ckpt_bridge import CheckpointStore
-from tests.cli.driving import Run
+from tests.cli.runs import Run
 from tests.store.saving import read_tree, trainer_files
 
 

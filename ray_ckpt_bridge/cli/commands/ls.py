@@ -4,15 +4,15 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..core import names
-from ..core.errors import DamagedCheckpointError, UnsupportedFormatError
-from ..core.manifest import Manifest
-from ..core.units import human_size, some
-from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore, best_of
-from . import describing, output, places
-from .exits import Exit
-from .output import Cell, Styled
+from ...core import names
+from ...core.errors import DamagedCheckpointError, UnsupportedFormatError
+from ...core.manifest import Manifest
+from ...core.units import human_size, some
+from ...store.catalog import StoredCheckpoint
+from ...store.checkpoints import CheckpointStore, best_of
+from .. import facts, output, places
+from ..exits import Exit
+from ..output import Cell, Styled
 
 _METRICS_SHOWN = 4
 # What the Trainer logs about the run, as against the model.
@@ -36,8 +36,7 @@ def ls(store: CheckpointStore, *, as_json: bool) -> Exit:
     whole = store.run.list() if store.only else checkpoints
     latest, best = next((found for found in reversed(whole) if found.usable), None), best_of(whole)
     rows = [
-        describing.summary(found) | {"latest": _same(found, latest), "best": _same(found, best)}
-        for found in checkpoints
+        facts.summary(found) | {"latest": _same(found, latest), "best": _same(found, best)} for found in checkpoints
     ]
     if as_json:
         output.data(rows)
@@ -62,11 +61,11 @@ def _cells(row: dict[str, Any], manifest: Manifest | None) -> list[Cell]:
     if row["status"] != "committed":
         marks.append(row["status"])
     return [
-        describing.value(row["step"]),
-        describing.age(row["time"]),
+        facts.value(row["step"]),
+        facts.age(row["time"]),
         "-" if row["size"] is None else human_size(row["size"]),
         row["layout"] or "-",
-        Styled(",".join(marks), describing.status(row["status"]).style),
+        Styled(",".join(marks), facts.status(row["status"]).style),
         _headline(manifest) if manifest else "",
     ]
 
@@ -80,7 +79,7 @@ def _headline(manifest: Manifest) -> str:
         and not (key.startswith("eval_") and manifest.metric_steps.get(key, manifest.step) != manifest.step)
     ]
     keys.sort(key=lambda key: (key != manifest.ranking.get("key"), key not in ("loss", "eval_loss")))
-    shown = [f"{key:.60}={describing.value(manifest.metrics[key], 4):.40}" for key in keys[:_METRICS_SHOWN]]
+    shown = [f"{key:.60}={facts.value(manifest.metrics[key], 4):.40}" for key in keys[:_METRICS_SHOWN]]
     return " ".join(shown) + (f" (+{len(keys) - len(shown)})" if len(keys) > len(shown) else "")
 
 
@@ -90,10 +89,7 @@ def _runs(runs: dict[str, CheckpointStore], as_json: bool) -> Exit:
     if as_json:
         output.data(rows)
         return Exit.OK
-    cells = [
-        [row["name"], str(row["checkpoints"]), describing.value(row["step"]), describing.age(row["time"])]
-        for row in rows
-    ]
+    cells = [[row["name"], str(row["checkpoints"]), facts.value(row["step"]), facts.age(row["time"])] for row in rows]
     output.table(["RUN", "CHECKPOINTS", "LATEST STEP", "AGE"], cells, right=(1, 2, 3))
     for row in rows:
         if row["problem"]:

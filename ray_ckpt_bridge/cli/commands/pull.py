@@ -4,13 +4,13 @@ import os
 import re
 from pathlib import Path
 
-from ..core import layouts
-from ..core.errors import ConfigurationError, DamagedCheckpointError
-from ..core.units import human_size
-from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore
-from . import bars, output
-from .exits import Exit
+from ...core import layouts
+from ...core.errors import ConfigurationError, DamagedCheckpointError
+from ...core.units import human_size
+from ...store.catalog import StoredCheckpoint
+from ...store.checkpoints import CheckpointStore
+from .. import bars, output
+from ..exits import Exit
 
 
 def destination(folder: str) -> Path:
@@ -29,7 +29,7 @@ def pull(
     try:
         with bars.bar(f"Pulling step {found.step}", size) as progress:
             if shards:
-                from ..state.shards import download_weights  # imports torch
+                from ...state.shards import download_weights  # imports torch
 
                 download_weights(store, found, to, overwrite=force, progress=progress)
             else:

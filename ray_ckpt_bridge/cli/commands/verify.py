@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ..core.errors import DamagedCheckpointError
-from ..core.units import human_size
-from ..store import snapshot
-from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore
-from ..store.transfer.remote import Progress
-from . import bars, choice, describing, output, places
-from .exits import Exit
+from ...core.errors import DamagedCheckpointError
+from ...core.units import human_size
+from ...store import snapshot
+from ...store.catalog import StoredCheckpoint
+from ...store.checkpoints import CheckpointStore
+from ...store.transfer.remote import Progress
+from .. import bars, choice, facts, output, places
+from ..exits import Exit
 
 
 class _Target(NamedTuple):
@@ -82,9 +82,9 @@ def _check_snapshot(store: CheckpointStore) -> list[dict[str, Any]]:
 def _print(results: list[dict[str, Any]]) -> None:
     rows = [
         [
-            describing.value(result["step"]),
+            facts.value(result["step"]),
             "-" if result["size"] is None else human_size(result["size"]),
-            describing.status(result["status"]),
+            facts.status(result["status"]),
             f"export {result['export']}: {result['name']}" if result["export"] else result["name"] or result["uri"],
         ]
         for result in results

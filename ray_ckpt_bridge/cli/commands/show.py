@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from ..core.units import human_size
-from ..store.catalog import StoredCheckpoint
-from . import describing, output
-from .exits import Exit
+from ...core.units import human_size
+from ...store.catalog import StoredCheckpoint
+from .. import facts, output
+from ..exits import Exit
 
 
 def show(found: StoredCheckpoint, *, as_json: bool) -> Exit:
     manifest, is_ours = found.contents, found.status == "committed"
-    details = describing.summary(found) | {
+    details = facts.summary(found) | {
         "attempt": manifest.attempt if is_ours else None,
         "world_size": manifest.world_size,
         "max_steps": manifest.max_steps or None,
@@ -32,14 +32,14 @@ def show(found: StoredCheckpoint, *, as_json: bool) -> Exit:
 
 
 def _print(details: dict[str, Any]) -> None:
-    value = describing.value
+    value = facts.value
     output.table(
         None,
         [
             ["Checkpoint", details["uri"]],
             ["Step", str(details["step"]) + (f" of {details['max_steps']}" if details["max_steps"] else "")],
-            ["Status", describing.status(details["status"])],
-            ["Saved", f"{details['time']} ({describing.age(details['time'])} ago)"],
+            ["Status", facts.status(details["status"])],
+            ["Saved", f"{details['time']} ({facts.age(details['time'])} ago)"],
             ["Size", f"{human_size(details['size'])} in {output.count(len(details['files']), 'file')}"],
             ["Layout", f"{details['layout']}, {output.count(details['world_size'], 'rank')}"],
             ["Attempt", value(details["attempt"])],

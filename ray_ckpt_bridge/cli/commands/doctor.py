@@ -8,19 +8,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..core.errors import BridgeError, StorageError
-from ..core.manifest import block_size_for
-from ..core.versions import bad_mixes
-from ..store import probe
-from ..store.backends.backend import Parts, Transient
-from ..store.checkpoints import CheckpointStore
-from ..store.installed import installed_versions
-from ..store.transfer import download
-from ..store.transfer.local_disk import disk_errors
-from ..store.transfer.remote import Remote
-from ..store.transfer.upload import upload
-from . import describing, output
-from .exits import Exit
+from ...core.errors import BridgeError, StorageError
+from ...core.manifest import block_size_for
+from ...core.versions import bad_mixes
+from ...store import probe
+from ...store.backends.backend import Parts, Transient
+from ...store.checkpoints import CheckpointStore
+from ...store.installed import installed_versions
+from ...store.transfer import download
+from ...store.transfer.local_disk import disk_errors
+from ...store.transfer.remote import Remote
+from ...store.transfer.upload import upload
+from .. import facts, output
+from ..exits import Exit
 
 Level = Literal["ok", "warning", "error"]
 _BASICS = "write, list, read"
@@ -44,7 +44,7 @@ def doctor(store: CheckpointStore, *, as_json: bool) -> Exit:
     else:
         rows: list[list[output.Cell]] = []
         for check, level, detail, remedy in findings:
-            rows.append([describing.status(level), check, detail or ""])
+            rows.append([facts.status(level), check, detail or ""])
             rows += [["", "", f"Remedy: {remedy}"]] if remedy else []
         output.table(None, rows)
     output.note(f"{store.remote.uri()}: {output.count(errors, 'error')}, {output.count(warnings, 'warning')}.")
