@@ -1,6 +1,7 @@
 import pytest
 
 from harness.s3 import BUCKET
+from ray_ckpt_bridge.cli.commands import doctor
 from ray_ckpt_bridge.core.errors import StorageError
 from ray_ckpt_bridge.store.backends.s3 import S3Backend
 
