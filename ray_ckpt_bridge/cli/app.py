@@ -82,12 +82,12 @@ def show(
 
     Takes the latest checkpoint unless an option names another.
     """
-    from . import choice
+    from . import places
     from .commands.show import show
 
     _at_most_one(step, best, export)
     with _opened(run, endpoint_url, profile) as store:
-        return show(choice.choose(store, step, best, export)[1], as_json=as_json)
+        return show(places.choose(store, step, best, export)[1], as_json=as_json)
 
 
 @app.command()
@@ -128,13 +128,13 @@ def pull(
 
     Takes the latest checkpoint unless an option names another. Run it again to continue an interrupted pull.
     """
-    from . import choice
+    from . import places
     from .commands.pull import destination, pull
 
     _at_most_one(step, best, export)
     to = destination(folder)
     with _opened(run, endpoint_url, profile) as store:
-        source, checkpoint = choice.choose(store, step, best, export)
+        source, checkpoint = places.choose(store, step, best, export)
         return pull(source, checkpoint, to, weights_only=weights_only, force=force, as_json=as_json)
 
 

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from ..core import names
 from ..core.errors import CheckpointNotFoundError, StorageError
 from ..core.units import some
-from ..store import snapshot
+from ..store import choice, snapshot
 from ..store.backends.backend import Transient
+from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from . import output
 
@@ -87,3 +88,20 @@ def _buckets(store: CheckpointStore) -> list[str]:
         return [bucket["Name"] for bucket in backend.connection.client().list_buckets().get("Buckets", ())]
     except (BotoCoreError, ClientError):  # few roles may list buckets
         return []
+
+
+def choose(
+    store: CheckpointStore, step: int | None, best: bool, export: str | None
+) -> tuple[CheckpointStore, StoredCheckpoint]:
+    """The checkpoint, and the store to read it through. It is usable or damaged, never incomplete."""
+    store = narrowed(store)
+    if export is not None:
+        store = store.export(export)
+    found = store.get(step, best=best) if step is not None or best else choice.newest(store, output.warn)
+    if found.status == "incomplete":
+        raise never_finished(found)
+    return store, found
+
+
+def never_finished(found: StoredCheckpoint) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(f"{found.problem}. Choose another checkpoint; `ray-ckpt ls` shows them.")

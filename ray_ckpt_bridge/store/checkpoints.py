@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ..core import layouts, names, scores
+from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
 from ..core.units import Duration, seconds, some
-from . import catalog, snapshot, upkeep
+from . import catalog, choice, snapshot, upkeep
 from .backends import location
 from .backends.backend import Backend, join
 from .catalog import StoredCheckpoint
@@ -134,36 +134,15 @@ class CheckpointStore:
 
     def latest(self) -> StoredCheckpoint | None:
         """The newest usable checkpoint. None if the run has none yet; an error if it has only damaged ones."""
-        damaged = None
-        for found in self.newest_first():
-            if found.usable:
-                return found
-            damaged = damaged or (found.problem if found.status == "damaged" else None)
-        if damaged:
-            raise DamagedCheckpointError(f"No checkpoint of {self.uri} is usable. The newest: {damaged}")
-        return None
+        return choice.latest(self)
 
     def best(self, metric: str | None = None, mode: str = "min") -> StoredCheckpoint | None:
         """The best by `metric`; by default the Trainer's own best, or else the best by Ray's ranking."""
-        return best_of(self.list(), metric, mode)
+        return choice.best_of(self.list(), metric, mode)
 
     def get(self, step: int | None = None, *, best: bool = False) -> StoredCheckpoint:
         """The newest checkpoint, the newest of a step, or the best; an error that says what exists if none."""
-        if step is not None and best:
-            raise ConfigurationError("Ask for a step or for the best checkpoint, not for both.")
-        if step is not None:
-            matching = [found for found in self.list() if found.step == step]
-            usable = [found for found in matching if found.usable]
-            found = next(reversed(usable or matching), None)
-        else:
-            found = self.best() if best else self.latest()
-        if found:
-            return found
-        steps = sorted({found.step for found in self.list() if found.usable and found.step is not None})
-        if not steps:
-            raise self.not_found()
-        wanted = "best checkpoint, as no metric ranks them" if best else f"checkpoint of step {step}"
-        raise CheckpointNotFoundError(f"{self.uri} has no {wanted}. Its steps: {some(steps[::-1], 20)}.")
+        return choice.get(self, step, best=best)
 
     def not_found(self) -> CheckpointNotFoundError:
         """The error for a place with no checkpoint, naming what is there or next to it."""
@@ -257,27 +236,6 @@ class CheckpointStore:
 
     def _files_of(self, checkpoint: StoredCheckpoint) -> Remote:
         return self.remote.below(join(checkpoint.name, checkpoint.contents.folder))
-
-
-def best_of(
-    checkpoints: Sequence[StoredCheckpoint], metric: str | None = None, mode: str = "min"
-) -> StoredCheckpoint | None:
-    """The best in a listing, within the `train()` call that wrote the newest."""
-    if mode not in ("min", "max"):
-        raise ConfigurationError(f"mode={mode!r} is not understood. Use 'min' or 'max'.")
-    usable = [found for found in checkpoints if found.usable]
-    if not usable:
-        return None
-    newest = usable[-1].contents
-    usable = [found for found in usable if found.contents.stage == newest.stage]
-    if metric is None:
-        if newest.best_step is not None:
-            # Never the runner-up in its place: that would be a wrong answer that looks right.
-            same = [found for found in usable if found.step == newest.best_step]
-            return next((found for found in same[::-1] if newest.best_name in (None, found.name)), None)
-        metric, mode = str(newest.ranking.get("key")), newest.ranking.get("mode", "max")
-    scored = [(score, found) for found in usable if (score := scores.own_score(found.contents, metric)) is not None]
-    return (min if mode == "min" else max)(scored, key=lambda pair: pair[0])[1] if scored else None
 
 
 def _is_checkpoint_folder(remote: Remote, children: Collection[str]) -> bool:

@@ -1,13 +1,20 @@
-"""Which of a run's checkpoints a resume may use, and which of them Ray has yet to hear of. Runs on rank 0."""
+"""Which checkpoint: the newest, a step's, the best, those to resume from, and those that Ray has yet to hear of."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
 
-from ..core import names
-from ..core.errors import DamagedCheckpointError, ResumeError
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from ..core import names, scores
+from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, ResumeError
 from ..core.log import logger
+from ..core.manifest import Manifest
 from ..core.units import some
+from . import catalog
 from .catalog import StoredCheckpoint
-from .checkpoints import CheckpointStore
+
+if TYPE_CHECKING:
+    from .checkpoints import CheckpointStore
 
 MAX_CATCH_UP = 10  # each report can cost Ray's polling interval of 2 s
 
@@ -140,3 +147,111 @@ class Choice:
 def _can_go_on(found: StoredCheckpoint) -> bool:
     """Weights alone are enough for a run that takes no further step."""
     return found.contents.resumable or (found.contents.finished and found.contents.layout == "ddp")
+
+
+def latest(store: CheckpointStore) -> StoredCheckpoint | None:
+    """The newest usable checkpoint. None if the run has none yet; an error if it has only damaged ones."""
+    damaged = None
+    for found in store.newest_first():
+        if found.usable:
+            return found
+        damaged = damaged or (found.problem if found.status == "damaged" else None)
+    if damaged:
+        raise DamagedCheckpointError(f"No checkpoint of {store.uri} is usable. The newest: {damaged}")
+    return None
+
+
+def get(store: CheckpointStore, step: int | None = None, *, best: bool = False) -> StoredCheckpoint:
+    """The newest checkpoint, the newest of a step, or the best; an error that says what exists if none."""
+    if step is not None and best:
+        raise ConfigurationError("Ask for a step or for the best checkpoint, not for both.")
+    if step is not None:
+        matching = [found for found in store.list() if found.step == step]
+        usable = [found for found in matching if found.usable]
+        found = next(reversed(usable or matching), None)
+    else:
+        found = store.best() if best else store.latest()
+    if found:
+        return found
+    steps = sorted({found.step for found in store.list() if found.usable and found.step is not None})
+    if not steps:
+        raise store.not_found()
+    wanted = "best checkpoint, as no metric ranks them" if best else f"checkpoint of step {step}"
+    raise CheckpointNotFoundError(f"{store.uri} has no {wanted}. Its steps: {some(steps[::-1], 20)}.")
+
+
+def newest(store: CheckpointStore, warn: Callable[[str], None]) -> StoredCheckpoint:
+    """The newest usable checkpoint, with a warning for each damaged one that it stands in for."""
+    passed: list[StoredCheckpoint] = []
+    for found in store.newest_first():
+        if found.usable:
+            for newer in passed:
+                if newer.status == "damaged":
+                    warn(f"Taking step {found.step}, because a newer checkpoint is damaged: {newer.problem}")
+            return found
+        passed.append(found)
+    if not passed:
+        raise store.not_found()
+    return next((found for found in passed if found.status == "damaged"), passed[0])
+
+
+def best_of(
+    checkpoints: Sequence[StoredCheckpoint], metric: str | None = None, mode: str = "min"
+) -> StoredCheckpoint | None:
+    """The best in a listing, within the `train()` call that wrote the newest."""
+    if mode not in ("min", "max"):
+        raise ConfigurationError(f"mode={mode!r} is not understood. Use 'min' or 'max'.")
+    usable = [found for found in checkpoints if found.usable]
+    if not usable:
+        return None
+    newest = usable[-1].contents
+    usable = [found for found in usable if found.contents.stage == newest.stage]
+    if metric is None:
+        if newest.best_step is not None:
+            # Never the runner-up in its place: that would be a wrong answer that looks right.
+            same = [found for found in usable if found.step == newest.best_step]
+            return next((found for found in same[::-1] if newest.best_name in (None, found.name)), None)
+        metric, mode = str(newest.ranking.get("key")), newest.ranking.get("mode", "max")
+    scored = [(score, found) for found in usable if (score := scores.own_score(found.contents, metric)) is not None]
+    return (min if mode == "min" else max)(scored, key=lambda pair: pair[0])[1] if scored else None
+
+
+def best_candidates(
+    store: CheckpointStore, newest: Manifest, name: str | None, metric: str, mode: str
+) -> list[StoredCheckpoint]:
+    """`newest` and what it descends from in its stage, by their own score for `metric`: the best first.
+
+    `name` is its folder, or None if it is not stored. No file is read, so a download may yet find damage.
+    """
+    line = []
+    ceiling, step = name or newest.parent, newest.step + bool(name)
+    for found in store.run.newest_first() if ceiling else ():
+        # What lies between a commit and its parent was passed over. Where the parent is gone, the steps tell.
+        if not found.usable or found.step is None or names.order(found.name) > names.order(str(ceiling)):
+            continue
+        if found.name != ceiling and (gone := names.parse(str(ceiling))):
+            step = min(step, gone.step)
+        if found.contents.stage != newest.stage or (found.name != ceiling and found.step >= step):
+            continue
+        line.append(found)
+        ceiling, step = found.contents.parent if found.status == "committed" else found.name, found.step
+        if ceiling is None:
+            break
+    return _ranked(line, metric, mode)
+
+
+def locate(store: CheckpointStore, step: int, name: str | None, stage: int | None) -> StoredCheckpoint | None:
+    """The checkpoint in the folder `name`, which may be damaged; with no name, the newest usable one of a step."""
+    if name:
+        return catalog.inspect(store.remote, name, [name]) if store.remote.children(name) else None
+    same = (found for found in store.newest_first() if found.usable and found.step == step)
+    return next((found for found in same if stage in (None, found.contents.stage)), None)
+
+
+def _ranked(newest_first: Iterable[StoredCheckpoint], metric: str, mode: str) -> list[StoredCheckpoint]:
+    """Those with a score of their own, the best first. A tie goes to the earlier step, as it does in the Trainer."""
+    sign = 1 if mode == "min" else -1
+    scored = [
+        (score, found) for found in newest_first if (score := scores.own_score(found.contents, metric)) is not None
+    ]
+    return [found for _, found in sorted(scored, key=lambda pair: (sign * pair[0], pair[1].contents.step))]

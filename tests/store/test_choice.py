@@ -3,7 +3,8 @@
 import pytest
 
 from ray_ckpt_bridge import CheckpointStore, ResumeError
-from ray_ckpt_bridge.store.choice import MAX_CATCH_UP, Choice
+from ray_ckpt_bridge.core.manifest import Manifest
+from ray_ckpt_bridge.store.choice import MAX_CATCH_UP, Choice, best_candidates
 from tests.store.saving import save, write_tree
 
 
@@ -55,3 +56,38 @@ def test_a_checkpoint_that_retention_took_in_mid_download_is_no_damage(store, tm
     store.remote.delete_folder(older)
     candidates.reject(taken, "a file is missing")
     assert (candidates.next().name, candidates.damage) == (newer, {})
+
+
+def scored(store, tmp_path, losses, parent=None, **fields):
+    """A chain of commits, from `{step: eval_loss}`."""
+    made = []
+    for step, loss in losses.items():
+        metrics = {"metrics": {"eval_loss": loss}, "metric_steps": {"eval_loss": step}}
+        made.append(parent := save(store.remote, tmp_path, step=step, parent=parent, **metrics, **fields))
+    return made
+
+
+def ranking(store, name, mode="min"):
+    newest = next(found.contents for found in store.list() if found.name == name)
+    return [found.name for found in best_candidates(store, newest, name, "eval_loss", mode)]
+
+
+def test_candidates_for_the_best_are_the_scored_ancestors_and_the_earlier_wins_a_tie(store, tmp_path):
+    [other_stage] = scored(store, tmp_path, {1: 0.0})
+    a, b, c, _ = made = scored(store, tmp_path, {2: 2.0, 3: 1.0, 4: 1.0, 5: float("nan")}, other_stage, stage=1)
+    scored(store, tmp_path, {6: 0.0}, made[-1], stage=1)
+    assert ranking(store, made[-1]) == [b, c, a]
+    assert ranking(store, c, "max") == [a, b, c]
+    unstored = Manifest(5, stage=1, parent=c)
+    assert [found.name for found in best_candidates(store, unstored, None, "eval_loss", "min")] == [b, c, a]
+
+
+@pytest.mark.parametrize("gap", [None, "deleted", "damaged"])
+def test_a_gap_hides_no_ancestor_and_admits_nothing_that_was_passed_over(store, tmp_path, gap):
+    a, b, _ = scored(store, tmp_path, {1: 1.0, 2: 2.0, 3: 0.0})
+    c, d = scored(store, tmp_path, {3: 3.0, 4: 4.0}, b)
+    if gap == "deleted":
+        store.remote.delete_folder(c)
+    elif gap:
+        store.remote.write(f"{c}/manifest.json", b"{")
+    assert ranking(store, d) == ([a, b, d] if gap else [a, b, c, d])

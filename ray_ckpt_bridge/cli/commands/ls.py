@@ -9,7 +9,8 @@ from ...core.errors import DamagedCheckpointError, UnsupportedFormatError
 from ...core.manifest import Manifest
 from ...core.units import human_size, some
 from ...store.catalog import StoredCheckpoint
-from ...store.checkpoints import CheckpointStore, best_of
+from ...store.checkpoints import CheckpointStore
+from ...store.choice import best_of
 from .. import facts, output, places
 from ..exits import Exit
 from ..output import Cell, Styled

@@ -10,7 +10,7 @@ from ...store import snapshot
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from ...store.transfer.remote import Progress
-from .. import bars, choice, facts, output, places
+from .. import bars, facts, output, places
 from ..exits import Exit
 
 
@@ -30,7 +30,7 @@ def verify(store: CheckpointStore, step: int | None, *, quick: bool, as_json: bo
             versions = store.export(name)
             targets += [_Target(versions, found, name) for found in versions.list()]
     if all(target.found.status == "incomplete" for target in targets):  # success would say that something is good
-        raise choice.never_finished(targets[-1].found if targets else store.get(step))
+        raise places.never_finished(targets[-1].found if targets else store.get(step))
 
     total = 0 if quick else sum(target.found.contents.size for target in targets if target.found.usable)
     with bars.bar("Verifying", total) as progress:
