@@ -16,7 +16,6 @@ from ..core.units import human_size
 from ..state import torch_api
 from ..store import claims, probe
 from ..store.backends import location
-from ..store.backends.backend import Backend
 from ..store.checkpoints import CheckpointStore, patience_for
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
@@ -61,7 +60,7 @@ class Run:
         self.requests: dict[str, int] = {}  # how often each restore() has been asked for
         self._conversations, self._saves = count(), count(1)
         self._translate: bool | None = None
-        self._backend = cache(self._connect)
+        self._backend = location.opener(worker.filesystem, worker.path)
         # Ray prints every library's INFO lines, and this one would come from each rank, several times.
         credentials_log = logging.getLogger("botocore.credentials")
         credentials_log.setLevel(credentials_log.level or logging.WARNING)
@@ -114,9 +113,6 @@ class Run:
                 group.pulse()
 
         return Remote(self._backend(patience_for(timeout), translate), Retrier(timeout, on_retry))
-
-    def _connect(self, patience: float, translate: bool) -> Backend:
-        return location.from_filesystem(self.worker.filesystem, self.worker.path, patience, translate=translate)
 
     def next_name(self, step: int) -> str:
         return str(SaveName(self.claim, next(self._saves), step))

@@ -1,5 +1,11 @@
 """Every error that the package raises. Each message says what happened, where, and what to do."""
 
+from typing import Any, Literal
+
+StorageCode = Literal[
+    "unreachable", "credentials", "access-denied", "no-bucket", "unsupported", "inconsistent", "other"
+]
+
 
 class BridgeError(Exception):
     """Base of all errors of this package."""
@@ -10,7 +16,14 @@ class ConfigurationError(BridgeError, ValueError):
 
 
 class StorageError(BridgeError):
-    """The store refused a request or stayed out of reach. Says nothing about any checkpoint's health."""
+    """The store refused a request or stayed out of reach. Says nothing about any checkpoint's health.
+
+    The message is `problem` followed by `remedy`. Programs decide by `code`, which docs/storage.md explains.
+    """
+
+    def __init__(self, problem: str = "", remedy: str = "", code: StorageCode = "other") -> None:
+        super().__init__(f"{problem} {remedy}" if remedy else problem)
+        self.problem, self.remedy, self.code = problem, remedy, code
 
 
 class LocalDiskError(BridgeError):
@@ -45,13 +58,16 @@ class CoordinationError(BridgeError):
     """Some rank did not arrive in time, went away, or made a different call."""
 
 
-def encode(error: BaseException, origin: str) -> list[str]:
+def encode(error: BaseException, origin: str) -> list[Any]:
     """Describe an error as JSON, for other ranks to raise."""
     if isinstance(error, BridgeError):
-        return [type(error).__name__, f"{error} [{origin}]"]
-    return [BridgeError.__name__, f"{type(error).__name__}: {error} [{origin}]"]
+        parts = ("problem", "remedy", "code") if isinstance(error, StorageError) else ()
+        return [type(error).__name__, f"{error} [{origin}]", {name: getattr(error, name) for name in parts}]
+    return [BridgeError.__name__, f"{type(error).__name__}: {error} [{origin}]", {}]
 
 
-def decode(encoded: list[str]) -> BridgeError:
-    kinds = {kind.__name__: kind for kind in BridgeError.__subclasses__()}
-    return kinds.get(encoded[0], BridgeError)(encoded[1])
+def decode(encoded: list[Any]) -> BridgeError:
+    kind, message, parts = encoded
+    error = {kind.__name__: kind for kind in BridgeError.__subclasses__()}.get(kind, BridgeError)(message)
+    vars(error).update(parts)
+    return error

@@ -25,12 +25,13 @@ def probe(backend: Backend, also: Callable[[str], None] = lambda key: None) -> N
     try:
         if remote.children(folder) != ["probe"] or remote.read(key, len(data)) != data:
             raise StorageError(
-                f"{remote.uri(key)} did not come back as it was written. Use a store with read-after-write "
-                "consistency, and no cache in front of it."
+                f"{remote.uri(key)} did not come back as it was written.",
+                "Use a store with read-after-write consistency, and no cache in front of it.",
+                "inconsistent",
             )
         also(key)
     except BaseException as error:
-        if not isinstance(error.__cause__, Transient):  # a store that is out of reach would only hang again
+        if getattr(error, "code", None) != "unreachable":  # a store that is out of reach would only hang again
             with suppress(Transient, BridgeError):
                 backend.delete(key)
         raise
@@ -48,12 +49,13 @@ def check_filesystem(filesystem: Any, path: str) -> bool:
 
     def compare(key: str) -> None:
         if theirs.read(key, 100) is None:
-            raise StorageError(f"boto3 and Ray's filesystem reach different stores for {ours.uri()}. Set one endpoint.")
+            problem = f"boto3 and Ray's filesystem reach different stores for {ours.uri()}."
+            raise StorageError(problem, "Set one endpoint.", "inconsistent")
 
     try:
         probe(ours, compare)
     except StorageError as error:
-        if isinstance(error.__cause__, Transient):
+        if error.code == "unreachable":
             raise
         # boto3 may read an AWS profile or variable that the filesystem does not.
         try:

@@ -9,7 +9,6 @@ from harness.proxy import FaultProxy
 from harness.s3 import BUCKET, KEY, SECRET
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.store.backends import location
-from ray_ckpt_bridge.store.backends.s3_client import QuickReader
 from ray_ckpt_bridge.store.transfer import retry
 from ray_ckpt_bridge.store.transfer.remote import Remote
 from ray_ckpt_bridge.store.transfer.retry import Retrier
@@ -89,10 +88,7 @@ def proxy(_proxy):
 @pytest.fixture
 def proxied(s3, proxy):
     """A run on S3, behind the proxy."""
-    run = open_run("boto3", s3, port=proxy.port)
-    connection = run.backend.connection
-    connection.quick = QuickReader(connection.client())  # an earlier test's faults have turned it off
-    return run
+    return open_run("boto3", s3, port=proxy.port)
 
 
 class Clock:

@@ -34,8 +34,9 @@ class PatientHandler(arrow.FileSystemHandler):
 
     @cached_property
     def _remote(self) -> Remote:
-        patience = patience_for(self._timeout)
-        backend = location.from_filesystem(self.bridged_filesystem, "", patience, translate=self._translate)
+        backend = location.opener(self.bridged_filesystem, "", probed=True)(
+            patience_for(self._timeout), self._translate
+        )
         return Remote(backend, Retrier(self._timeout))
 
     def _beside(self, path: str) -> tuple[Remote, str]:
@@ -61,7 +62,14 @@ class PatientHandler(arrow.FileSystemHandler):
         return self.bridged_filesystem.normalize_path(path)
 
     def get_file_info(self, paths: list[str]) -> list[arrow.FileInfo]:
-        return [self._patiently("read", path, "get_file_info") for path in paths]
+        return [self._info(path) for path in paths]
+
+    def _info(self, path: str) -> arrow.FileInfo:
+        """Retention asks this before it deletes, and only our own client waits for credentials that have gone."""
+        remote, name = self._beside(path)
+        if remote.backend.parts and names.is_checkpoint(name) and remote.children(name):
+            return arrow.FileInfo(path, arrow.FileType.Directory)
+        return self._patiently("read", path, "get_file_info")
 
     def get_file_info_selector(self, selector: arrow.FileSelector) -> list[arrow.FileInfo]:
         return self._patiently("list", selector.base_dir, "get_file_info", selector)
@@ -72,8 +80,6 @@ class PatientHandler(arrow.FileSystemHandler):
 
     def delete_dir(self, path: str) -> None:
         remote, name = self._beside(path)
-        if names.is_checkpoint(name):
-            remote.delete(f"{name}/{names.MANIFEST}")  # first, so that a deletion cut short leaves no commit
         remote.delete_folder(name)
 
     def delete_dir_contents(self, path: str, missing_dir_ok: bool = False) -> None:

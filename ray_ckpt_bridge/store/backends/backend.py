@@ -17,7 +17,13 @@ class Missing(Exception):
 
 
 class Transient(Exception):
-    """A fault that may pass."""
+    """A fault that may pass. `remedy` is what to tell the user if it does not."""
+
+    remedy = "Check that the store is up, and that this machine can reach its endpoint."
+
+    def __init__(self, fault: str, remedy: str = "") -> None:
+        super().__init__(fault)
+        self.remedy = remedy or self.remedy
 
 
 class Stat(NamedTuple):

@@ -10,24 +10,18 @@ from typing import Any
 
 from pyarrow import fs as arrow
 
-from ...core.errors import BridgeError, StorageError
+from ...core.errors import BridgeError, StorageCode, StorageError
 from ...core.units import redacted
 from .backend import CHUNK, Body, Missing, Stat, Transient, join
 
-_PERMANENT_ERRNO = {
-    errno.EACCES,
-    errno.EPERM,
-    errno.EROFS,
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.ENOTDIR,
-    errno.EEXIST,
-}
+_PERMANENT_ERRNO = {errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST}
+_NO_RENAME = {errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 # Arrow reports remote faults as text only.
-_PERMANENT_TEXT = re.compile(
-    r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|PERMISSION_DENIED"
-    r"|UNAUTHENTICATED|[Bb]ucket .* not found|bucket does not exist"
-)
+_REFUSALS: dict[StorageCode, str] = {
+    "access-denied": "ACCESS_DENIED|PERMISSION_DENIED",
+    "credentials": "INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|UNAUTHENTICATED",
+    "no-bucket": "NO_SUCH_BUCKET|[Bb]ucket .* not found|bucket does not exist",
+}
 
 
 def is_s3(filesystem: arrow.FileSystem) -> bool:
@@ -78,7 +72,7 @@ class FilesystemBackend:
             return self.filesystem.open_input_file(path)
         except OSError as error:
             # A folder is no object, and some filesystems say "not found" for any fault: ask what is there.
-            if not (self.is_local or isinstance(error, FileNotFoundError)) or _PERMANENT_TEXT.search(str(error)):
+            if not (self.is_local or isinstance(error, FileNotFoundError)) or _refusal(error):
                 raise
             if not self.filesystem.get_file_info(path).is_file:
                 raise Missing(path) from None
@@ -112,8 +106,8 @@ class FilesystemBackend:
             with self.filesystem.open_output_stream(path, compression=None) as stream:
                 for count, chunk in enumerate(chunks, 1):
                     stream.write(chunk)
-                    if count % 32 == 0 and self.filesystem.type_name == "s3":
-                        stream.flush()  # Arrow queues parts in memory without limit
+                    if count % 32 == 0 and self.filesystem.type_name in ("s3", "abfs"):
+                        stream.flush()  # Arrow queues parts and blocks in memory without limit
             self._forget_listings()
             stored = self.filesystem.get_file_info(path).size
             if stored != len(body):
@@ -156,18 +150,25 @@ class FilesystemBackend:
             if isinstance(error, NotADirectoryError) and action != "write":
                 raise Missing(self.uri(key)) from None
             permanent = (
-                isinstance(error, PermissionError | ValueError | TypeError | NotImplementedError)
+                isinstance(error, ValueError | TypeError | NotImplementedError)
                 or getattr(error, "errno", None) in _PERMANENT_ERRNO
-                or _PERMANENT_TEXT.search(str(error))
+                or _refusal(error)
             )
             if isinstance(error, FileNotFoundError) and not permanent and action != "write":
                 raise Missing(self.uri(key)) from None
             if permanent or (self.is_local and getattr(error, "errno", None) not in (errno.EIO, errno.ESTALE)):
                 raise StorageError(
-                    f"Could not {action} {self.uri(key)}: {redacted(error)}. Check that the place exists, has "
-                    "room, and can be read and written from every node."
+                    f"Could not {action} {self.uri(key)}: {redacted(error)}.",
+                    "Check that the place exists, has room, and can be read and written from every node.",
+                    _refusal(error) or "other",
                 ) from None
             raise Transient(f"{type(error).__name__}: {redacted(error)}") from None
+
+
+def _refusal(error: Exception) -> StorageCode | None:
+    if isinstance(error, PermissionError) or getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
+        return "access-denied"
+    return next((code for code, text in _REFUSALS.items() if re.search(text, str(error))), None)
 
 
 def _write_durably(path: str, chunks: Any) -> None:
@@ -180,9 +181,18 @@ def _write_durably(path: str, chunks: Any) -> None:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        try:
+            os.replace(temporary, path)
+        except OSError as error:
+            if error.errno not in _NO_RENAME:
+                raise
+            raise StorageError(
+                f"Could not write {path}: this mount cannot rename a file ({error.strerror}).",
+                "If it is a mounted bucket, as with Mountpoint for S3, give the bucket's own URI: s3://bucket/path.",
+                "unsupported",
+            ) from None
     finally:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             os.unlink(temporary)
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
+from threading import Event
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -21,7 +24,19 @@ def without_secrets(uri: str) -> str:
     return re.sub(r"(?<=://)[^/?]*@|(?<=://)[^/?@]*:[^?@]*@", "", uri).partition("?")[0]
 
 
-def from_filesystem(filesystem: Any, path: str, patience: float, *, translate: bool = True) -> Backend:
+def opener(filesystem: Any, path: str, *, probed: bool = False) -> Callable[[float, bool], Backend]:
+    """Backends for one place, by patience and `translate`. Once one has worked, all wait for credentials."""
+    worked = Event()
+    if probed:
+        worked.set()
+    return cache(
+        lambda patience, translate: from_filesystem(filesystem, path, patience, translate=translate, worked=worked)
+    )
+
+
+def from_filesystem(
+    filesystem: Any, path: str, patience: float, *, translate: bool = True, worked: Event | None = None
+) -> Backend:
     """The backend for a `pyarrow.fs` or fsspec filesystem: our S3 client wherever that does the same."""
     from pyarrow import fs as arrow
 
@@ -41,7 +56,7 @@ def from_filesystem(filesystem: Any, path: str, patience: float, *, translate: b
     if is_s3(filesystem):
         path = re.sub(r"(?i)^s3a?:/+", "", path)  # s3fs takes a scheme, and Ray folds its slashes
     if translate and (settings := s3_settings(filesystem)):
-        return S3Backend(S3Connection(settings, patience), path)
+        return S3Backend(S3Connection(settings, patience, worked), path)
     if type(getattr(filesystem, "handler", None)) is arrow.FSSpecHandler:
         return FsspecBackend(without_retries(filesystem, patience), path, base)
     return FilesystemBackend(filesystem, path, base)

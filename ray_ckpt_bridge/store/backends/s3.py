@@ -1,24 +1,31 @@
 """The S3 backend."""
 
+import base64
+import hashlib
 import http.client
+import json
+import re
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import urllib3
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
+from botocore.utils import get_environ_proxies
 
-from ...core.errors import StorageError
+from ...core.errors import StorageCode, StorageError
 from ...core.units import redacted
 from .backend import Body, Missing, OpenUpload, Stat, Transient, join
-from .s3_client import CONNECTIONS, QuickReader, S3Settings, connect
+from .s3_client import CONNECTIONS, S3Settings, connect
 
 _READ = 1 << 18  # small enough to stay in the processor's cache from the socket through the hash to the file
 _PASSING = {
     "RequestTimeout",
     "IncompleteBody",
+    "BadDigest",
     "OperationAborted",
     "Throttling",
     "ThrottlingException",
@@ -29,7 +36,9 @@ _EXPIRED = {
     "ExpiredTokenException",
     "TokenRefreshRequired",
     "InvalidAccessKeyId",
+    "InvalidToken",
     "InvalidTokenId",
+    "SignatureDoesNotMatch",
 }
 _NETWORK = (
     boto.ConnectionError,
@@ -41,45 +50,71 @@ _NETWORK = (
     ConnectionError,
     TimeoutError,
 )
+# A source of credentials that is absent, empty or half written. The last two are a token file's and a process's.
+_NO_CREDENTIALS = (
+    boto.NoCredentialsError,
+    boto.PartialCredentialsError,
+    boto.CredentialRetrievalError,
+    boto.TokenRetrievalError,
+    boto.ProfileNotFound,
+    boto.ConfigParseError,
+    FileNotFoundError,
+    json.JSONDecodeError,
+)
 _CREDENTIALS = (
     "Check the credentials on every node: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the "
     "node's or pod's role."
 )
-_REMEDIES = {
-    "NoSuchBucket": "Create the bucket, or correct its name or the endpoint.",
-    "AccessDenied": "Allow these credentials to list, read, write and delete there (docs/storage.md has the policy).",
-    "RequestTimeTooSkewed": "Set this machine's clock.",
-    "SignatureDoesNotMatch": _CREDENTIALS,
-    **dict.fromkeys(_EXPIRED, _CREDENTIALS),
+_REFUSALS: dict[str, tuple[str, StorageCode]] = {
+    "NoSuchBucket": ("Create the bucket, or correct its name or the endpoint.", "no-bucket"),
+    "AccessDenied": (
+        "Allow these credentials to list, read, write and delete there (docs/storage.md has the policy).",
+        "access-denied",
+    ),
+    "RequestTimeTooSkewed": ("Set this machine's clock.", "other"),
+    **dict.fromkeys(_EXPIRED, (_CREDENTIALS, "credentials")),
 }
 
 
 class S3Connection:
-    """One client for all folders and threads, built on first use."""
+    """One client for all folders and threads, built on first use.
 
-    def __init__(self, settings: S3Settings, patience: float) -> None:
+    `worked` is set once the store has accepted these settings. From then on, missing credentials are a gap to
+    wait out and no mistake, so connections with the same settings share it.
+    """
+
+    def __init__(self, settings: S3Settings, patience: float, worked: threading.Event | None = None) -> None:
         self.settings = settings
         self.patience = patience
-        self.has_worked = False
+        self.worked = worked or threading.Event()
+        self.needs_md5 = False
         self._lock = threading.Lock()
         self._client: Any = None
-        self.quick: QuickReader | None = None
 
     def client(self) -> Any:
         with self._lock:
             if self._client is None:
                 self._client = connect(self.settings, self.patience)
-                self.quick = None if self.settings.extra else QuickReader(self._client)
             return self._client
 
     @property
     def can_renew(self) -> bool:
         """Whether refused credentials may give way to new ones. Keys that were given outright never do."""
-        return self.has_worked and (not self.settings.keys or bool(self.settings.role))
+        return self.worked.is_set() and (not self.settings.keys or bool(self.settings.role))
 
     def forget_credentials(self) -> None:
         with self._lock:
-            self._client = self.quick = None
+            self._client = None
+
+    def proxy_remedy(self) -> str:
+        """What to say of a fault on the way, if a proxy variable decides the way."""
+        client = self._client
+        if client is None or "proxies" in self.settings.config:
+            return ""
+        endpoint = client.meta.endpoint_url
+        if (scheme := endpoint.partition(":")[0]) not in get_environ_proxies(endpoint):
+            return ""
+        return f"Check the proxy in {scheme.upper()}_PROXY and the store, or add the store's host to NO_PROXY."
 
 
 class S3Backend:
@@ -120,24 +155,20 @@ class S3Backend:
     @contextmanager
     def get(self, key: str, start: int = 0, length: int | None = None) -> Iterator[Iterator[bytes]]:
         span = {} if length is None and not start else {"Range": _range(start, length)}
-        quick = self.connection.quick if span and self.connection.has_worked else None
-        if quick and (body := quick.open(self.bucket, join(self._prefix, key), span["Range"])):
-            with closing(body):
-                yield self._chunks(key, body)
-            return
         try:
             reply = self._call("get_object", key, **span)
         except _PastTheEnd:
             yield iter(())
             return
         except StorageError as error:
-            if ": AccessDenied (" in str(error) and self._is_absent(key):
+            if error.code == "access-denied" and self._is_absent(key):
                 raise Missing(self.uri(key)) from None
             raise
         with closing(reply["Body"]) as body:
             too_long = length is not None and reply.get("ContentLength", 0) > length
             if (start or too_long) and "ContentRange" not in reply:
-                raise StorageError(f"{self.uri(key)}: the endpoint ignores Range. Use a store that honours it.")
+                problem = f"{self.uri(key)}: the endpoint ignores Range."
+                raise StorageError(problem, "Use a store that honours it.", "unsupported")
             yield self._chunks(key, body)
 
     def _is_absent(self, key: str) -> bool:
@@ -155,7 +186,15 @@ class S3Backend:
                 yield chunk
 
     def put(self, key: str, body: Body | bytes) -> None:
-        self._call("put_object", key, Body=body if len(body) else b"", ContentLength=len(body))
+        self._send("put_object", key, body if len(body) else b"")
+
+    def _send(self, operation: str, key: str, body: Body | bytes, **arguments: Any) -> Any:
+        """A checksum costs a second read of the body, so it is sent only to a bucket that has asked for one."""
+        if not self.connection.needs_md5:
+            with suppress(_WantsChecksum):
+                return self._call(operation, key, Body=body, ContentLength=len(body), **arguments)
+            self.connection.needs_md5 = True
+        return self._call(operation, key, Body=body, ContentLength=len(body), ContentMD5=_md5(body), **arguments)
 
     def delete(self, key: str) -> None:
         with suppress(Missing):
@@ -164,22 +203,21 @@ class S3Backend:
     def delete_folder(self, folder: str) -> None:
         # One request a key: the batch call demands a checksum that several stores reject.
         prefix = self._folder(folder)
-        keys = [entry["Key"][len(prefix) :] for page in self._pages(folder) for entry in page.get("Contents", ())]
-        for key in sorted(keys, reverse=True):
-            self.delete(f"{folder}/{key}")
+        keys = [
+            f"{folder}/{entry['Key'][len(prefix) :]}"
+            for page in self._pages(folder)
+            for entry in page.get("Contents", ())
+        ]
+        with ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="ray-ckpt-delete") as pool:
+            list(pool.map(self.delete, [key for key in keys if not key.endswith("/")]))
+        for marker in sorted((key for key in keys if key.endswith("/")), reverse=True):
+            self.delete(marker)
 
     def begin(self, key: str) -> OpenUpload:
         return OpenUpload(key, _whole(self._call("create_multipart_upload", key), "UploadId")["UploadId"])
 
     def put_part(self, upload: OpenUpload, number: int, body: Body) -> str:
-        reply = self._call(
-            "upload_part",
-            upload.key,
-            UploadId=upload.upload_id,
-            PartNumber=number,
-            Body=body,
-            ContentLength=len(body),
-        )
+        reply = self._send("upload_part", upload.key, body, UploadId=upload.upload_id, PartNumber=number)
         return str(_whole(reply, "ETag")["ETag"])
 
     def complete(self, upload: OpenUpload, tags: list[str], size: int) -> None:
@@ -228,7 +266,9 @@ class S3Backend:
             return list(map(_whole, paginator.paginate(Bucket=self.bucket, Prefix=self._folder(folder), **arguments)))
 
     def _call(self, operation: str, key: str, **arguments: Any) -> Any:
-        with self._faults(operation.replace("_", " "), key):
+        with self._faults(
+            operation.replace("_", " "), key, may_add_md5="Body" in arguments and "ContentMD5" not in arguments
+        ):
             request = getattr(self.connection.client(), operation)
             return request(Bucket=self.bucket, Key=join(self._prefix, key), **self._extra(operation) | arguments)
 
@@ -242,9 +282,9 @@ class S3Backend:
         return {name: value for name, value in extra.items() if name in accepted}
 
     @contextmanager
-    def _faults(self, action: str, key: str) -> Iterator[None]:
+    def _faults(self, action: str, key: str, *, may_add_md5: bool = False) -> Iterator[None]:
         """Sort what botocore raises into missing, passing and permanent."""
-        failed = f"Could not {action} {self.uri(key)}"
+        failed, connection = f"Could not {action} {self.uri(key)}", self.connection
         try:
             yield
         except boto.ClientError as error:
@@ -254,38 +294,50 @@ class S3Backend:
                 raise Missing(self.uri(key)) from None
             if code == "InvalidRange":
                 raise _PastTheEnd from None
-            if code in _EXPIRED and self.connection.can_renew:
-                self.connection.forget_credentials()
-                raise Transient(f"the credentials have expired and no new ones are there yet ({code})") from None
-            if (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _PASSING:
-                raise Transient(f"HTTP {status} {code}") from None
-            if code in ("", str(status)) and (status == 404 or self.connection.has_worked):
-                raise Transient(f"HTTP {status}, cut short or not from an S3 endpoint") from None
             message = error.response.get("Error", {}).get("Message")
-            remedy = _REMEDIES.get(code, "Run `ray-ckpt doctor` on the storage path.")
-            raise StorageError(f"{failed}: {code} ({message}). {remedy}") from None
+            if may_add_md5 and status == 400 and re.search(r"(?i)content-?md5", f"{code} {message}"):
+                raise _WantsChecksum from None
+            if code in _EXPIRED and connection.can_renew:
+                raise self._gap(f"the credentials have expired and no new ones are there yet ({code})") from None
+            if (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _PASSING:
+                raise Transient(f"HTTP {status} {code}", connection.proxy_remedy()) from None
+            if code in ("", str(status)) and (status == 404 or connection.worked.is_set()):
+                fault = f"HTTP {status}, cut short or not from an S3 endpoint"
+                raise Transient(fault, connection.proxy_remedy()) from None
+            remedy = connection.proxy_remedy() or "Check the endpoint, the region, and the bucket's policy."
+            raise StorageError(f"{failed}: {code} ({message}).", *_REFUSALS.get(code, (remedy, "other"))) from None
         except _NETWORK as error:
             if "Invalid header value" in str(error):
-                raise StorageError(
-                    f"{failed}: a credential holds a line break or another stray character. {_CREDENTIALS}"
-                ) from None
+                problem = f"{failed}: a credential holds a line break or another stray character."
+                raise StorageError(problem, _CREDENTIALS, "credentials") from None
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise StorageError(f"{failed}: {redacted(error)}. Point AWS_CA_BUNDLE at the endpoint's CA.") from None
-            raise Transient(redacted(error).replace('"', "").partition("\n")[0]) from None
-        except (boto.NoCredentialsError, boto.CredentialRetrievalError) as error:
-            if self.connection.has_worked:
-                raise Transient("the credentials could not be refreshed") from None
-            raise StorageError(f"{failed}: {error}. {_CREDENTIALS}") from None
+                remedy = "Point AWS_CA_BUNDLE at the endpoint's CA."
+                raise StorageError(f"{failed}: {redacted(error)}.", remedy) from None
+            raise Transient(redacted(error).replace('"', "").partition("\n")[0], connection.proxy_remedy()) from None
+        except _NO_CREDENTIALS as error:
+            if connection.worked.is_set():
+                raise self._gap("the credentials could not be refreshed") from None
+            connection.forget_credentials()
+            raise StorageError(f"{failed}: {error}.", _CREDENTIALS, "credentials") from None
         except RuntimeError as error:
             if "still expired" not in str(error):  # botocore has no type for it
                 raise
-            raise Transient("the credentials have expired and no new ones are there yet") from None
+            raise self._gap("the credentials have expired and no new ones are there yet") from None
         except boto.ParamValidationError as error:
             reason = "the bucket's name is not valid" if "bucket name" in str(error) else "an argument is not valid"
-            raise StorageError(f"{failed}: {reason}. Correct the URI or s3_additional_kwargs.") from None
+            raise StorageError(f"{failed}: {reason}.", "Correct the URI or s3_additional_kwargs.") from None
         except (boto.BotoCoreError, ValueError) as error:
-            raise StorageError(f"{failed}: {redacted(error)}. Check the AWS profile, region and endpoint.") from None
-        self.connection.has_worked = True
+            raise StorageError(f"{failed}: {redacted(error)}.", "Check the AWS profile, region and endpoint.") from None
+        connection.worked.set()
+
+    def _gap(self, fault: str) -> Transient:
+        """botocore looks for credentials once for each client, so the next try needs a new one."""
+        self.connection.forget_credentials()
+        return Transient(fault, _CREDENTIALS)
+
+
+class _WantsChecksum(Exception):
+    """The bucket takes no upload without a checksum, as under Object Lock with a default retention."""
 
 
 class _PastTheEnd(Exception):
@@ -297,6 +349,16 @@ def _whole(reply: dict[str, Any], field: str = "IsTruncated") -> dict[str, Any]:
     if field not in reply:
         raise Transient("the reply was cut short, or did not come from an S3 endpoint")
     return reply
+
+
+def _md5(body: Body | bytes) -> str:
+    digest = hashlib.md5(body if isinstance(body, bytes) else b"", usedforsecurity=False)
+    if not isinstance(body, bytes):
+        body.seek(0)
+        for chunk in iter(body.read, b""):
+            digest.update(chunk)
+        body.seek(0)
+    return base64.b64encode(digest.digest()).decode()
 
 
 def _range(start: int, length: int | None) -> str:

@@ -3,17 +3,13 @@
 import os
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote
 
 import boto3
 import botocore.session
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
 from botocore.exceptions import NoCredentialsError
 from botocore.loaders import create_loader
-from botocore.response import StreamingBody
 
 CONNECTIONS = 24
 _models = create_loader(os.environ.get("AWS_DATA_PATH"))  # shared, as reading them is most of a new client's cost
@@ -40,7 +36,8 @@ def connect(settings: S3Settings, patience: float) -> Any:
     core = botocore.session.Session(profile=settings.profile)
     core.register_component("data_loader", _models)
     timeouts = {"connect_timeout": min(patience, 10), "read_timeout": patience}
-    core.set_default_client_config(Config(**timeouts).merge(no_retries))  # for the requests that fetch credentials
+    for_credentials = Config(**timeouts, proxies=settings.config.get("proxies"))
+    core.set_default_client_config(for_credentials.merge(no_retries))
     session = boto3.Session(botocore_session=core, region_name=settings.region, **settings.keys)
     if settings.role:
         if core.get_credentials() is None:
@@ -67,35 +64,3 @@ def connect(settings: S3Settings, patience: float) -> Any:
         verify=settings.verify,
         config=Config(**options).merge(no_retries),
     )
-
-
-class QuickReader:
-    """Ranged reads that leave out botocore's request machinery, which costs more than the bytes of a block do.
-
-    Anything but success gives None, and the caller then asks the usual way, which knows what each failure means.
-    """
-
-    def __init__(self, client: Any) -> None:
-        self._client = client
-        self._bases: dict[str, str] = {}
-        self._works = True  # off after one fault, so that a store in trouble is not asked everything twice
-
-    def open(self, bucket: str, key: str, span: str) -> Any:
-        if not self._works:
-            return None
-        client = self._client
-        try:
-            if bucket not in self._bases:
-                url = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "_"})
-                self._bases[bucket] = url.partition("?")[0][:-1]
-            request = AWSRequest("GET", self._bases[bucket] + quote(key), {"Range": span}, stream_output=True)
-            credentials = client._request_signer._credentials.get_frozen_credentials()
-            S3SigV4Auth(credentials, "s3", client.meta.region_name).add_auth(request)
-            reply = client._endpoint.http_session.send(request.prepare())
-            if reply.status_code == 206 and "Content-Range" in reply.headers and "Content-Length" in reply.headers:
-                return StreamingBody(reply.raw, reply.headers["Content-Length"])
-            reply.raw.close()
-            self._works &= reply.status_code == 404
-        except Exception:
-            self._works = False
-        return None

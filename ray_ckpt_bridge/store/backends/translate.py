@@ -75,7 +75,7 @@ def _from_arrow(options: dict[str, Any]) -> S3Settings | None:
     scheme, endpoint = take("scheme") or "https", take("endpoint_override")
     if endpoint and "://" not in endpoint:
         endpoint = f"{scheme}://{endpoint}"
-    config: dict[str, Any] = {}
+    config: dict[str, Any] = {"proxies": {}}  # pyarrow ignores HTTP_PROXY, which botocore would obey
     if take("anonymous"):
         config["signature_version"] = UNSIGNED
     if take("force_virtual_addressing"):

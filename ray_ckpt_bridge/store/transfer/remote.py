@@ -1,5 +1,6 @@
 """A backend with retries: the small operations that the rest of the store is built from."""
 
+import posixpath
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from threading import Event
 from typing import TypeVar
 
+from ...core import names
 from ...core.errors import DamagedCheckpointError
 from ..backends.backend import Backend, Missing, Stat, join
 from .retry import Retrier
@@ -66,6 +68,8 @@ class Remote:
         self.retry(f"delete {self.uri(key)}", lambda: self.backend.delete(key))
 
     def delete_folder(self, folder: str) -> None:
+        if names.is_checkpoint(posixpath.basename(folder)):
+            self.delete(join(folder, names.MANIFEST))  # first, so that a deletion cut short leaves no commit
         self.retry(f"delete {self.uri(folder)}", lambda: self.backend.delete_folder(folder))
 
 

@@ -49,10 +49,8 @@ class Retrier:
                     self._first_failure = first_failure
                 left = first_failure + self.timeout - now
                 if left <= 0:
-                    raise StorageError(
-                        f"Could not {what}, after trying for {now - first_failure:.0f} s: {fault}. Check that "
-                        "the store is up, and that this machine can reach its endpoint."
-                    ) from fault
+                    problem = f"Could not {what}, after trying for {now - first_failure:.0f} s: {fault}."
+                    raise StorageError(problem, fault.remedy, "unreachable") from fault
                 if now - first_failure > 1 and now - self._logged > _LOG_INTERVAL:
                     self._logged = now
                     logger.warning(f"Waiting for the store to {what} ({fault}); giving up in {left:.0f} s.")

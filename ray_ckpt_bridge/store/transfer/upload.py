@@ -65,8 +65,8 @@ class _FileUpload:
             self.hashes[index] = body.hashes
         except Missing:
             raise StorageError(
-                f"The upload of {self.remote.uri(self.entry.path)} was aborted from outside. Check for another "
-                "job under this run's name, and for a lifecycle rule that aborts uploads too soon."
+                f"The upload of {self.remote.uri(self.entry.path)} was aborted from outside.",
+                "Check for another job under this run's name, and for a lifecycle rule that aborts uploads too soon.",
             ) from None
         finally:
             os.close(descriptor)
@@ -96,8 +96,9 @@ class _FileUpload:
         blocks = [block for index in range(len(self.pieces)) for block in self.hashes[index]]
         if len(blocks) != len(self.entry.ranges()):
             raise StorageError(
-                f"The store accepted {self.remote.uri(self.entry.path)} before it was sent in full. "
-                "Check the endpoint and any proxy in front of it."
+                f"The store accepted {self.remote.uri(self.entry.path)} before it was sent in full.",
+                "Check the endpoint and any proxy in front of it.",
+                "inconsistent",
             )
         return replace(self.entry, blocks=blocks)
 

@@ -114,6 +114,7 @@ def test_the_endpoint_comes_from_the_environment_unless_it_is_given(s3, proxy, m
 )
 def test_what_pyarrow_was_told(options, expected, s3, proxy, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+    expected = expected | {"config": {"proxies": {}} | expected.get("config", {})}
     expected = S3Settings(**{"endpoint": ENDPOINT, "region": "us-east-1", "keys": KEYS} | expected)
     assert settings_of(pickle.loads(pickle.dumps(arrow_s3(9, **options)))) == expected
 
