@@ -93,7 +93,7 @@ def pause_job(mode, size, sharded):
 
 
 def wait_for_upload(trainer):
-    while not trainer._driver.session.saver.landed:
+    while not trainer._session.engine.background.landed:
         time.sleep(0.05)
     time.sleep(2)  # Ray takes one report in 2 s
 

@@ -17,7 +17,7 @@ from harness.jobs.recipes import build, gpt2, rows
 from harness.jobs.worker import note
 from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
-from ray_ckpt_bridge.hf.driving import Driver
+from ray_ckpt_bridge.hf.session import PreparedSession
 
 from .pause import MB, Enough, weigh_down
 from .report import summary
@@ -41,7 +41,7 @@ class Phases(TrainerCallback):
         self.phase = None
 
     def play(self):
-        saver = self.trainer._driver.session.saver
+        saver = self.trainer._session.engine.background
         weigh_down(self.trainer.optimizer, 600 * MB)
         yield from [None] * 5
         for _ in range(ROUNDS):
@@ -71,12 +71,12 @@ class Phases(TrainerCallback):
 
 
 def step_job(core):
-    def timed_hook(driver, *args, **kwargs):
-        pending, began = driver.session.saver.pending, time.monotonic()
-        hook(driver, *args, **kwargs)
+    def timed_hook(session, *args, **kwargs):
+        pending, began = session.engine.background.pending, time.monotonic()
+        hook(session, *args, **kwargs)
         note("hook, pending" if pending else "hook, idle", time.monotonic() - began)
 
-    hook, Driver.on_step_end = Driver.on_step_end, timed_hook
+    hook, PreparedSession.on_step_end = PreparedSession.on_step_end, timed_hook
     never = dict.fromkeys(["max_steps", "save_steps", "logging_steps"], 10**6)
     trainer = build(gpt2(256), rows(4096), per_device_train_batch_size=32, **never)
     trainer.add_callback(Phases(trainer, core))

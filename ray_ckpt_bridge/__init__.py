@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .cluster.ray.run_config import prepare_run
     from .cluster.restore import restore
     from .hf.callback import RayTrainReportCallback
-    from .hf.prepared import prepare_trainer
+    from .hf.trainer import prepare_trainer
     from .store.catalog import StoredCheckpoint
     from .store.checkpoints import CheckpointStore
 
@@ -33,7 +33,7 @@ _HOMES = {
     "StoredCheckpoint": ".store.catalog",
     "export": ".cluster.export",
     "prepare_run": ".cluster.ray.run_config",
-    "prepare_trainer": ".hf.prepared",
+    "prepare_trainer": ".hf.trainer",
     "restore": ".cluster.restore",
 }
 

@@ -1,19 +1,22 @@
 """Which ranks share a disk, and this job's housekeeping in its output folder."""
 
+import errno
 import hashlib
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core import names
 from ..core.errors import IncompleteCheckpointError, SupersededError
-from ..store.transfer.local_disk import disk_errors
+from ..core.log import logger
+from ..core.units import some
+from ..store.transfer.local_disk import disk_errors, disk_full, free_bytes
 from .group import Group
 
 PRIVATE = ".ray-ckpt"
@@ -135,8 +138,31 @@ class Disk:
             self._scratch.mkdir(parents=True, exist_ok=True)
             folder.rename(self._scratch / uuid.uuid4().hex)
 
-    def pin(self, step: int) -> tuple[dict[str, Signature], list[str]]:
-        """Hard-link a step's files into `pins`, safe from rotation. Returns them, and the leftovers passed over."""
+    def make_fresh(self, step: int) -> None:
+        if self.leads:
+            self.clear(step)
+            self.adopt(step)
+            self.folder(step).mkdir()
+
+    @contextmanager
+    def explaining_if_full(self, step: int, size: Callable[[], int]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # torch reports a full disk as a failed assertion
+            free = free_bytes(self.output)
+            no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
+            if not no_space and free > 1 << 20:
+                raise
+            written = sum(mark.size for mark in files_below(self.folder(step)).values())
+            raise disk_full(
+                self.output, max(size(), written + free + 1), free + written, f"save step {step}"
+            ) from error
+
+    def pin(self, step: int) -> dict[str, Signature]:
+        """Hard-link a step's files into `pins`, safe from rotation. The leader gets their list."""
+        if not self.leads:
+            return {}
+        self.adopt(step)
         found = {
             (folder, path): signature
             for folder in self._folders(step)
@@ -154,9 +180,15 @@ class Disk:
                 except OSError:
                     shutil.copyfile(source, self.pins / path)
             pinned = {path: Signature.of(self.pins / path) for path in sources}
-        return pinned, sorted({path for _, path in found} - sources.keys())
+        if leftovers := sorted({path for _, path in found} - sources.keys()):
+            logger.warning(f"Left out of step {step}, as they were there before training: {some(leftovers)}.")
+        return pinned
 
-    def prune(self, limit: int | None, keep: Collection[int]) -> None:
+    def unpin(self) -> None:
+        if self.leads:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def prune(self, limit: int | None, keep: Collection[int | None]) -> None:
         """Drop the pins, and this job's oldest folders beyond `limit`. Those of `keep` always stay."""
         if not self.leads:
             return
@@ -166,4 +198,4 @@ class Disk:
         for step in spare[: max(0, len(self._steps) - limit)] if limit else ():
             with suppress(OSError):
                 self.clear(step)
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self.unpin()

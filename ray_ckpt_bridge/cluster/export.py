@@ -15,7 +15,7 @@ from ..store.backends.backend import join
 from ..store.installed import installed_versions
 from .disk import PRIVATE, STEP_FOLDER, files_below, find_leaders
 from .run import current_run, keeping_random_state, warn_outside_ray
-from .shipping import ship
+from .transfer import upload_and_commit
 
 
 def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:
@@ -38,7 +38,7 @@ def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:
                 f"Nothing was exported: {source} lacks {some(missing)}. Call trainer.save_model(folder) on all ranks "
                 "first. Under FSDP that writes weights only with state_dict_type FULL_STATE_DICT."
             )
-        return Manifest(step=run.step, layout="export", world_size=group.size, versions=installed_versions())
+        return Manifest(step=run.step, layout=layouts.EXPORT, world_size=group.size, versions=installed_versions())
 
     with keeping_random_state(), run.stopping_if_superseded():
         group = run.group()
@@ -50,7 +50,7 @@ def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:
         if group.rank:  # rank 0 writes the model; on other disks, all but shards is left from earlier attempts
             listing = {path: mark for path, mark in listing.items() if layouts.owner(path) is not None}
         where = join(names.EXPORTS, name, run.next_name(run.step))
-        manifest = ship(group, remote, run.claim, where, source, listing, leaders, describe)
+        manifest = upload_and_commit(group, run, where, source, listing, leaders, describe)
     if manifest:
         seconds = time.monotonic() - began
         logger.info(f"Exported {name}: {human_size(manifest.size)} in {seconds:.2f} s, {remote.uri(where)}")

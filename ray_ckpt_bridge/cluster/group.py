@@ -52,6 +52,14 @@ class Group:
         """As `scatter`, with one answer for all. With no `decide` it is rank 0's value, once all have come."""
         return self.scatter(purpose, value, lambda values: [decide(values)] * self.size)
 
+    def decide(self, purpose: str, decision: Callable[[], Any]) -> Any:
+        """What `decision` returns on rank 0, once all have come."""
+        return self.agree(purpose, None, lambda _: decision())
+
+    def gather(self, purpose: str, value: Any) -> list[Any]:
+        """All ranks' values on rank 0, and none on the others."""
+        return self.scatter(purpose, value, lambda values: [values, *[[]] * (self.size - 1)])
+
     def first_answer(self, question: str, proposal: Any) -> Any:
         """Whatever the first rank to ask proposed. Waits for no rank to come; the last to ask clears it away."""
         key = f"{self._prefix}asked/{question}"

@@ -19,10 +19,10 @@ from ..store.installed import installed_versions
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
 from .disk import Signature, find_leaders
-from .fetching import first_intact, on_every_disk
 from .group import Group
 from .run import Run, current_run, keeping_random_state
 from .sources import open_source
+from .transfer import first_intact, on_every_disk
 
 
 def restore(

@@ -76,7 +76,7 @@ class Run:
         if self._translate is not None:
             return
         with self.stopping_if_superseded():
-            translate, claim = group.agree("claim the run", None, lambda _: self._take(group))
+            translate, claim = group.decide("claim the run", lambda: self._take(group))
         with group.together():
             remote = self._remote(QUICK_TIMEOUT, translate, group)
             if remote.read(f"{names.ATTEMPTS}/{Claim(*claim)}", 1) is None:

@@ -4,9 +4,9 @@ import time
 from typing import NamedTuple
 
 from ..core.log import logger
+from .background import Background
 from .group import Group
 from .ray.ray_api import Notice, Worker
-from .saving import Saver
 
 _ASK_EVERY = 0.5  # seconds, while no save is pending
 _MAX_STRIDE = 32
@@ -18,9 +18,9 @@ class Due(NamedTuple):
     urgent: bool = False
 
 
-class Pacer:
-    def __init__(self, worker: Worker, group: Group, saver: Saver, save_every: float | None) -> None:
-        self._worker, self._group, self._saver, self._save_every = worker, group, saver, save_every
+class Triggers:
+    def __init__(self, worker: Worker, group: Group, background: Background, save_every: float | None) -> None:
+        self._worker, self._group, self._background, self._save_every = worker, group, background, save_every
         self._saved = self._asked = time.monotonic()
         self._calls = self._asked_at = self._ask_at = 0
         self._warned_nodes: set[str] = set()
@@ -31,13 +31,13 @@ class Pacer:
     def due(self) -> Due:
         """All ranks call it once in each step, and get the same answer. None waits for another."""
         self._calls += 1
-        if self._calls < self._ask_at and not self._saver.pending:
+        if self._calls < self._ask_at and not self._background.pending:
             return Due()
         now = time.monotonic()
         notice = self._worker.notice()
         step_time = (now - self._asked) / (self._calls - self._asked_at)
         proposal = (
-            self._saver.landed,
+            self._background.landed,
             self._save_every is not None and now - self._saved >= self._save_every,
             notice if notice and not self._warned_nodes.issuperset(notice.nodes) else None,
             max(1, min(_MAX_STRIDE, int(_ASK_EVERY / max(step_time, 1e-6)))),
@@ -47,7 +47,7 @@ class Pacer:
         if agreed:
             self._announce(Notice(*agreed))
         # A save by the clock that found the last one still in flight would only make training wait.
-        return Due(landed, bool(agreed) or (overdue and (landed or not self._saver.pending)), bool(agreed))
+        return Due(landed, bool(agreed) or (overdue and (landed or not self._background.pending)), bool(agreed))
 
     def _announce(self, notice: Notice) -> None:
         self._warned_nodes.update(notice.nodes)
@@ -55,9 +55,9 @@ class Pacer:
             return
         left = None if notice.deadline is None else notice.deadline - time.time()
         logger.warning(f"A node is being preempted{'' if left is None else f' in {left:.0f} s'}: saving now.")
-        if left is not None and (self._saver.duration or 0) > left:
+        if left is not None and (self._background.duration or 0) > left:
             logger.warning(
-                f"The last save took {self._saver.duration:.0f} s, longer than the grace period of {left:.0f} s "
+                f"The last save took {self._background.duration:.0f} s, longer than the grace period of {left:.0f} s "
                 "that is left, so this one may be lost. Raise RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S and the pod's "
                 "terminationGracePeriodSeconds, or save more often."
             )

@@ -2,11 +2,17 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from .errors import IncompleteCheckpointError, ResumeError
+from .manifest import Manifest
+from .units import some
 
 STATE = "trainer_state.json"
 ANY_WEIGHTS = "the model's weights"
 FSDP_WEIGHTS = "pytorch_model_fsdp_0"
+FSDP_OPTIMIZER = "optimizer_0"
+UNKNOWN, EXPORT = "unknown", "export"
 ZERO = ("zero1", "zero2", "zero3")
 
 _WEIGHTS = re.compile(
@@ -20,6 +26,8 @@ _TRAINING_STATE = re.compile(
 )
 _ZERO_SHARD = r"global_step\d+/(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt"
 _OWNED = re.compile(rf"rng_state_(\d+)\.pth|[^/]+/__(\d+)_\d+\.distcp|{_ZERO_SHARD}")
+_TENSORS = re.compile(r".*\.(pt|pth|bin|safetensors|ckpt|distcp|npz)")
+_MODEL_PARALLEL = re.compile(r"global_step\d+/.*(mp_rank_(?!00)|layer_\d|expert).*")
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,16 @@ class Verdict:
     layout: str
     resumable: bool
     missing: list[str]
+
+
+def is_replicated(layout: str) -> bool:
+    """Whether every rank holds the whole model, and loads it from plain weights."""
+    return layout == "ddp"
+
+
+def lacks_configs(layout: str) -> bool:
+    """Whether the Trainer writes none of the model's configuration files."""
+    return layout == "fsdp-sharded"
 
 
 def is_weights(path: str) -> bool:
@@ -65,7 +83,7 @@ def judge(paths: Collection[str], layout: str, world_size: int, *, weights_only:
     """Say what a checkpoint lacks. A layout that is not known here needs only the Trainer's state."""
     paths = set(paths)
     missing = [] if STATE in paths else [STATE]
-    if layout == "unknown":
+    if layout == UNKNOWN:
         return Verdict(layout, not weights_only, missing)
     if weights_only:
         return Verdict(layout, False, missing + missing_weights(paths))
@@ -81,7 +99,7 @@ def judge(paths: Collection[str], layout: str, world_size: int, *, weights_only:
             missing.append("mp_rank_00_model_states.pt")
     elif layout == "fsdp-sharded":
         needed.append("scheduler.pt")
-        for folder in (FSDP_WEIGHTS, "optimizer_0"):
+        for folder in (FSDP_WEIGHTS, FSDP_OPTIMIZER):
             needed += [f"{folder}/.metadata", *(f"{folder}/__{rank}_0.distcp" for rank in ranks)]
     elif layout == "fsdp-full":
         needed += ["pytorch_model_fsdp.bin", "optimizer.bin", "scheduler.pt"]
@@ -90,6 +108,27 @@ def judge(paths: Collection[str], layout: str, world_size: int, *, weights_only:
     if layout == "ddp" or any(map(is_weights, paths)):
         missing += missing_weights(paths)
     return Verdict(layout, True, missing + [path for path in needed if path not in paths])
+
+
+def require_whole(draft: Manifest, paths: Collection[str], *, custom: bool) -> Manifest:
+    """`custom` says that the Trainer is known to save in a way of its own. Raises if files are missing."""
+    weights_only = not draft.resumable
+    verdict = judge(paths, draft.layout, draft.world_size, weights_only=weights_only)
+    # Tensors under names that we do not know may stand in for the weights or the optimizer, never for a rank's files.
+    replaced = any(map(_is_unknown_tensors, paths)) and {ANY_WEIGHTS, "optimizer.pt"}.issuperset(verdict.missing)
+    if any(map(_MODEL_PARALLEL.fullmatch, paths)) or (verdict.missing and (custom or replaced)):
+        verdict = judge(paths, UNKNOWN, draft.world_size, weights_only=weights_only)
+    if verdict.missing:
+        raise IncompleteCheckpointError(
+            f"Step {draft.step} was not committed: no rank has {some(verdict.missing)}, which a {draft.layout} "
+            "checkpoint needs. Check that nothing removes files from output_dir during a save; an older job's "
+            "checkpoint-N folders there can make save_total_limit delete the newest."
+        )
+    return replace(draft, layout=verdict.layout)
+
+
+def _is_unknown_tensors(path: str) -> bool:
+    return bool(_TENSORS.fullmatch(path)) and path != "training_args.bin" and not is_loaded(path)
 
 
 def missing_weights(paths: Collection[str]) -> list[str]:
@@ -117,3 +156,29 @@ def weight_shards(paths: Collection[str]) -> list[str]:
     if any(map(is_weights, paths)):
         return []
     return [path for path in paths if re.fullmatch(rf"latest|(global_step\d+|{FSDP_WEIGHTS})/.+", path)]
+
+
+def has_weights(paths: Collection[str]) -> bool:
+    return not missing_weights(paths) or bool(weight_shards(paths))
+
+
+def placeholders(unread: Iterable[str]) -> list[str]:
+    """DeepSpeed wants every rank's optimizer file to exist, and opens only its own."""
+    return [path for path in unread if path.endswith("optim_states.pt")]
+
+
+def refuse_another_layout(saved: Manifest, now: Manifest, uri: str) -> None:
+    if _family(saved.layout, now.layout) != _family(now.layout, saved.layout):
+        raise ResumeError(
+            f"{uri} was saved as {saved.layout}, and this job runs as {now.layout}, which cannot read its optimizer "
+            "state. Go back to that setting, or start a new run from restore(uri, weights_only=True)."
+        )
+    if saved.layout in ZERO and saved.world_size != now.world_size:
+        raise ResumeError(
+            f"{uri} holds ZeRO shards for {saved.world_size} workers, and this job has {now.world_size}. Run it with "
+            f"num_workers={saved.world_size}, or start a new run from restore(uri, weights_only=True)."
+        )
+
+
+def _family(layout: str, other: str) -> str:
+    return "any" if UNKNOWN in (layout, other) else layout.replace("zero1", "zero2")

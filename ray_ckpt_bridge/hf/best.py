@@ -1,65 +1,144 @@
-"""The best checkpoint so far: where it is stored, and how every rank gets it."""
+"""The Trainer's best checkpoint: which it is, that retention spares it, and how every rank gets it."""
 
-from dataclasses import dataclass
+import math
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from ..cluster.disk import Disk, files_below
-from ..cluster.fetching import share, to_output_folder
-from ..cluster.group import Group
-from ..cluster.run import Run
+from ..cluster import transfer
+from ..cluster.disk import files_below
+from ..cluster.engine import Engine, Start
+from ..cluster.ray.ray_api import Retention
 from ..cluster.sources import open_source
 from ..core import layouts
-from ..core.errors import ResumeError
+from ..core.errors import ConfigurationError, ResumeError
+from ..core.log import logger
 from ..core.manifest import Manifest
 from ..store import catalog
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
+from . import transformers_api
 
 
 @dataclass
-class Best:
+class _Place:
     step: int
     name: str | None = None  # of its folder in the store, where that is known
     run: str | None = None  # the URI of another run that holds it
     folder: str | None = None  # a local folder, for one that was never stored
 
-    @classmethod
-    def of(cls, manifest: Manifest, elsewhere: str | None) -> "Best | None":
-        if manifest.best_step is None:
-            return None
-        run, folder = manifest.state.get("best_run"), manifest.state.get("best_folder")
-        return cls(manifest.best_step, manifest.best_name, run or elsewhere, folder)
 
+class Best:
+    def __init__(self, args: Any) -> None:
+        self._args = args
+        self._place: _Place | None = None
+        self._source: CheckpointStore | None = None  # another run that training started from
+        # The Trainer's choice, in the words of Ray's `CheckpointConfig`.
+        self._key = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+        self._mode = "max" if args.greater_is_better else "min"
 
-def fetch_best(
-    best: Best, run: Run, group: Group, disk: Disk, layout: str, source: CheckpointStore | None = None
-) -> Path:
-    """A folder with the best weights on every disk. All ranks call it. `source` is the other run, if it is open."""
-    with group.together():
+    def is_kept_by(self, retention: Retention) -> bool:
+        return bool(self._args.load_best_model_at_end) and (retention.key, retention.mode) == (self._key, self._mode)
+
+    def check_settings(self, state: Any, retention: Retention, leaders: list[int], *, prepared: bool) -> None:
+        args = self._args
+        if args.load_best_model_at_end and not prepared and len(set(leaders)) > 1:
+            logger.warning(
+                "With load_best_model_at_end, only the node of rank 0 has the best weights to load. Call "
+                "ray_ckpt_bridge.prepare_trainer(trainer) so that every rank gets them."
+            )
+        by_steps = transformers_api.eval_strategy(args) == transformers_api.save_strategy(args) == "steps"
+        unsaved = (
+            by_steps and len({transformers_api.interval(args, state, n) for n in ("eval_steps", "save_steps")}) > 1
+        )
+        if args.load_best_model_at_end and retention.keep is not None and (unsaved or not self.is_kept_by(retention)):
+            problem = (
+                f"num_to_keep={retention.keep} could delete the checkpoint that load_best_model_at_end needs. Set "
+                f"CheckpointConfig(checkpoint_score_attribute={self._key!r}, checkpoint_score_order={self._mode!r}) "
+                "and make eval_steps equal save_steps, or remove num_to_keep."
+            )
+            if prepared:
+                raise ConfigurationError(problem)
+            logger.warning(problem)
+
+    def take_from(self, start: Start) -> None:
+        saved, self._source = start.manifest, start.source
+        if saved.best_step is not None:
+            run = saved.state.get("best_run") or (start.source.uri if start.source else None)
+            self._place = _Place(saved.best_step, saved.best_name, run, saved.state.get("best_folder"))
+
+    def take_from_beside(self, folder: Path, state: dict[str, Any]) -> None:
+        if step := _step_in(state.get("best_model_checkpoint")):
+            beside = folder.with_name(f"checkpoint-{step}")  # the folders may have moved since
+            self._place = _Place(
+                step, folder=str(beside.absolute()) if beside.is_dir() else state["best_model_checkpoint"]
+            )
+
+    def take_from_trainer(self, state: Any) -> None:
+        if step := _step_in(state.best_model_checkpoint) or getattr(state, "best_global_step", None):
+            self._place = _Place(step)
+
+    def follow(self, state: Any) -> None:
+        """The Trainer has saved a step on this rank."""
+        step = state.global_step
+        is_best = step in (getattr(state, "best_global_step", None), _step_in(state.best_model_checkpoint))
+        if is_best and not (self._place and self._place.step == step):
+            self._place = _Place(step)
+
+    def point_to(self, state: Any) -> None:
+        """The Trainer forgets the best checkpoint on any node that lacks its folder."""
+        if place := self._place:
+            state.best_model_checkpoint = place.folder or f"{self._args.output_dir}/checkpoint-{place.step}"
+
+    def noted_in(self, draft: Manifest, name: str, state: Any) -> Manifest:
+        if state.best_metric is not None and math.isfinite(state.best_metric):
+            draft = replace(draft, best_metric=float(state.best_metric))
+        if self._place and self._place.step == state.global_step:
+            self._place = _Place(state.global_step, name)
+        if not (place := self._place):
+            return draft
+        elsewhere = {"best_run": place.run, "best_folder": place.folder} if place.run or place.folder else {}
+        return replace(draft, best_step=place.step, best_name=place.name, state={**draft.state, **elsewhere})
+
+    def fetch(self, engine: Engine) -> None:
+        """Put the best weights on every disk, where `point_to` says. All ranks call it."""
+        run, group, disk, place = engine.run, engine.group, engine.disk, self._place
+        if place is None:
+            return
         store = run.store(group)
-        if best.run:
-            store = source if source and source.uri == best.run else open_source(best.run, run, group)
-    found = share(group, disk.leaders, lambda: None if best.folder else _locate(store, best, run.stage))
-    if found is None:
-        return _on_all_disks(Path(best.folder or disk.folder(best.step)), best, group)
-    weights_only = found.contents.layout == "ddp"  # the other layouts load their best with its optimizer
-    to_output_folder(group, disk, store, found, under_zero=layout in layouts.ZERO, weights_only=weights_only)
-    return disk.folder(found.contents.step)
+        if place.run:
+            store = (
+                self._source if self._source and self._source.uri == place.run else open_source(place.run, run, group)
+            )
+        if found := transfer.share(
+            group, disk.leaders, lambda: None if place.folder else _locate(store, place, run.stage)
+        ):
+            # The sharded layouts load their best with its optimizer.
+            transfer.to_output_folder(
+                group,
+                disk,
+                store,
+                found,
+                transformers_api.expected_layout(self._args),
+                weights_only=layouts.is_replicated(found.contents.layout),
+            )
+            return
+        paths = files_below(Path(place.folder or disk.folder(place.step)))
+        if not group.agree("look for the best checkpoint", place.name is None and layouts.has_weights(paths), all):
+            raise ResumeError(
+                f"load_best_model_at_end needs the checkpoint of step {place.step}, which is neither stored nor on "
+                "every node. Put it back, or set load_best_model_at_end=False to go on without it."
+            )
 
 
-def _locate(store: CheckpointStore, best: Best, stage: int) -> StoredCheckpoint | None:
+def _locate(store: CheckpointStore, best: _Place, stage: int) -> StoredCheckpoint | None:
     if best.name:
         return catalog.inspect(store.remote, best.name, [best.name]) if store.remote.children(best.name) else None
     same = (found for found in store.newest_first() if found.usable and found.step == best.step)
     return next((found for found in same if best.run or found.contents.stage == stage), None)
 
 
-def _on_all_disks(folder: Path, best: Best, group: Group) -> Path:
-    paths = files_below(folder)
-    present = best.name is None and (not layouts.missing_weights(paths) or bool(layouts.weight_shards(paths)))
-    if not group.agree("look for the best checkpoint", present, all):
-        raise ResumeError(
-            f"load_best_model_at_end needs the checkpoint of step {best.step}, which is neither stored nor on every "
-            "node. Put it back, or set load_best_model_at_end=False to go on without it."
-        )
-    return folder
+def _step_in(folder: str | None) -> int | None:
+    match = re.search(r"checkpoint-(\d+)/?$", folder or "")
+    return int(match[1]) if match else None

@@ -6,14 +6,12 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ..cluster.run import current_run, warn_outside_ray
-from ..core import names
+from ..core import layouts, names
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration, seconds
-from ..state import load_checks
 from ..store.transfer.retry import DEFAULT_TIMEOUT
-from . import exactness, transformers_api
-from .best import Best
+from . import checks, data_order, transformers_api
 from .session import Session
 
 
@@ -48,38 +46,38 @@ class RayTrainReportCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not (self._session and self._session.prepared) and (session := self._begin(args, state, kwargs)):
-            session.disk.note_leftovers()
-            session.group.agree("begin to train", None, lambda _: _follow_the_recipe(session, state, kwargs["model"]))
+            group = session.engine.group
+            session.engine.disk.note_leftovers()
+            group.decide("begin to train", lambda: _follow_the_recipe(session, state, kwargs["model"]))
             if 0 < state.global_step < state.max_steps:
-                load_checks.check_optimizer(session.group.agree, kwargs["optimizer"], None, f"step {state.global_step}")
-                if session.group.rank == 0:
-                    exactness.warn_of_a_lost_shuffle(kwargs.get("train_dataloader"), state)
+                checks.check_optimizer(group, kwargs["optimizer"], None, f"step {state.global_step}")
+                if group.rank == 0:
+                    data_order.warn_of_a_lost_shuffle(kwargs.get("train_dataloader"), state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
-            session.step_ended(args, state, control)
+            session.on_step_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
-            session.epoch_ended(args, state, control)
+            session.on_epoch_end(args, state, control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
-            session.working_until = time.monotonic()
+            session.engine.working_until = time.monotonic()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         session = self._session or self._begin(args, state, kwargs)
         if session is None:
             return
         if not session.prepared:
-            session.written(state)
-            session.schedule.saved(state, control)
-        session.save(self._folder_name(), state, control, kwargs.get("optimizer"))
+            session.on_save(args, state, control)
+        session.store(self._folder_name(), state, control, kwargs.get("optimizer"))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
             self._session = None
-            session.close()
+            session.engine.close()
 
     @property
     def _alone(self) -> Session | None:
@@ -103,21 +101,25 @@ class RayTrainReportCallback(TrainerCallback):
         dataset = getattr(kwargs.get("train_dataloader"), "dataset", None)
         session = self._session = Session(run, args, kwargs.get("model"), dataset, self)
         session.check_settings(args, state)
-        step = transformers_api.step_in(state.best_model_checkpoint) or getattr(state, "best_global_step", None)
-        session.best = Best(step) if step else None
+        session.state.best.take_from_trainer(state)
         return session
 
 
 def _follow_the_recipe(session: Session, state: Any, model: Any) -> None:
     """With no prepared Trainer, the user's own code resumes. See from what, and say so if it did not."""
-    if state.global_step and session.template.layout == "ddp" and transformers_api.converts_on_save(model):
+    engine = session.engine
+    if (
+        state.global_step
+        and layouts.is_replicated(session.state.job.layout)
+        and transformers_api.converts_on_save(model)
+    ):
         logger.warning(
             f"{type(model).__name__} converts its weights on save, and the Trainer's resume leaves those unrestored. "
             "Call ray_ckpt_bridge.prepare_trainer(trainer), unless the model itself was loaded from the checkpoint."
         )
-    store = session.run.store(session.group)
+    store = engine.run.store(engine.group)
     for found in store.newest_first():
-        if not found.usable or found.contents.stage != session.run.stage:
+        if not found.usable or found.contents.stage != engine.run.stage:
             continue
         if state.global_step == 0:
             logger.warning(
@@ -126,5 +128,5 @@ def _follow_the_recipe(session: Session, state: Any, model: Any) -> None:
             )
             return
         if found.step == state.global_step:
-            session.parent = found.name
+            engine.parent = found.name
             return

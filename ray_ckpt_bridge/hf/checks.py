@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from ..cluster.group import Group
 from ..cluster.ray.ray_api import Retention
 from ..core import versions
-from ..core.errors import ConfigurationError
+from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
+from ..state import load_checks
 from ..store.installed import installed_versions
 from . import transformers_api
 
@@ -24,14 +26,9 @@ def check_callback_alone(args: Any, leaders: list[int]) -> None:
             raise ConfigurationError(str(versions.DELETES_OTHER_NODES))
         if versions.EVERY_RANK_RENAMES.applies_to(installed) and disks < len(leaders):
             raise ConfigurationError(str(versions.EVERY_RANK_RENAMES))
-    if args.load_best_model_at_end and disks > 1:
-        logger.warning(
-            "With load_best_model_at_end, only the node of rank 0 has the best weights to load. Call "
-            "ray_ckpt_bridge.prepare_trainer(trainer) so that every rank gets them."
-        )
 
 
-def check_settings(args: Any, state: Any, retention: Retention, world_size: int, *, prepared: bool) -> None:
+def check_settings(args: Any, state: Any, retention: Retention, world_size: int) -> None:
     if not transformers_api.trains_together(args, world_size):
         logger.warning(
             f"The {world_size} workers are training apart: their gradients are never averaged, and checkpoints hold "
@@ -46,20 +43,15 @@ def check_settings(args: Any, state: Any, retention: Retention, world_size: int,
             f"Ray ranks checkpoints by {retention.key}, but some steps are saved without being evaluated. Those have "
             "no score and rank lowest. Make save_steps a multiple of eval_steps."
         )
-    if args.load_best_model_at_end and retention.keep is not None:
-        key, mode = best_metric(args)
-        if (retention.key, retention.mode) != (key, mode) or (by_steps and eval_steps != save_steps):
-            problem = (
-                f"num_to_keep={retention.keep} could delete the checkpoint that load_best_model_at_end needs. Set "
-                f"CheckpointConfig(checkpoint_score_attribute={key!r}, checkpoint_score_order={mode!r}) and make "
-                "eval_steps equal save_steps, or remove num_to_keep."
-            )
-            if prepared:
-                raise ConfigurationError(problem)
-            logger.warning(problem)
 
 
-def best_metric(args: Any) -> tuple[str, str]:
-    """The Trainer's choice of the best checkpoint, in the words of Ray's `CheckpointConfig`."""
-    name = args.metric_for_best_model or "loss"
-    return f"eval_{name.removeprefix('eval_')}", "max" if args.greater_is_better else "min"
+def check_optimizer(group: Group, optimizer: Any, saved: dict[str, Any] | None, folder: str) -> None:
+    # With no note to go by, one rank without state proves nothing: its shard may hold no trainable weight.
+    if group.agree(
+        "check the optimizer", load_checks.optimizer_is_lost(optimizer, saved), all if saved is None else any
+    ):
+        raise ResumeError(
+            f"The optimizer's state was not restored from {folder}, so training would go on with a fresh one. Resume "
+            "through prepare_trainer, from a checkpoint with optimizer and scheduler files. To take only the weights, "
+            "load them with from_pretrained."
+        )

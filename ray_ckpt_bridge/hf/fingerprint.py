@@ -84,20 +84,7 @@ def refuse_another_job(saved: Manifest, now: Manifest, uri: str) -> None:
                 f"{uri} is a checkpoint of another model: it has a different {aspect}{detail}. Train this model "
                 "under a new run name, or build the model as before."
             )
-    if _family(saved.layout, now.layout) != _family(now.layout, saved.layout):
-        raise ResumeError(
-            f"{uri} was saved as {saved.layout}, and this job runs as {now.layout}, which cannot read its optimizer "
-            "state. Go back to that setting, or start a new run from restore(uri, weights_only=True)."
-        )
-    if saved.layout in layouts.ZERO and saved.world_size != now.world_size:
-        raise ResumeError(
-            f"{uri} holds ZeRO shards for {saved.world_size} workers, and this job has {now.world_size}. Run it with "
-            f"num_workers={saved.world_size}, or start a new run from restore(uri, weights_only=True)."
-        )
-
-
-def _family(layout: str, other: str) -> str:
-    return "any" if "unknown" in (layout, other) else layout.replace("zero1", "zero2")
+    layouts.refuse_another_layout(saved, now, uri)
 
 
 def warn_of_changes(saved: Manifest, now: Manifest) -> None:

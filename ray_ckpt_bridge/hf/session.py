@@ -1,161 +1,162 @@
-"""One `train()` call as the callback sees it: its saves, from `on_save` to Ray's report."""
+"""One `train()` call: the Trainer's events, turned into the engine's calls."""
 
-import math
 import time
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..cluster.disk import Disk
-from ..cluster.run import Run, keeping_random_state
-from ..cluster.saving import Saver
-from ..cluster.triggers import Pacer
-from ..core import scores
+from transformers import TrainerCallback
+
+from ..cluster.engine import Engine, Start
+from ..cluster.run import Run
 from ..core.log import logger
-from ..core.manifest import Manifest
-from ..state.load_checks import optimizer_progress
-from ..store.checkpoints import CheckpointStore
-from ..store.installed import installed_versions
-from . import checks, fingerprint, judging, transformers_api
-from .best import Best, fetch_best
+from ..state.gradient_order import Buckets
+from . import callback_state, checks, fingerprint, plain_folder, transformers_api
+from .data_order import DataOrder
 from .schedule import Schedule, is_over
+from .state import TrainingState
 
-MARKER = ".ray-ckpt-writing"
+
+class NothingToTrain(Exception):
+    """Leaves the Trainer's loop before its first step. The loop has no other way out that takes none."""
 
 
-class Session:
-    """All ranks call each method, at the same points of training."""
+class Session(TrainerCallback):
+    """What the callback does by itself. The Trainer has written a step before it hears of the save."""
 
-    def __init__(
-        self, run: Run, args: Any, model: Any, dataset: Any, options: Any, *, trainer: type | None = None
-    ) -> None:
-        """`options` is the callback. `trainer` is the prepared Trainer's class, or None under the callback alone."""
-        self.run, self.prepared = run, trainer is not None
-        self.background = self.prepared and options.background and run.worker.reports_late
-        self._custom = trainer is not None and transformers_api.saves_its_own_way(trainer)
-        self._limit = max(args.save_total_limit or 0, 0) or (1 if self.prepared else None)
+    def __init__(self, run: Run, args: Any, model: Any, dataset: Any, options: Any, trainer: Any = None) -> None:
+        """`options` is the callback."""
         checks.refuse_bad_versions()
         run.timeout = options.timeout
-        with keeping_random_state():
-            self.group = run.group()
-            run.join(self.group)
-            output = Path(args.output_dir).absolute()
-            self.disk = Disk(self.group, output, f"{run.store(None).uri} {run.stage}")
-            self.saver = Saver(run, self.group, self.disk)
-        self.pacer = Pacer(run.worker, self.group, self.saver, options.save_every)
+        self.prepared = trainer is not None
+        self.state = TrainingState(run, args, model, dataset, trainer=type(trainer) if self.prepared else None)
         self.schedule = Schedule(prepared=self.prepared)
-        self.best: Best | None = None
-        self.parent: str | None = None  # the commit that the next one follows
-        self.shared_state: Callable[[], dict[str, Any]] = dict  # for the manifest, from rank 0
-        self.rank_state: Callable[[], dict[str, Any]] = dict  # for the manifest, from each rank
-        self.working_until = time.monotonic()
-        self._urgent = False
-        self._warned_of_layout = False
-        with self.group.together():
-            self.template = self._describe_job(args, model, dataset)
-
-    def _describe_job(self, args: Any, model: Any, dataset: Any) -> Manifest:
-        layout, retention = transformers_api.expected_layout(args), self.run.worker.retention
-        template = Manifest(
-            step=0,
-            stage=self.run.stage,
-            world_size=args.world_size,
-            layout=layout,
-            resumable=not getattr(args, "save_only_model", False),
-        )
-        if self.group.rank:
-            return template
-        guards_best = args.load_best_model_at_end and (retention.key, retention.mode) == checks.best_metric(args)
-        return replace(
-            template,
-            ranking={"key": retention.key, "mode": retention.mode, "guards_best": guards_best} if retention.key else {},
-            versions=installed_versions(),
-            model=fingerprint.fingerprint(model, sharded=layout != "ddp" and not self.prepared),
-            arguments=fingerprint.arguments(args, dataset),
-            configs=fingerprint.configs(model) if layout == "fsdp-sharded" else {},
+        self.engine = Engine(
+            run,
+            Path(args.output_dir).absolute(),
+            self.state,
+            background=self.prepared and options.background,
+            save_every=options.save_every,
+            keep=max(args.save_total_limit or 0, 0) or (1 if self.prepared else None),
         )
 
     def check_settings(self, args: Any, state: Any) -> None:
-        def check(_: object) -> None:
+        def check() -> None:
+            retention, leaders = self.engine.run.worker.retention, self.engine.disk.leaders
             if not self.prepared:
-                checks.check_callback_alone(args, self.disk.leaders)
-            checks.check_settings(args, state, self.run.worker.retention, self.group.size, prepared=self.prepared)
+                checks.check_callback_alone(args, leaders)
+            checks.check_settings(args, state, retention, len(leaders))
+            self.state.best.check_settings(state, retention, leaders, prepared=self.prepared)
 
-        self.group.agree("check the settings", None, check)
+        self.engine.group.decide("check the settings", check)
 
-    def step_ended(self, args: Any, state: Any, control: Any) -> None:
-        due = self.pacer.due()
-        if due.report:
-            self.saver.finish()
-        self._urgent |= due.urgent
-        self.schedule.step_ended(args, state, control, wanted=due.save)
-        self.working_until = time.monotonic()
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.schedule.step_ended(args, state, control, wanted=self.engine.due())
 
-    def epoch_ended(self, args: Any, state: Any, control: Any) -> None:
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.schedule.epoch_ended(args, state, control)
-        self.working_until = time.monotonic()
+        self.engine.working_until = time.monotonic()
 
-    def written(self, state: Any) -> None:
-        """The Trainer has saved this step on this rank."""
-        if transformers_api.is_best_now(state):
-            self.best = Best(state.global_step)
-
-    def save(self, folder: str, state: Any, control: Any, optimizer: Any) -> None:
+    def store(self, folder: str, state: Any, control: Any, optimizer: Any) -> None:
         """Store this step's files under `folder` within a new checkpoint."""
-        step, run = state.global_step, self.run
-        self.saver.make_way()
-        mine = {"optimizer": optimizer_progress(optimizer), **self.rank_state()}
-        ranks: list[dict[str, Any]] = []
-        self.group.agree(f"store step {step}", mine, ranks.extend)
-        if self.disk.leads:
-            (self.disk.folder(step) / MARKER).unlink(missing_ok=True)
-        name = run.worker.next_name() or run.next_name(step)
-        if self.best and self.best.step == step:
-            self.best = Best(step, name)
-        draft = self._draft(folder, state, control, ranks) if self.group.rank == 0 else self.template
+        ours = self.state
+        ours.folder, ours.progress, ours.control, ours.optimizer = folder, state, control, optimizer
+        ours.best.follow(state)
+        self.engine.store(state.global_step, last=is_over(state, control))
 
-        def describe(paths: Collection[str]) -> Manifest:
-            verdict = judging.judge(draft, paths, custom=self._custom)
-            if verdict.layout == "unknown" and not self._warned_of_layout:
-                self._warned_of_layout = True
-                logger.warning("These checkpoints have an unknown layout. All files are stored, but none is required.")
-            return replace(draft, layout=verdict.layout)
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.schedule.saved(state, control)
 
-        keep = {step, self.best.step if self.best else step}
-        self.saver.start(name, step, describe, self.working_until, self._limit, keep)
-        self.parent, run.step = name, step
-        if not self.background or self._urgent or is_over(state, control):
-            self.saver.finish()
-        self._urgent = False
-        self.pacer.saved()
 
-    def _draft(self, folder: str, state: Any, control: Any, ranks: list[dict[str, Any]]) -> Manifest:
-        metrics, metric_steps = scores.merge_history(state.log_history)
-        best, score = self.best, state.best_metric
-        extra = {**self.shared_state(), "ranks": ranks}
-        if best and (best.run or best.folder):
-            extra.update(best_run=best.run, best_folder=best.folder)
-        return replace(
-            self.template,
-            step=state.global_step,
-            folder=folder,
-            parent=self.parent,
-            finished=is_over(state, control),
-            max_steps=state.max_steps,
-            best_step=best.step if best else None,
-            best_name=best.name if best else None,
-            best_metric=float(score) if score is not None and math.isfinite(score) else None,
-            metrics=metrics,
-            metric_steps=metric_steps,
-            state=extra,
+class PreparedSession(Session):
+    """Adds the resume, and a say in how each step is written. It is the last of the Trainer's callbacks."""
+
+    def __init__(self, run: Run, trainer: Any, options: Any) -> None:
+        super().__init__(run, trainer.args, trainer.model, trainer.train_dataset, options, trainer)
+        self._trainer = trainer
+        self.start: Start | None = None
+        self.data = DataOrder(trainer, self.engine.group)
+        self._buckets: Buckets | None = None
+        self.state.rank_notes = self.data.notes
+        self.state.shared_notes = lambda: {
+            "passes": self.data.passes,
+            "patience": callback_state.patience_counters(trainer.callback_handler.callbacks),
+            "gradient_order": self._buckets.order if self._buckets else [],
+        }
+
+    def resume(self, given: Any) -> str | bool | None:
+        """Choose, verify and download. Returns the Trainer's `resume_from_checkpoint`."""
+        engine, best = self.engine, self.state.best
+        is_local = given is True or (bool(given) and plain_folder.is_one(given, engine.group))
+        start = self.start = engine.resume(None if is_local else given)
+        folder: str | bool | None = None
+        if start:
+            folder = str(start.folder)
+            best.take_from(start)
+            if engine.group.rank == 0:
+                if given and given is not True and not start.source:
+                    logger.info("The run's own checkpoint takes the place of resume_from_checkpoint.")
+                fingerprint.warn_of_changes(start.manifest, self.state.job)
+        elif is_local:
+            folder = given is True or plain_folder.open_it(given, engine.group, best)
+        elif engine.group.rank == 0:
+            logger.info(
+                f"Starting from step 0: {engine.run.store(None).uri} has no checkpoint for this train() call yet."
+            )
+        if self._trainer.args.load_best_model_at_end:
+            best.fetch(engine)
+        self.data.resume_from(folder, start)
+        return folder
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        group, saved = self.engine.group, self.start.manifest if self.start else None
+        notes = saved.state if saved else {}
+        self.check_settings(args, state)
+        self.state.best.point_to(state)
+        if resumed := state.global_step > 0:
+            callback_state.restore_patience(self._trainer.callback_handler.callbacks, notes.get("patience", []))
+            if state.global_step >= state.max_steps or (
+                saved and saved.finished and state.max_steps <= saved.max_steps
+            ):
+                if group.rank == 0:
+                    logger.info(
+                        f"Training had ended at step {state.global_step}, so no step is taken. To train on, raise "
+                        "max_steps or num_train_epochs; to start over, use a new run name."
+                    )
+                raise NothingToTrain
+            checks.check_optimizer(
+                group, kwargs["optimizer"], self.start.notes if self.start else None, self.data.folder
+            )
+            self.data.resumed(kwargs["train_dataloader"])
+        self._buckets = Buckets(
+            self._trainer.model_wrapped, notes.get("gradient_order"), resumed=resumed, rank=group.rank
         )
 
-    def fetch_best(self, source: CheckpointStore | None = None) -> Path | None:
-        return (
-            fetch_best(self.best, self.run, self.group, self.disk, self.template.layout, source) if self.best else None
-        )
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.data.epoch_began(kwargs["train_dataloader"])
 
-    def close(self) -> None:
-        self.saver.close()
-        self.run.stage += 1
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.data.step_began()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._buckets:
+            self._buckets.stop_watching()
+        super().on_step_end(args, state, control)
+        self.data.step_ended(control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Early stopping may just have ended the run. If an epoch's evaluation is still to come, its save marks that.
+        if control.should_training_stop and state.global_step < state.max_steps:
+            self.schedule.mark_the_end(args, state, control)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around the Trainer's own save."""
+        state, self.state.optimizer = self._trainer.state, self._trainer.optimizer
+        with self.engine.writing(state.global_step) as folder:
+            with transformers_api.writing_in_place(folder, self.engine.group.rank):
+                yield
+            self.data.save(folder)
+        self.state.best.follow(state)
+        self.state.best.point_to(state)

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -41,15 +40,6 @@ def _text(choice: Any) -> str:
 def interval(args: Any, state: Any, name: str) -> int:
     """`eval_steps` or `save_steps`, with a ratio turned into steps."""
     return int(getattr(state, name, None) or getattr(args, name) or 1)
-
-
-def step_in(folder: str | None) -> int | None:
-    match = re.search(r"checkpoint-(\d+)/?$", folder or "")
-    return int(match[1]) if match else None
-
-
-def is_best_now(state: Any) -> bool:
-    return state.global_step in (getattr(state, "best_global_step", None), step_in(state.best_model_checkpoint))
 
 
 def _accelerator_state() -> dict[str, Any]:
@@ -126,8 +116,11 @@ def _allowing_arrays() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def expecting_a_marked_folder() -> Iterator[None]:
-    """Silence the warning that a folder is not empty, where it holds only our marker."""
+def writing_in_place(folder: Path, rank: int) -> Iterator[None]:
+    """Keep the Trainer from staging a save under another name, by a marker, and from warning of that marker."""
+    marker = folder / f".ray-ckpt-writing-{rank}"
+    if STAGES_SAVES:
+        marker.touch()
 
     def is_news(record: logging.LogRecord) -> bool:
         return "already exists and is non-empty" not in str(record.msg)
@@ -138,6 +131,7 @@ def expecting_a_marked_folder() -> Iterator[None]:
         yield
     finally:
         trainer_log.removeFilter(is_news)
+        marker.unlink(missing_ok=True)
 
 
 def load_converted(model: Any, folder: str) -> None:

@@ -1,6 +1,6 @@
 """Make sure that what a checkpoint holds really arrives in the model and the optimizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,20 +62,12 @@ def optimizer_progress(optimizer: Any) -> int | None:
     return max((int(state.get("step", 0)) for state in states if state), default=None)
 
 
-def check_optimizer(agree: Callable[..., Any], optimizer: Any, saved: dict[str, Any] | None, folder: str) -> None:
-    """All ranks call it. `saved` is what this rank noted at the save, if anything."""
+def optimizer_is_lost(optimizer: Any, saved: dict[str, Any] | None) -> bool:
+    """`saved` is what this rank noted at the save, if anything."""
     now = optimizer_progress(optimizer)
     if saved is None:
-        lost = now is None and "adam" in type(_innermost(optimizer)).__name__.lower()
-    else:
-        lost = saved["optimizer"] is not None and now != saved["optimizer"]
-    # With no note to go by, one rank without state proves nothing: its shard may hold no trainable weight.
-    if agree("check the optimizer", lost, all if saved is None else any):
-        raise ResumeError(
-            f"The optimizer's state was not restored from {folder}, so training would go on with a fresh one. Resume "
-            "through prepare_trainer, from a checkpoint with optimizer and scheduler files. To take only the weights, "
-            "load them with from_pretrained."
-        )
+        return now is None and "adam" in type(_innermost(optimizer)).__name__.lower()
+    return saved["optimizer"] is not None and now != saved["optimizer"]
 
 
 def allocate_optimizer_state(optimizer: Any) -> None:

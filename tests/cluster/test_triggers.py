@@ -8,14 +8,14 @@ from torch.distributed import HashStore
 
 from ray_ckpt_bridge.cluster.group import Group
 from ray_ckpt_bridge.cluster.ray.ray_api import Notice
-from ray_ckpt_bridge.cluster.triggers import Pacer
+from ray_ckpt_bridge.cluster.triggers import Triggers
 
 
 @pytest.mark.parametrize(("duration", "warned"), [(5, False), (500, True)])
 def test_a_notice_asks_for_one_save_and_a_slow_save_is_warned_of(caplog, duration, warned):
     worker = SimpleNamespace(notice=lambda: Notice(["node"], time.time() + 60))
     saver = SimpleNamespace(pending=True, landed=False, duration=duration)
-    pacer = Pacer(worker, Group(HashStore(), "test", 0, 1, 5), saver, None)
+    pacer = Triggers(worker, Group(HashStore(), "test", 0, 1, 5), saver, None)
 
     assert [pacer.due().save for _ in range(3)] == [True, False, False]
     assert ("longer than the grace period" in caplog.text) == warned

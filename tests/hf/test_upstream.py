@@ -7,12 +7,13 @@ from transformers import Trainer
 
 from harness.jobs.recipes import arguments, gpt2
 from ray_ckpt_bridge.hf import fingerprint, transformers_api
-from ray_ckpt_bridge.hf.overrides import Overrides
+from ray_ckpt_bridge.hf.trainer import PreparedTrainer
 
-WRAPPED = [name for name, value in vars(Overrides).items() if callable(value) and name != "_end_without_a_step"]
+OUR_OWN = {"_end_without_a_step", "_loads_plainly", "_borrow", "_swap_arguments", "train"}
+WRAPPED = [name for name, value in vars(PreparedTrainer).items() if callable(value)]
 
 
-@pytest.mark.parametrize("name", sorted(set(WRAPPED) - {"_loads_plainly"}))
+@pytest.mark.parametrize("name", sorted(set(WRAPPED) - OUR_OWN))
 def test_the_trainer_calls_what_we_wrap(name):
     assert f"self.{name}(" in inspect.getsource(Trainer)
 
@@ -24,3 +25,7 @@ def test_a_model_that_is_saved_as_it_is_needs_no_conversion():
 def test_the_arguments_that_matter_most_are_recorded(tmp_path):
     recorded = fingerprint.arguments(arguments(output_dir=str(tmp_path)), range(5))
     assert {"learning_rate": 0.01, "lr_scheduler_type": "linear", "dataset_rows": 5}.items() <= recorded.items()
+
+
+def test_only_the_evaluation_on_start_skips_the_scheduler():
+    assert inspect.getsource(Trainer).count("skip_scheduler=True") == 1

@@ -16,7 +16,7 @@ from tests.needs import need
 
 def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job):
     def measure(control):
-        trainer[0]._driver.session.saver.make_way()
+        trainer[0]._session.engine.background.make_way()
         dist.barrier()
         gc.collect()
         process = psutil.Process()

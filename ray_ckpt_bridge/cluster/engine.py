@@ -1,0 +1,208 @@
+"""The save and the resume, for any framework. docs/internals.md draws both."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..core import scores
+from ..core.errors import ConfigurationError
+from ..core.log import logger
+from ..core.manifest import Manifest
+from ..core.units import human_size
+from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore
+from ..store.choice import Choice
+from . import transfer
+from .background import Background
+from .disk import Disk
+from .run import Run, keeping_random_state
+from .sources import open_source
+from .triggers import Triggers
+
+
+class State(Protocol):
+    """What a framework supplies. It writes and loads its own files, in the folders that the engine hands it."""
+
+    job: Manifest  # what all of its saves have in common
+
+    def notes(self) -> dict[str, Any]:
+        """A few facts of this rank at a save, which it gets back as `Start.notes`."""
+
+    def describe(self, name: str) -> Manifest:
+        """The save that will be stored as `name`. Only rank 0's answer is stored, and its `best_step` stays on disk."""
+
+    def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
+        """On rank 0, in the background: the manifest for these files, or an error if they are not enough."""
+
+    def size(self) -> int:
+        """About how many bytes this rank writes."""
+
+    def admit(self, saved: StoredCheckpoint) -> None:
+        """On rank 0, before any download: raise if this job cannot go on from that checkpoint."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """A checkpoint that is verified and on every disk."""
+
+    folder: Path
+    checkpoint: StoredCheckpoint
+    notes: dict[str, Any] | None  # this rank's, if as many ranks saved it
+    source: CheckpointStore | None  # another run that it comes from
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.checkpoint.contents
+
+
+class Engine:
+    """One stage of training on one rank. All ranks call each method, from the training thread."""
+
+    def __init__(
+        self, run: Run, folder: Path, state: State, *, background: bool, save_every: float | None, keep: int | None
+    ) -> None:
+        """`keep` is how many steps stay on each disk."""
+        self.run, self._state, self._keep = run, state, keep
+        self._in_background = background and run.worker.reports_late
+        with keeping_random_state():
+            self.group = run.group()
+            run.join(self.group)
+            self.disk = Disk(self.group, folder, f"{run.store(None).uri} {run.stage}")
+            self.background = Background(run, self.group, self.disk)
+        self._triggers = Triggers(run.worker, self.group, self.background, save_every)
+        self.parent: str | None = None  # the commit that the next one follows
+        self.working_until = time.monotonic()  # a save's pause counts from here
+        self._urgent = False
+
+    # The save: `writing`, then `store`.
+
+    @contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """An empty folder for this step, on every disk."""
+        self.background.make_way()  # report the save before, or raise its error
+        self.working_until = time.monotonic()
+        with self.group.together(), self.disk.explaining_if_full(step, self._state.size):
+            self.disk.make_fresh(step)
+            self.group.agree(f"write step {step}")
+            yield self.disk.folder(step)
+
+    def store(self, step: int, *, last: bool = False) -> None:
+        """Make a checkpoint of what the ranks have written for this step."""
+        run, disk, background = self.run, self.disk, self.background
+        background.make_way()
+        notes = self.group.gather(f"store step {step}", self._state.notes())
+        name = run.worker.next_name() or run.next_name(step)
+        with self.group.together(), background.group.together():
+            draft = self._state.describe(name)
+            draft = replace(
+                draft, step=step, stage=run.stage, parent=self.parent, state={**draft.state, "ranks": notes}
+            )
+            files = disk.pin(step)  # training goes on from here
+
+        judge = partial(self._state.judge, draft)
+        background.start(
+            name,
+            upload=partial(
+                transfer.upload_and_commit, background.group, run, name, disk.pins, files, disk.leaders, judge
+            ),
+            then=partial(disk.prune, self._keep, keep={step, draft.best_step}),
+            paused_since=self.working_until,
+        )
+        self.parent, run.step = name, step
+        if last or self._urgent or not self._in_background:
+            background.finish()
+        self._urgent = False
+        self._triggers.saved()
+
+    # The resume.
+
+    def resume(self, given: Any = None) -> Start | None:
+        """The run's newest intact checkpoint; or else the one `given`, in another run; or else None."""
+        run, group = self.run, self.group
+        _refuse_a_second_stage(run)
+        with keeping_random_state(), run.stopping_if_superseded(), group.together():
+            own = run.store(group)
+            listed = run.worker.listed(own) if group.rank == 0 else []
+            first, count = run.claim.attempt == 1, run.metrics.fallbacks.inc
+            choice = Choice(own, listed, stage=run.stage, to_train=True, first_start=first, on_fallback=count)
+            if start := self._fetch(own, choice, "the run's newest intact checkpoint"):
+                self._report_missed(choice, start.checkpoint, [*listed, *filter(None, [run.reported])])
+                self.parent = start.checkpoint.name
+                if group.rank == 0:
+                    run.metrics.last_commit.set(start.manifest.created.timestamp())
+                return start
+
+            if not (given := given or (run.worker.starting_point() if run.stage == 0 else None)):
+                return None
+            other = open_source(given, run, group)
+            start = self._fetch(other, Choice(other, to_train=True), "given, as the run has none of its own")
+            if start is None:
+                raise other.not_found()
+            return replace(start, source=other.run)
+
+    def _fetch(self, store: CheckpointStore, choice: Choice, why: str) -> Start | None:
+        group, began, fetched = self.group, time.monotonic(), []
+
+        def fetch(found: StoredCheckpoint) -> None:
+            group.decide("check the checkpoint", lambda: self._state.admit(found))
+            fetched.append(transfer.to_output_folder(group, self.disk, store, found, self._state.job.layout))
+
+        if not (found := transfer.first_intact(group, self.disk.leaders, choice, fetch)):
+            return None
+        saved, total = found.contents, group.agree("count the downloads", sum(fetched), sum)
+        self.run.step = saved.step
+        if group.rank == 0:
+            logger.info(
+                f"Resuming from step {saved.step}, {found.uri}: {why}. Downloaded {human_size(total)} to "
+                f"{len(set(self.disk.leaders))} disk(s) in {time.monotonic() - began:.1f} s."
+            )
+            if found.status == "unverified":
+                logger.warning("That checkpoint has no manifest, so its contents are unverified.")
+        notes = saved.state.get("ranks", [])
+        mine = notes[group.rank] if len(notes) == group.size else None
+        return Start(self.disk.folder(saved.step), found, mine, None)
+
+    def _report_missed(self, choice: Choice, chosen: StoredCheckpoint, known: list[str]) -> None:
+        """Report what an earlier attempt committed but did not live to tell Ray."""
+        missed: dict[str, dict[str, Any]] = {}
+
+        def find() -> list[str]:
+            missed.update({found.name: scores.for_ray(found.contents) for found in choice.unreported(chosen, known)})
+            if missed:
+                self.run.check_claim()
+            return list(missed)
+
+        for name in self.group.decide("catch up on reports", find):
+            self.run.report(name, missed.get(name, {}))
+
+    # Between saves, and at the end.
+
+    def due(self) -> bool:
+        """Once in each step: report a save that has ended, and say whether a notice or the clock asks for one."""
+        due = self._triggers.due()
+        if due.report:
+            self.background.finish()
+        self._urgent |= due.urgent
+        self.working_until = time.monotonic()
+        return due.save
+
+    def close(self) -> None:
+        self.background.close()
+        self.run.stage += 1
+
+    def abandon(self, error: BaseException) -> None:
+        """For a rank that is about to raise. No other rank need call it."""
+        self.group.fail(error)
+        self.background.abandon(error, self.run.timeout if isinstance(error, Exception) else 0)
+
+
+def _refuse_a_second_stage(run: Run) -> None:
+    if run.stage and run.worker.retention.keep is not None:
+        raise ConfigurationError(
+            "This is a second train() call in one run, and num_to_keep would delete the first call's checkpoints, "
+            "which a restart needs. Give each stage of training its own run name, or remove num_to_keep."
+        )

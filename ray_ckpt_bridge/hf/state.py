@@ -1,0 +1,76 @@
+"""The Trainer as the engine's `State`: what a checkpoint says of it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from ..cluster.run import Run
+from ..core import layouts, names, scores
+from ..core.log import logger
+from ..core.manifest import Manifest
+from ..state import load_checks
+from ..store.catalog import StoredCheckpoint
+from ..store.installed import installed_versions
+from . import fingerprint, transformers_api
+from .best import Best
+from .schedule import is_over
+
+
+class TrainingState:
+    # As of the latest save. The Trainer replaces these as it goes.
+    optimizer: Any
+    progress: Any
+    control: Any
+
+    def __init__(self, run: Run, args: Any, model: Any, dataset: Any, *, trainer: type | None) -> None:
+        """`trainer` is the prepared Trainer's class, or None under the callback alone."""
+        self.best = Best(args)
+        self.folder = names.DEFAULT_FOLDER
+        self.model = model
+        self.shared_notes: Callable[[], dict[str, Any]] = dict  # from rank 0
+        self.rank_notes: Callable[[], dict[str, Any]] = dict
+        self._custom = trainer is not None and transformers_api.saves_its_own_way(trainer)
+        self._warned_of_layout = False
+
+        layout, retention = transformers_api.expected_layout(args), run.worker.retention
+        resumable = not getattr(args, "save_only_model", False)
+        self.job = Manifest(step=0, world_size=args.world_size, layout=layout, resumable=resumable)
+        if run.worker.rank == 0:
+            ranking = {"key": retention.key, "mode": retention.mode, "guards_best": self.best.is_kept_by(retention)}
+            self.job = replace(
+                self.job,
+                ranking=ranking if retention.key else {},
+                versions=installed_versions(),
+                model=fingerprint.fingerprint(model, sharded=not layouts.is_replicated(layout) and not trainer),
+                arguments=fingerprint.arguments(args, dataset),
+                configs=fingerprint.configs(model) if layouts.lacks_configs(layout) else {},
+            )
+
+    def notes(self) -> dict[str, Any]:
+        return {"optimizer": load_checks.optimizer_progress(self.optimizer), **self.rank_notes()}
+
+    def describe(self, name: str) -> Manifest:
+        metrics, metric_steps = scores.merge_history(self.progress.log_history)
+        draft = replace(
+            self.job,
+            folder=self.folder,
+            finished=is_over(self.progress, self.control),
+            max_steps=self.progress.max_steps,
+            metrics=metrics,
+            metric_steps=metric_steps,
+            state=self.shared_notes(),
+        )
+        return self.best.noted_in(draft, name, self.progress)
+
+    def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
+        manifest = layouts.require_whole(draft, paths, custom=self._custom)
+        if manifest.layout == layouts.UNKNOWN and not self._warned_of_layout:
+            self._warned_of_layout = True
+            logger.warning("These checkpoints have an unknown layout. All files are stored, but none is required.")
+        return manifest
+
+    def size(self) -> int:
+        return load_checks.checkpoint_bytes(self.model, self.optimizer)
+
+    def admit(self, saved: StoredCheckpoint) -> None:
+        fingerprint.refuse_another_job(saved.contents, self.job, saved.uri)

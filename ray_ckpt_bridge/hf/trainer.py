@@ -1,0 +1,208 @@
+"""`prepare_trainer`, and every change that it makes to a Trainer: each is a method of `PreparedTrainer`."""
+
+import os
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ray.train.huggingface import transformers as rays
+from transformers import PreTrainedModel, Trainer
+from transformers.trainer_utils import TrainOutput
+
+from ..cluster.ray import ray_api
+from ..cluster.run import current_run, warn_outside_ray
+from ..core import layouts
+from ..core.errors import ConfigurationError
+from ..core.log import logger
+from ..state import load_checks, models, torch_api
+from . import callback_state, transformers_api
+from .callback import RayTrainReportCallback
+from .session import NothingToTrain, PreparedSession
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+T = TypeVar("T", bound=Trainer)
+
+
+def prepare_trainer(trainer: T) -> T:
+    """Do all that Ray's `prepare_trainer` does, and add background saves, resuming and the best model.
+
+    It changes this one instance and returns it. `RayTrainReportCallback` is added if it is absent, and takes the
+    place of Ray's. Outside a Ray Train worker the Trainer stays as it is.
+    """
+    if not isinstance(trainer, Trainer):
+        raise ConfigurationError(f"prepare_trainer takes a transformers.Trainer, not a {type(trainer).__name__}.")
+    if current_run() is None:
+        warn_outside_ray()
+    elif not isinstance(trainer, PreparedTrainer):
+        _put_our_callback_last(trainer)
+        name = type(trainer).__name__
+        rays.prepare_trainer(trainer)
+        trainer.__class__ = type(name, (PreparedTrainer, type(trainer)), {})
+    return trainer
+
+
+def _put_our_callback_last(trainer: Any) -> RayTrainReportCallback:
+    """Last, so that the files which other callbacks add in `on_save` are stored too."""
+    callbacks = [each for each in trainer.callback_handler.callbacks if type(each) is not rays.RayTrainReportCallback]
+    for callback in callbacks:
+        if isinstance(callback, rays.RayTrainReportCallback):
+            raise ConfigurationError(
+                f"{type(callback).__name__} extends Ray's RayTrainReportCallback, and would report each checkpoint a "
+                "second time. Make it extend ray_ckpt_bridge.RayTrainReportCallback."
+            )
+    ours = [callback for callback in callbacks if isinstance(callback, RayTrainReportCallback)]
+    chosen = [callback for callback in ours if callback is not getattr(trainer, "_default_callback", None)]
+    if len(chosen) > 1:
+        raise ConfigurationError("The Trainer has two RayTrainReportCallbacks, which would save twice. Add only one.")
+    if not ours:
+        trainer._default_callback = RayTrainReportCallback()
+    last = chosen[0] if chosen else trainer._default_callback
+    trainer.callback_handler.callbacks = [*(callback for callback in callbacks if callback not in ours), last]
+    return last
+
+
+class PreparedTrainer(_Base):
+    """Goes before the user's own class. All that we rely on of the Trainer's private methods is here."""
+
+    _session: PreparedSession | None = None  # set during train()
+    _borrowed: dict[str, Any]  # the user's values of the arguments that have ours for now
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        run = current_run()
+        assert run
+        if (args[0] if args else kwargs.get("trial")) is not None:
+            raise ConfigurationError(
+                "hyperparameter_search would mix its trials in one run. Use Ray Tune, with a TorchTrainer for each."
+            )
+        callback = _put_our_callback_last(self)
+        callback._folder_name()
+        session = callback._session = self._session = PreparedSession(run, self, callback)
+        self._borrowed = {}
+        self.callback_handler.callbacks.append(session)
+        try:
+            try:
+                output = super().train(session.resume(resume_from_checkpoint), *args, **kwargs)
+            except NothingToTrain:
+                output = self._end_without_a_step()
+            session.engine.close()
+        except BaseException as error:
+            session.engine.abandon(error)
+            raise
+        finally:
+            self._swap_arguments()
+            self.callback_handler.remove_callback(session)
+            callback._session = self._session = None
+        return output
+
+    def _end_without_a_step(self) -> Any:
+        """What the Trainer's loop does after its last step."""
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            self._load_best_model()
+        self._memory_tracker.stop_and_update_metrics({})
+        self.callback_handler.on_train_end(self.args, self.state, self.control)
+        if noise := getattr(self, "neftune_hook_handle", None):
+            noise.remove()
+        self.is_in_train = False
+        return TrainOutput(self.state.global_step, 0.0, {"train_loss": 0.0, "epoch": self.state.epoch})
+
+    def _borrow(self, name: str, value: Any) -> None:
+        """Set a training argument until train() ends."""
+        self._borrowed.setdefault(name, getattr(self.args, name))
+        setattr(self.args, name, value)
+
+    def _swap_arguments(self) -> None:
+        for name, value in self._borrowed.items() if self._session else ():
+            self._borrowed[name] = getattr(self.args, name)
+            setattr(self.args, name, value)
+
+    def get_train_dataloader(self) -> Any:
+        if not (self._session and ray_api.is_data_shard(self.train_dataset)):
+            return super().get_train_dataloader()
+        loader = self._session.data.read_shard(self.train_dataset)
+        if self._session.data.seeks:
+            self._borrow("ignore_data_skip", True)
+        return loader
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        # Only eval_on_start skips the scheduler. After a resume it would cost early stopping its patience.
+        if not (self._session and self._session.start and kwargs.get("skip_scheduler")):
+            return super()._evaluate(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self._session:
+            self._borrow("save_total_limit", None)  # the Trainer would prune one disk only, and at the wrong time
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._session.writing() if self._session else nullcontext():
+            super()._save_checkpoint(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self._swap_arguments()  # they are written to a file
+        try:
+            super().save_model(*args, **kwargs)
+        finally:
+            self._swap_arguments()
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        model = models.unwrapped(self.model)
+        if self.args.should_save and not isinstance(model, PreTrainedModel) and not models.is_adapted(model):
+            whole = self.model.state_dict() if state_dict is None else state_dict
+            state_dict = models.without_shared_memory(whole) or state_dict
+        super()._save(output_dir, **({} if state_dict is None else {"state_dict": state_dict}))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        model = models.unwrapped(self.model)
+        if self.args.deepspeed:  # older releases call this, and leave the loading to DeepSpeed
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+            return
+        with load_checks.every_weight_restored(self.model, resume_from_checkpoint):
+            if self._loads_plainly("_load_from_checkpoint") and transformers_api.converts_on_save(model):
+                transformers_api.load_converted(model, resume_from_checkpoint)
+            else:
+                super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _loads_plainly(self, method: str) -> bool:
+        is_replicated = layouts.is_replicated(transformers_api.expected_layout(self.args))
+        return is_replicated and not transformers_api.overrides(type(self), method)
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        if hasattr(self.model, "_keys_to_ignore_on_save"):  # the Trainer reads it, and a plain module has none
+            super()._issue_warnings_after_load(load_result)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if (
+            checkpoint
+            and torch_api.is_fsdp1(self.model)
+            and os.path.isdir(os.path.join(checkpoint, layouts.FSDP_OPTIMIZER))
+        ):
+            load_checks.allocate_optimizer_state(self.optimizer)
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        name = transformers_api.random_state_name(self.args)
+        if checkpoint and not os.path.isfile(os.path.join(checkpoint, name)):
+            logger.warning(f"{checkpoint} has no {name}, so dropout will differ from an uninterrupted run's.")
+        with transformers_api.reading_random_state():
+            super()._load_rng_state(checkpoint)
+
+    def _load_callback_state(self) -> None:
+        if not self._session:
+            super()._load_callback_state()
+            return
+        callbacks, saved = self.callback_handler.callbacks, self.state.stateful_callbacks
+        callback_state.restore_in_place(callbacks, saved)
+        callback_state.admit_newcomers([*callbacks, self.control], saved)
+
+    def _load_best_model(self) -> None:
+        if session := self._session:
+            session.engine.background.make_way()
+            session.state.best.fetch(session.engine)
+            session.state.best.point_to(self.state)
+        if self._loads_plainly("_load_best_model"):
+            self._load_from_checkpoint(self.state.best_model_checkpoint)  # this one is checked, and knows all adapters
+        else:
+            super()._load_best_model()
