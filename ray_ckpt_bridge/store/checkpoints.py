@@ -21,6 +21,7 @@ from .backends.backend import Backend, join
 from .catalog import StoredCheckpoint
 from .commit import size_problems
 from .transfer import download
+from .transfer.download import Spans
 from .transfer.remote import Progress, Remote, no_progress
 from .transfer.retry import QUICK_TIMEOUT, Retrier
 
@@ -200,6 +201,7 @@ class CheckpointStore:
         overwrite: bool,
         keep: Collection[str] = (),
         hints: Sequence[Path] = (),
+        spans: Spans | None = None,
         progress: Progress = no_progress,
     ) -> int:
         """Download some of a checkpoint's files, and return how many bytes crossed the network."""
@@ -217,6 +219,7 @@ class CheckpointStore:
             overwrite=overwrite,
             keep=[*keep, *(entry.path for entry in manifest.files)],
             hints=hints,
+            spans=spans,
             progress=progress,
         )
 

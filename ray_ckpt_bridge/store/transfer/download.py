@@ -30,6 +30,7 @@ _LOCAL_READERS = 8
 
 Block = tuple[FileEntry, int, int, int]  # file, index, offset, length
 Sink = Callable[[bytes, int], object]
+Spans = dict[str, list[range]]  # the bytes that are wanted, for files that are not wanted whole
 
 
 def check(remote: Remote, entries: Sequence[FileEntry], progress: Progress = no_progress) -> list[str]:
@@ -45,7 +46,7 @@ def check(remote: Remote, entries: Sequence[FileEntry], progress: Progress = no_
             damage.setdefault(block[0].path, str(error))
         progress(block[3])
 
-    in_parallel(read, _blocks(entries), remote.backend.connections, stop)
+    in_parallel(read, _blocks(entries, {}), remote.backend.connections, stop)
     return [damage[path] for path in sorted(damage)]
 
 
@@ -57,19 +58,21 @@ def download(
     overwrite: bool,
     keep: Iterable[str] = (),
     hints: Sequence[Path] = (),
+    spans: Spans | None = None,
     progress: Progress = no_progress,
 ) -> int:
     """Make `to` hold these files, and return how many bytes had to be fetched.
 
     Differing files, and strays that a loader would pick up instead of ours, are replaced under `overwrite`
     and are an error otherwise. `keep` names files that are no strays, and `hints` folders with likely copies.
+    Outside its `spans` a file is left empty, even within a block, so that nothing can be read from half its bytes.
     """
-    total = sum(entry.size for entry in entries)
+    total, spans = sum(entry.size for entry in entries), _partial(entries, spans or {})
     with disk_errors(to, total, "restore a checkpoint"), locked(to):
         for entry in entries:
             if not (to / entry.path).parent.resolve().is_relative_to(to.resolve()):
                 raise LocalDiskError(f"{to / entry.path} leads out of {to} through a link. Use another folder.")
-        stale = _differing(entries, to, progress)
+        stale = _differing(entries, spans, to, progress)
         known = {entry.path for entry in entries}.union(keep)
         strays = [path for path in _loadable_files(to) if path not in known]
         in_the_way = strays + [entry.path for entry in stale if os.path.lexists(to / entry.path)]
@@ -79,7 +82,7 @@ def download(
                 "replacing them (--force, or overwrite=True)."
             )
 
-        fetched = _assemble(remote, stale, to / PARTIAL, [to, *hints], progress)
+        fetched = _assemble(remote, stale, spans, to / PARTIAL, [to, *hints], progress)
         for path in strays:
             (to / path).unlink()
         for entry in stale:
@@ -127,13 +130,28 @@ def _loadable_files(folder: Path) -> list[str]:
     return sorted(filter(layouts.is_loaded, found))
 
 
-def _blocks(entries: Iterable[FileEntry]) -> Iterator[Block]:
+def _partial(entries: Iterable[FileEntry], spans: Spans) -> Spans:
+    """The spans that leave some of a file out, with those that touch joined."""
+    partial: Spans = {}
+    for entry in (entry for entry in entries if entry.path in spans):
+        joined: list[range] = []
+        for span in sorted(spans[entry.path], key=lambda span: span.start):
+            start = joined.pop().start if joined and joined[-1].stop == span.start else span.start
+            joined.append(range(start, span.stop))
+        if joined != [range(entry.size)]:
+            partial[entry.path] = joined
+    return partial
+
+
+def _blocks(entries: Iterable[FileEntry], spans: Spans) -> Iterator[Block]:
     for entry in sorted(entries, key=lambda entry: -entry.size):
+        wanted = spans.get(entry.path, [range(entry.size)])
         for index, (offset, length) in enumerate(entry.ranges()):
-            yield entry, index, offset, length
+            if any(span.start < offset + length and offset < span.stop for span in wanted):
+                yield entry, index, offset, length
 
 
-def _differing(entries: Sequence[FileEntry], folder: Path, progress: Progress) -> list[FileEntry]:
+def _differing(entries: Sequence[FileEntry], spans: Spans, folder: Path, progress: Progress) -> list[FileEntry]:
     """The files that `folder` does not already hold, bit for bit."""
     differing = {entry.path for entry in entries if not _has_size(folder / entry.path, entry.size)}
 
@@ -144,20 +162,26 @@ def _differing(entries: Sequence[FileEntry], folder: Path, progress: Progress) -
         progress(0)
 
     present = [entry for entry in entries if entry.path not in differing]
-    in_parallel(compare, _blocks(present), _LOCAL_READERS, threading.Event())
+    in_parallel(compare, _blocks(present, spans), _LOCAL_READERS, threading.Event())
     progress(sum(entry.size for entry in entries if entry.path not in differing))
     return [entry for entry in entries if entry.path in differing]
 
 
 def _assemble(
-    remote: Remote, entries: Sequence[FileEntry], partial: Path, copies: Sequence[Path], progress: Progress
+    remote: Remote,
+    entries: Sequence[FileEntry],
+    spans: Spans,
+    partial: Path,
+    copies: Sequence[Path],
+    progress: Progress,
 ) -> int:
-    begun = {entry.path for entry in entries if _has_size(partial / entry.path, entry.size)}
+    begun = {entry.path for entry in entries if _has_size(partial / entry.path, entry.size)} - spans.keys()
     for path in list(partial.rglob("*")):  # what a download of another checkpoint left takes room
         if not path.is_dir() and path.relative_to(partial).as_posix() not in begun:
             path.unlink()
     held = sum(min(e.size, (partial / e.path).stat().st_blocks * 512) for e in entries if e.path in begun)
-    require_room(partial.parent, sum(entry.size for entry in entries) - held, "restore a checkpoint")
+    needed = sum(sum(map(len, spans[e.path])) if e.path in spans else e.size for e in entries)
+    require_room(partial.parent, needed - held, "restore a checkpoint")
     for entry in entries:
         if entry.path not in begun:
             (partial / entry.path).parent.mkdir(parents=True, exist_ok=True)
@@ -176,16 +200,18 @@ def _assemble(
 
                 def write(chunk: bytes, at: int) -> None:
                     with turns[entry.path]:
-                        file.seek(at)
-                        file.write(chunk)
+                        for span in spans.get(entry.path, [range(entry.size)]):
+                            if part := memoryview(chunk)[max(0, span.start - at) : max(0, span.stop - at)]:
+                                file.seek(max(at, span.start))
+                                file.write(part)
                     progress(0)
 
-                if not any(_holds(source, block, write) for source in sources[entry.path]):
+                if not any(_holds(copy, block) and _holds(copy, block, write) for copy in sources[entry.path]):
                     _fetch(remote, block, write, stop)
                     fetched.append(length)
         progress(length)
 
-    in_parallel(fill, _blocks(entries), remote.backend.connections, stop)
+    in_parallel(fill, _blocks(entries, spans), remote.backend.connections, stop)
     return sum(fetched)
 
 

@@ -5,13 +5,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, DamagedCheckpointError, LocalDiskError, StorageError
 from ray_ckpt_bridge.store.transfer import download, local_disk
 from ray_ckpt_bridge.store.transfer.remote import Remote
 from ray_ckpt_bridge.store.transfer.retry import Retrier
-from tests.store.saving import BLOCK, read_tree, save, trainer_files, write_tree
+from tests.store.saving import BLOCK, noise, read_tree, save, trainer_files, write_tree
 
 FILES = trainer_files(1, 2 * BLOCK + 100)
 TOTAL = sum(map(len, FILES.values()))
@@ -158,3 +159,27 @@ def test_the_lock_has_one_holder_though_its_file_comes_and_goes(tmp_path):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(visit, range(300)))
     assert (crowds, os.listdir(tmp_path)) == ({1}, [])
+
+
+def test_spans_fetch_only_their_blocks_and_leave_the_rest_of_those_empty(store, tmp_path):
+    data = noise(3 * BLOCK)
+    save(store.remote, tmp_path, {"shard": data})
+    spans = {"shard": [range(2 * BLOCK + 5, 2 * BLOCK + 9), range(10, 20)]}
+
+    assert store.fetch(store.get(), ["shard"], tmp_path / "out", overwrite=True, spans=spans) == 2 * BLOCK
+
+    expected = bytearray(3 * BLOCK)
+    for span in spans["shard"]:
+        expected[span.start : span.stop] = data[span.start : span.stop]
+    assert (tmp_path / "out/shard").read_bytes() == expected
+    store.fetch(store.get(), ["shard"], tmp_path / "out", overwrite=True)
+    assert (tmp_path / "out/shard").read_bytes() == data
+
+
+def test_older_copies_that_differ_cost_no_writes(store, tmp_path):
+    save(store.remote, tmp_path, {"weights": noise(BLOCK)})
+    hints = [write_tree(tmp_path / str(seed), {"weights": noise(BLOCK, seed)}) for seed in (1, 2, 3, 4)]
+    found, process = store.get(), psutil.Process()
+    before = process.io_counters().write_chars
+    store.fetch(found, ["weights"], tmp_path / "out", overwrite=True, hints=hints)
+    assert BLOCK <= process.io_counters().write_chars - before < 1.1 * BLOCK
