@@ -70,8 +70,7 @@ def stopped_after_step_8(cluster, s3, tmp_path_factory):
 
 
 @pytest.fixture
-def begun(stopped_after_step_8, job, s3):
+def begun(stopped_after_step_8, job):
     """A run of the default recipe with commits of steps 4 and 8, which Ray lists, and empty disks."""
-    for key in s3.keys(stopped_after_step_8.prefix):
-        s3.write(key.replace(stopped_after_step_8.prefix, job.prefix), s3.read(key))
+    job.copy_from(stopped_after_step_8)
     return job

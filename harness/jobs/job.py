@@ -61,6 +61,10 @@ class Job:
         disks = (self.cluster.disk(node) for node in self.cluster.nodes)
         return [sorted(path.name for path in disk.glob("out/*checkpoint-*")) for disk in disks]
 
+    def copy_from(self, other):
+        for key in self.s3.keys(other.prefix):
+            self.s3.write(key.replace(other.prefix, self.prefix), self.s3.read(key))
+
     def through(self, proxy):
         self.storage = self.s3.uri(self.prefix, proxy.port)
 

@@ -1,12 +1,14 @@
 """The one save in flight: stored by a thread of its own, and reported at a step that all ranks agree on."""
 
 import time
+import traceback
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ..core import scores
-from ..core.errors import BridgeError
+from ..core.errors import BridgeError, CoordinationError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size
@@ -15,6 +17,7 @@ from .group import Group
 from .run import Run
 
 _FRESH = 2.0  # seconds for which the claim check of a commit also covers its report
+_STALLED = 10.0  # seconds with no byte moved, after which a failed attempt gives up its pending save
 
 
 @dataclass
@@ -97,14 +100,27 @@ class Background:
         self._run.report(flight.name, scores.for_ray(manifest) if manifest else {})
         self._record(flight, time.monotonic() - waiting)
 
-    def abandon(self, error: BaseException, patience: float) -> None:
-        """For a rank that is about to raise: give the pending save time to commit. No other rank need call it."""
+    def abandon(self, error: BaseException) -> None:
+        """For a rank that is about to raise: let the pending save commit while it moves. No other rank need call it."""
         flight, self._flight = self._flight, None
-        if flight and not futures.wait([flight.stored], timeout=patience).done:
-            self.group.fail(error)
-        elif flight and not flight.stored.exception():
-            self._record(flight, 0)
         self._thread.shutdown(wait=False)
+        if flight is None:
+            return
+        if isinstance(error, Exception) and not flight.stored.done():
+            trace = "".join(traceback.format_exception(error))
+            logger.error(f"Training failed on {self.group.origin}. Raising once the pending save has ended:\n{trace}")
+            with suppress(CoordinationError):
+                seen = None
+                while seen != (seen := self.group.headway()):
+                    if futures.wait([flight.stored], timeout=min(_STALLED, self._run.timeout)).done:
+                        break
+        if not flight.stored.done():
+            self.group.fail(error)
+            logger.warning(f"{self._uri(flight.name)} was not committed: its upload was given up.")
+        elif failure := flight.stored.exception():
+            logger.warning(f"{self._uri(flight.name)} was not committed: {failure}")
+        else:
+            self._record(flight, 0)
 
     def close(self) -> None:
         self.finish()

@@ -1,25 +1,26 @@
 """Which ranks share a disk, and this job's housekeeping in its output folder."""
 
 import errno
-import hashlib
-import json
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core import names
 from ..core.errors import IncompleteCheckpointError, SupersededError
 from ..core.log import logger
-from ..core.units import some
-from ..store.transfer.local_disk import disk_errors, disk_full, free_bytes
+from ..core.units import human_size, some
+from ..store.transfer.download import PARTIAL
+from ..store.transfer.local_disk import disk_errors, disk_full, free_bytes, require_room
 from .group import Group
+from .ledger import Ledger, Marks, marks_of
 
-PRIVATE = ".ray-ckpt"
+PRIVATE, ASIDE = "_ray-ckpt", "_moved-aside"  # push_to_hub leaves out names that begin with an underscore
 STEP_FOLDER = re.compile(r"(?:tmp-)?checkpoint-(\d+)")
 
 
@@ -76,27 +77,25 @@ def find_leaders(group: Group, folder: Path) -> list[int]:
 class Disk:
     """The output folder as one rank sees it. Only the leader of each disk changes anything in it."""
 
-    def __init__(self, group: Group, output: Path, purpose: str) -> None:
-        """All ranks call it. `purpose` tells this job's folders from others' across restarts."""
-        self.output = output
+    def __init__(self, group: Group, output: Path, run: str, stage: int = 0) -> None:
+        """All ranks call it. `run` tells this job's folders from others' across restarts."""
+        self.output, self._group = output, group
         self.leaders = find_leaders(group, output)
         self.leads = self.leaders[group.rank] == group.rank
-        self.ranks = [rank for rank, leader in enumerate(self.leaders) if leader == self.leaders[group.rank]]
+        self.ranks = ranks_beside(group.rank, self.leaders)
         self._token = group.agree("take the output folder", uuid.uuid4().hex)
         self._private = output / PRIVATE
         self._scratch = self._private / "scratch" / self._token
-        self._ledger = self._private / f"steps-{hashlib.sha256(purpose.encode()).hexdigest()[:16]}.json"
-        self._steps: list[int] = []  # whose folders this job made, oldest first
-        self._leftovers: dict[Path, Signature] = {}
+        self._leftovers: dict[Path, Marks] = {}
+        self._fetched: int | None = None  # the step whose folder the last download made
+        self._copies_pins = False
         self.pins = self._scratch / "pins"
         if self.leads:
             with group.together(), disk_errors(output, 1 << 12, "write checkpoints"):
-                self._private.mkdir(exist_ok=True)
+                for scratch in (self._scratch.parent, output / ".ray-ckpt"):  # the second is format 1's
+                    shutil.rmtree(scratch, ignore_errors=True)
+                self._ledger = Ledger(self._private / "steps", run, stage)
                 (self._private / "owner").write_text(self._token)
-                shutil.rmtree(self._scratch.parent, ignore_errors=True)
-                self._scratch.mkdir(parents=True)
-                with suppress(FileNotFoundError, ValueError):
-                    self._steps = json.loads(self._ledger.read_text())
 
     def folder(self, step: int) -> Path:
         return self.output / f"checkpoint-{step}"
@@ -104,6 +103,9 @@ class Disk:
     def _folders(self, step: int) -> list[Path]:
         """Some releases of the Trainer stage a save under another name, and rename it on one node only."""
         return [path for path in (self.folder(step), self.output / f"tmp-checkpoint-{step}") if os.path.lexists(path)]
+
+    def _step_folders(self) -> list[Path]:
+        return [path for path in self.output.iterdir() if STEP_FOLDER.fullmatch(path.name)] if self.leads else []
 
     def check_owner(self) -> None:
         with suppress(FileNotFoundError):
@@ -115,74 +117,89 @@ class Disk:
 
     def note_leftovers(self) -> None:
         """Remember the files that are here already, to tell them from what a save writes among them."""
-        for folder in self.output.iterdir() if self.leads else ():
-            if STEP_FOLDER.fullmatch(folder.name):
-                with suppress(IncompleteCheckpointError, OSError):
-                    self._leftovers.update({folder / path: mark for path, mark in files_below(folder).items()})
+        self._leftovers = {folder: marks_of(folder) for folder in self._step_folders()}
 
-    def adopt(self, step: int) -> None:
-        """Count a step's folder among those that `prune` may remove."""
-        if self.leads:
-            self._steps = [*(other for other in self._steps if other != step), step]
-            with disk_errors(self.output, 1 << 12, "write checkpoints"):
-                self._scratch.mkdir(parents=True, exist_ok=True)
-                self._ledger.write_text(json.dumps(self._steps))
-
-    def copies(self) -> list[Path]:
-        """Folders that may hold files which a restore would otherwise download."""
-        return [folder for step in self._steps[::-1][:4] for folder in self._folders(step)]
-
-    def clear(self, step: int) -> None:
-        """Move a step's folder out of the way, so that a save neither mixes with it nor rewrites its files."""
-        for folder in self._folders(step) if self.leads else ():
-            self._scratch.mkdir(parents=True, exist_ok=True)
-            folder.rename(self._scratch / uuid.uuid4().hex)
-
-    def make_fresh(self, step: int) -> None:
-        if self.leads:
-            self.clear(step)
-            self.adopt(step)
-            self.folder(step).mkdir()
+    def newest_writes(self) -> Marks:
+        """Changes for as long as a save is being written."""
+        return marks_of(max(self._step_folders(), key=os.path.getmtime, default=self.pins))
 
     @contextmanager
-    def explaining_if_full(self, step: int, size: Callable[[], int]) -> Iterator[None]:
+    def writing(self, step: int, size: Callable[[], int]) -> Iterator[Path]:
+        """An empty folder, so that a save neither mixes with an older one nor rewrites its files. All ranks call it."""
+        folder = self.folder(step)
+        if self.leads:
+            with disk_errors(self.output, 1 << 12, "write checkpoints"):
+                self._remove(step)
+                self._ledger.note(step)
+                folder.mkdir()
+        self._group.agree(f"write step {step}")
         try:
-            yield
+            yield folder
         except Exception as error:  # torch reports a full disk as a failed assertion
             free = free_bytes(self.output)
             no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
             if not no_space and free > 1 << 20:
                 raise
-            written = sum(mark.size for mark in files_below(self.folder(step)).values())
-            raise disk_full(
-                self.output, max(size(), written + free + 1), free + written, f"save step {step}"
-            ) from error
+            room = free + sum(size for size, _ in marks_of(folder).values())
+            full = disk_full(self.output, max(size(), room + 1), room, f"save step {step}")
+            self._group.fail(full)
+            shutil.rmtree(folder, ignore_errors=True)  # or the next attempt could not even start
+            raise full from error
+
+    @contextmanager
+    def filling(self, step: int) -> Iterator[list[Path]]:
+        """Around the leader's download of a step. Gives the folders that may hold some of its blocks."""
+        folder = self.folder(step)
+        with disk_errors(self.output, 1 << 12, "restore a checkpoint"):
+            copies = [*self._move_others_aside(step), *map(self.folder, self._ledger.steps[::-1][:4])]
+            self._ledger.note(step)
+        self._fetched = None if folder.exists() else step
+        try:
+            yield copies
+        finally:
+            self._ledger.note(step, {folder.name: marks_of(folder)})
+
+    def discard(self, step: int) -> None:
+        """Undo a download that met damage on some disk. What was here before may be the last good copy, and stays."""
+        if self.leads and step in self._ledger.steps:
+            shutil.rmtree(self.folder(step) / PARTIAL, ignore_errors=True)
+            if self._fetched == step:
+                self._remove(step)
+                self.unpin()
 
     def pin(self, step: int) -> dict[str, Signature]:
         """Hard-link a step's files into `pins`, safe from rotation. The leader gets their list."""
         if not self.leads:
             return {}
-        self.adopt(step)
-        found = {
-            (folder, path): signature
-            for folder in self._folders(step)
-            for path, signature in files_below(folder).items()
-        }
-        fresh = [key for key in found if self._leftovers.get(key[0] / key[1]) != found[key]]
-        sources = {path: folder / path for folder, path in sorted(fresh, key=lambda key: found[key].modified)}
-        with disk_errors(self.output, sum(found[key].size for key in fresh), f"pin step {step}"):
+        fresh: list[tuple[str, Path, Signature]] = []
+        written, stale = {}, set()
+        for folder in self._folders(step):
+            marks, before = marks_of(folder), self._leftovers.get(folder, {})
+            written[folder.name] = {path: mark for path, mark in marks.items() if before.get(path) != mark}
+            stale |= (old := marks.keys() - written[folder.name].keys())
+            fresh += [(path, folder / path, mark) for path, mark in files_below(folder).items() if path not in old]
+        sources = {path: source for path, source, _ in sorted(fresh, key=lambda file: file[2].modified)}
+        if left_out := sorted(stale - sources.keys()):
+            logger.warning(f"Left out of step {step}, as they were there before training: {some(left_out)}.")
+        with disk_errors(self.output, sum(mark.size for _, _, mark in fresh), f"pin step {step}"):
+            self._ledger.note(step, written)
             shutil.rmtree(self.pins, ignore_errors=True)
             for parent in {(self.pins / path).parent for path in sources}:
                 parent.mkdir(parents=True, exist_ok=True)
-            for path, source in sources.items():
-                try:
-                    os.link(source.resolve() if source.is_symlink() else source, self.pins / path)
-                except OSError:
-                    shutil.copyfile(source, self.pins / path)
-            pinned = {path: Signature.of(self.pins / path) for path in sources}
-        if leftovers := sorted({path for _, path in found} - sources.keys()):
-            logger.warning(f"Left out of step {step}, as they were there before training: {some(leftovers)}.")
-        return pinned
+            self._copy(step, {path: source for path, source in sources.items() if not _link(source, self.pins / path)})
+            return {path: Signature.of(self.pins / path) for path in sources}
+
+    def _copy(self, step: int, sources: dict[str, Path]) -> None:
+        if size := sum(source.stat().st_size for source in sources.values()):
+            require_room(self.output, size, f"copy step {step}, as hard links fail there")
+            if not self._copies_pins:
+                self._copies_pins = True
+                logger.warning(
+                    f"Hard links fail in {self.output}, so each save copies {human_size(size)} while training waits, "
+                    "and needs that much more room. Put output_dir on a local disk."
+                )
+        for path, source in sources.items():
+            shutil.copyfile(source, self.pins / path)
 
     def unpin(self) -> None:
         if self.leads:
@@ -193,9 +210,49 @@ class Disk:
         if not self.leads:
             return
         # A step is forgotten only once its folder has stayed away, as a late writer may bring it back.
-        self._steps = [step for step in self._steps if self._folders(step)]
-        spare = [step for step in self._steps if step not in keep]
-        for step in spare[: max(0, len(self._steps) - limit)] if limit else ():
+        for step in [step for step in self._ledger.steps if not self._folders(step)]:
+            self._ledger.forget(step)
+        steps = self._ledger.steps
+        for step in [step for step in steps if step not in keep][: max(0, len(steps) - limit)] if limit else ():
             with suppress(OSError):
-                self.clear(step)
+                self._remove(step)
         self.unpin()
+
+    def _remove(self, step: int) -> None:
+        """At once, by a rename. `unpin` frees the room."""
+        self._move_others_aside(step)
+        for folder in self._folders(step):
+            self._scratch.mkdir(parents=True, exist_ok=True)
+            folder.rename(self._scratch / uuid.uuid4().hex)
+
+    def _move_others_aside(self, step: int) -> list[Path]:
+        """Whatever this run did not write, or has changed since. Returns where it went."""
+        places = []
+        for folder in self._folders(step):
+            if not (others := self._ledger.others_in(folder, step)):
+                continue
+            titles = (f"{folder.name}.{number}" if number else folder.name for number in count())
+            place = next(
+                self.output / ASIDE / name for name in titles if not os.path.lexists(self.output / ASIDE / name)
+            )
+            for path in others:
+                (place / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).rename(place / path)
+            what = "it" if others == [""] else f"{some(others, 3)} from it"
+            logger.warning(
+                f"{folder} holds what this run did not store. Moved {what} to {place} [{self._group.origin}]."
+            )
+            places.append(place)
+        return places
+
+
+def ranks_beside(rank: int, leaders: list[int]) -> list[int]:
+    """All ranks on this rank's disk."""
+    return [other for other, leader in enumerate(leaders) if leader == leaders[rank]]
+
+
+def _link(source: Path, to: Path) -> bool:
+    with suppress(OSError):
+        os.link(source.resolve() if source.is_symlink() else source, to)
+        return True
+    return False

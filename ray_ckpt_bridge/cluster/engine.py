@@ -1,5 +1,6 @@
 """The save and the resume, for any framework. docs/internals.md draws both."""
 
+import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from ..core.units import human_size
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.choice import Choice
-from . import transfer
+from . import fetch, ship
 from .background import Background
 from .disk import Disk
 from .run import Run, keeping_random_state
@@ -28,6 +29,7 @@ class State(Protocol):
     """What a framework supplies. It writes and loads its own files, in the folders that the engine hands it."""
 
     job: Manifest  # what all of its saves have in common
+    reader: str  # the layout by which its ranks read: `unknown` if any may read any shard
 
     def notes(self) -> dict[str, Any]:
         """A few facts of this rank at a save, which it gets back as `Start.notes`."""
@@ -71,12 +73,15 @@ class Engine:
         with keeping_random_state():
             self.group = run.group()
             run.join(self.group)
-            self.disk = Disk(self.group, folder, f"{run.store(None).uri} {run.stage}")
+            self.disk = Disk(self.group, folder, run.store(None).uri, run.stage)
             self.background = Background(run, self.group, self.disk)
         self._triggers = Triggers(run.worker, self.group, self.background, save_every)
         self.parent: str | None = None  # the commit that the next one follows
         self.working_until = time.monotonic()  # a save's pause counts from here
         self._urgent = False
+        self._ended = threading.Event()
+        if self.disk.leads:
+            self.group.pulse_while_changing(self.disk.newest_writes, self._ended)
 
     # The save: `writing`, then `store`.
 
@@ -85,10 +90,8 @@ class Engine:
         """An empty folder for this step, on every disk."""
         self.background.make_way()  # report the save before, or raise its error
         self.working_until = time.monotonic()
-        with self.group.together(), self.disk.explaining_if_full(step, self._state.size):
-            self.disk.make_fresh(step)
-            self.group.agree(f"write step {step}")
-            yield self.disk.folder(step)
+        with self.group.together(), self.disk.writing(step, self._state.size) as folder:
+            yield folder
 
     def store(self, step: int, *, last: bool = False) -> None:
         """Make a checkpoint of what the ranks have written for this step."""
@@ -106,9 +109,7 @@ class Engine:
         judge = partial(self._state.judge, draft)
         background.start(
             name,
-            upload=partial(
-                transfer.upload_and_commit, background.group, run, name, disk.pins, files, disk.leaders, judge
-            ),
+            upload=partial(ship.upload_and_commit, background.group, run, name, disk.pins, files, disk.leaders, judge),
             then=partial(disk.prune, self._keep, keep={step, draft.best_step}),
             paused_since=self.working_until,
         )
@@ -130,7 +131,7 @@ class Engine:
             first, count = run.claim.attempt == 1, run.metrics.fallbacks.inc
             choice = Choice(own, listed, stage=run.stage, to_train=True, first_start=first, on_fallback=count)
             if start := self._fetch(own, choice, "the run's newest intact checkpoint"):
-                self._report_missed(choice, start.checkpoint, [*listed, *filter(None, [run.reported])])
+                self._tell_ray(choice, start.checkpoint, [*listed, *filter(None, [run.reported])])
                 self.parent = start.checkpoint.name
                 if group.rank == 0:
                     run.metrics.last_commit.set(start.manifest.created.timestamp())
@@ -147,30 +148,33 @@ class Engine:
     def _fetch(self, store: CheckpointStore, choice: Choice, why: str) -> Start | None:
         group, began, fetched = self.group, time.monotonic(), []
 
-        def fetch(found: StoredCheckpoint) -> None:
+        def bring(found: StoredCheckpoint) -> None:
             group.decide("check the checkpoint", lambda: self._state.admit(found))
-            fetched.append(transfer.to_output_folder(group, self.disk, store, found, self._state.job.layout))
+            fetched.append(fetch.to_output_folder(group, self.disk, store, found, self._state.reader))
 
-        if not (found := transfer.first_intact(group, self.disk.leaders, choice, fetch)):
+        if not (found := fetch.first_intact(group, self.disk.leaders, store, choice, bring)):
             return None
-        saved, total = found.contents, group.agree("count the downloads", sum(fetched), sum)
-        self.run.step = saved.step
-        if group.rank == 0:
+
+        def conclude(counts: list[int]) -> list[Any]:
             logger.info(
-                f"Resuming from step {saved.step}, {found.uri}: {why}. Downloaded {human_size(total)} to "
+                f"Resuming from step {found.step}, {found.uri}: {why}. Downloaded {human_size(sum(counts))} to "
                 f"{len(set(self.disk.leaders))} disk(s) in {time.monotonic() - began:.1f} s."
             )
             if found.status == "unverified":
                 logger.warning("That checkpoint has no manifest, so its contents are unverified.")
-        notes = saved.state.get("ranks", [])
-        mine = notes[group.rank] if len(notes) == group.size else None
-        return Start(self.disk.folder(saved.step), found, mine, None)
+            notes = found.contents.state.get("ranks", [])
+            return notes if len(notes) == group.size else [None] * group.size
 
-    def _report_missed(self, choice: Choice, chosen: StoredCheckpoint, known: list[str]) -> None:
-        """Report what an earlier attempt committed but did not live to tell Ray."""
+        step = self.run.step = found.contents.step
+        return Start(self.disk.folder(step), found, group.scatter("resume", sum(fetched), conclude), None)
+
+    def _tell_ray(self, choice: Choice, chosen: StoredCheckpoint, known: list[str]) -> None:
+        """Of the damage, and of what an earlier attempt committed but did not live to report."""
+        known = [name for name in known if name not in choice.damage]
         missed: dict[str, dict[str, Any]] = {}
 
         def find() -> list[str]:
+            self.run.forget(choice.damage)
             missed.update({found.name: scores.for_ray(found.contents) for found in choice.unreported(chosen, known)})
             if missed:
                 self.run.check_claim()
@@ -192,12 +196,14 @@ class Engine:
 
     def close(self) -> None:
         self.background.close()
+        self._ended.set()
         self.run.stage += 1
 
     def abandon(self, error: BaseException) -> None:
         """For a rank that is about to raise. No other rank need call it."""
         self.group.fail(error)
-        self.background.abandon(error, self.run.timeout if isinstance(error, Exception) else 0)
+        self._ended.set()
+        self.background.abandon(error)
 
 
 def _refuse_a_second_stage(run: Run) -> None:

@@ -13,9 +13,9 @@ from ..core.manifest import Manifest
 from ..core.units import human_size, some
 from ..store.backends.backend import join
 from ..store.installed import installed_versions
-from .disk import PRIVATE, STEP_FOLDER, files_below, find_leaders
-from .run import current_run, keeping_random_state, warn_outside_ray
-from .transfer import upload_and_commit
+from .disk import ASIDE, PRIVATE, STEP_FOLDER, files_below, find_leaders
+from .run import current_run, keeping_random_state
+from .ship import upload_and_commit
 
 
 def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:
@@ -27,7 +27,10 @@ def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:
     name, source = names.export_name(name), Path(folder).expanduser().absolute()
     run = current_run()
     if run is None:
-        warn_outside_ray()
+        logger.warning(
+            f"export() stored nothing: there is no run to store {source} in, on the driver or outside Ray. Call it "
+            "in the training function, on all ranks, after trainer.save_model(folder)."
+        )
         return None
     began = time.monotonic()
 
@@ -59,7 +62,7 @@ def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:
 
 def _not_the_model(source: Path, run: str) -> re.Pattern[str]:
     """Top-level names to leave out. With a local storage_path, the run itself may lie in the folder."""
-    patterns = [STEP_FOLDER.pattern, f"{re.escape(PRIVATE)}.*"]
+    patterns = [STEP_FOLDER.pattern, rf"({PRIVATE}|\.ray-ckpt).*", ASIDE]
     if os.path.isabs(run) and Path(run).resolve().is_relative_to(source.resolve()):
         inside = Path(run).resolve().relative_to(source.resolve()).parts
         patterns += [re.escape(inside[0])] if inside else ["checkpoint_.*", names.ATTEMPTS, names.EXPORTS, r"\..*"]

@@ -17,7 +17,8 @@ from ..state.torch_api import KeyValue
 _GLANCE = 0.25  # seconds between looks at whether another rank has failed, or is still at work
 _REMINDER = 60.0
 _POLLS = 10_000  # a second, at most, from all waiting ranks together
-_FAILED, _BEAT = "failed", "ray-ckpt/beat"
+_FAILED, _MOVED, _BEAT = "failed", "moved", "ray-ckpt/beat"
+_REQUEST = 1 << 15  # bytes of answers in one request, as the store takes quadratic time to parse it
 
 
 class Group:
@@ -44,8 +45,7 @@ class Group:
             if self.rank:
                 return self._ask(purpose, value)
             answers = decide([value, *self._collect(purpose)])
-            keys = [self._key("out", rank) for rank in range(1, self.size)]
-            self._call("multi_set", keys, [_packed(answer) for answer in answers[1:]])
+            self._answer(answers)
             return answers[0]
 
     def agree(self, purpose: str, value: Any = None, decide: Callable[[list[Any]], Any] = lambda all: all[0]) -> Any:
@@ -75,12 +75,31 @@ class Group:
     def is_noted(self, fact: str) -> bool:
         return self._has(f"noted/{fact}")
 
-    def pulse(self, *_: object) -> None:
+    def pulse(self, moved: int = 0) -> None:
         """Call often, from any thread, during long work: it holds off the others' deadlines, or raises their error."""
         if (now := time.monotonic()) - self._pulsed > _GLANCE:
             self._pulsed = now
             self._call("add", _BEAT, 1)
+            if moved:
+                self._call("add", self._prefix + _MOVED, 1)
             self._raise_if_failed()
+
+    def headway(self) -> int:
+        """Grows while any rank's `pulse` tells of bytes moved."""
+        return self._call("add", self._prefix + _MOVED, 0)
+
+    def pulse_while_changing(self, look: Callable[[], object], stop: threading.Event) -> None:
+        """For long work that cannot call `pulse`: from a thread, do so whenever `look` sees something new."""
+
+        def watch() -> None:
+            seen = None
+            with suppress(errors.BridgeError):
+                while not stop.wait(self.timeout / 5):
+                    with suppress(OSError):
+                        if seen != (seen := look()):
+                            self.pulse()
+
+        threading.Thread(target=watch, name="ray-ckpt-pulse", daemon=True).start()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -106,6 +125,16 @@ class Group:
         self._call("delete_key", answer)
         return _unpacked(packed)
 
+    def _answer(self, answers: Sequence[Any]) -> None:
+        batch: dict[str, bytes] = {}
+        size = 0
+        for rank in range(1, self.size):
+            packed = batch[self._key("out", rank)] = _packed(answers[rank])
+            size += len(packed)
+            if size > _REQUEST or rank == self.size - 1:
+                self._call("multi_set", [*batch], [*batch.values()])
+                batch, size = {}, 0
+
     def _collect(self, purpose: str) -> list[Any]:
         """The other ranks' values. Rank 0 makes as few requests for a thousand ranks as for two."""
         keys = {rank: self._key("in", rank) for rank in range(1, self.size)}
@@ -115,12 +144,13 @@ class Group:
 
         self._wait([*keys.values()], purpose, absent, self.timeout)
         asked = [_unpacked(packed) for packed in self._call("multi_get", [*keys.values()])]
-        for rank, (theirs, _) in enumerate(asked, 1):
-            if theirs != purpose:
-                raise CoordinationError(
-                    f"Rank 0 came to {purpose}, but rank {rank} came to {theirs}. All ranks must save, restore and "
-                    "export at the same points: look for code that runs on some ranks only."
-                )
+        if others := [
+            f"rank {rank} came to {theirs}" for rank, (theirs, _) in enumerate(asked, 1) if theirs != purpose
+        ]:
+            raise CoordinationError(
+                f"Rank 0 came to {purpose}, but {some(others)}. All ranks must save, restore and export at the same "
+                "points: look for code that runs on some ranks only."
+            )
         return [value for _, value in asked]
 
     def _wait(self, keys: list[str], purpose: str, absent: Callable[[], list[int]], timeout: float) -> None:
@@ -136,7 +166,7 @@ class Group:
             if now - alive > timeout:
                 raise CoordinationError(
                     f"Rank {some(absent())} did not come to {purpose}, and no rank made progress for "
-                    f"{timeout:.0f} s. Look at that rank's log. If it was only slow, raise timeout= on the callback."
+                    f"{timeout:.0f} s. Look at that rank's log. If it was only slow, raise timeout=."
                 )
             if now - reminded > _REMINDER and self.rank == 0:
                 reminded = now

@@ -19,10 +19,10 @@ from ..store.installed import installed_versions
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
 from .disk import Signature, find_leaders
+from .fetch import first_intact, on_every_disk
 from .group import Group
 from .run import Run, current_run, keeping_random_state
 from .sources import open_source
-from .transfer import first_intact, on_every_disk
 
 
 def restore(
@@ -79,7 +79,7 @@ class _Request:
             group.agree("check the weights", None, lambda _: _refuse_unloadable(found))
             on_every_disk(group, leaders, lambda: self._download(store, found, group))
 
-        found = first_intact(group, leaders, candidates, fetch)
+        found = first_intact(group, leaders, store, candidates, fetch)
         return self._announce(store, found) if found else None
 
     def of_source(self, source: Any, run: Run | None) -> Path | None:

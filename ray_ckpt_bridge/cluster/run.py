@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
@@ -121,6 +121,12 @@ class Run:
         with keeping_random_state():
             self.worker.report(name, metrics)
         self.reported = name
+
+    def forget(self, damaged: Collection[str]) -> None:
+        """On rank 0, once an intact checkpoint has been found to take their place."""
+        if damaged:
+            self.check_claim()
+            self.worker.forget(list(damaged))
 
     def check_claim(self) -> None:
         """Raise if the run was taken over. A store that does not answer at once is no reason to stop."""

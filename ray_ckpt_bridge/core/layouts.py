@@ -9,6 +9,7 @@ from .manifest import Manifest
 from .units import some
 
 STATE = "trainer_state.json"
+ARGUMENTS = "training_args.bin"
 ANY_WEIGHTS = "the model's weights"
 FSDP_WEIGHTS = "pytorch_model_fsdp_0"
 FSDP_OPTIMIZER = "optimizer_0"
@@ -21,11 +22,13 @@ _WEIGHTS = re.compile(
 )
 _WEIGHT_SHARD = re.compile(r"(model|pytorch_model)-\d+-of-(\d{1,6})\.(safetensors|bin)")
 _TRAINING_STATE = re.compile(
-    r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|latest|zero_to_fp32\.py"
+    r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|latest|zero_to_(fp32|torch)\.py"
     r"|pytorch_model_fsdp[^/]*\.bin|(optimizer_\d+|pytorch_model_fsdp_\d+|global_step\d+)/.+"
 )
 _ZERO_SHARD = r"global_step\d+/(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt"
 _OWNED = re.compile(rf"rng_state_(\d+)\.pth|[^/]+/__(\d+)_\d+\.distcp|{_ZERO_SHARD}")
+_RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
+_NO_TENSORS = re.compile(r".*\.(json|jsonl|txt|md|jinja|py|ya?ml|csv|log|png|model|tiktoken|vocab|spm|codes)")
 _TENSORS = re.compile(r".*\.(pt|pth|bin|safetensors|ckpt|distcp|npz)")
 _MODEL_PARALLEL = re.compile(r"global_step\d+/.*(mp_rank_(?!00)|layer_\d|expert).*")
 
@@ -110,25 +113,60 @@ def judge(paths: Collection[str], layout: str, world_size: int, *, weights_only:
     return Verdict(layout, True, missing + [path for path in needed if path not in paths])
 
 
-def require_whole(draft: Manifest, paths: Collection[str], *, custom: bool) -> Manifest:
-    """`custom` says that the Trainer is known to save in a way of its own. Raises if files are missing."""
-    weights_only = not draft.resumable
-    verdict = judge(paths, draft.layout, draft.world_size, weights_only=weights_only)
-    # Tensors under names that we do not know may stand in for the weights or the optimizer, never for a rank's files.
-    replaced = any(map(_is_unknown_tensors, paths)) and {ANY_WEIGHTS, "optimizer.pt"}.issuperset(verdict.missing)
-    if any(map(_MODEL_PARALLEL.fullmatch, paths)) or (verdict.missing and (custom or replaced)):
-        verdict = judge(paths, UNKNOWN, draft.world_size, weights_only=weights_only)
-    if verdict.missing:
+def require_whole(draft: Manifest, paths: Collection[str], *, own_way: Collection[str] = ()) -> Manifest:
+    """The draft, with the layout that these files have, or an error if they are not enough.
+
+    `own_way` names what a subclass of the Trainer saves itself: "weights", "optimizer" or "random". It may give those
+    files other names. Nothing excuses a checkpoint with no weights, or with some ranks' files and not the others'.
+    """
+    if draft.layout == UNKNOWN or any(map(_MODEL_PARALLEL.fullmatch, paths)):
+        ddp = judge(paths, "ddp", draft.world_size, weights_only=not draft.resumable).missing
+        missing = [path for path in ddp if path == STATE or _RANDOM_STATE.fullmatch(path)]
+        missing += [] if has_weights(paths) or any(map(_is_stand_in, paths)) else [ANY_WEIGHTS]
+        stored = replace(draft, layout=UNKNOWN)
+    else:
+        missing = judge(paths, draft.layout, draft.world_size, weights_only=not draft.resumable).missing
+        stored = replace(draft, layout=UNKNOWN) if missing else draft
+
+    stand_ins = [path for path in paths if _is_stand_in(path)]
+    are_tensors = any(map(_TENSORS.fullmatch, stand_ins))
+    has_shards = any(owner(path) is not None and not _RANDOM_STATE.fullmatch(path) for path in paths)
+
+    def is_excused(path: str) -> bool:
+        if path == ANY_WEIGHTS:
+            return are_tensors or (bool(stand_ins) and "weights" in own_way)
+        if _RANDOM_STATE.fullmatch(path):
+            return "random" in own_way and not any(map(_RANDOM_STATE.fullmatch, paths))
+        if path == STATE or is_weights(path):
+            return False
+        has_any_weights = bool(stand_ins) or has_weights(paths)
+        return (path == "optimizer.pt" and are_tensors) or (
+            "optimizer" in own_way and has_any_weights and not has_shards
+        )
+
+    _refuse(draft, [path for path in missing if not is_excused(path)])
+    has_optimizer = bool(stand_ins) or has_shards or not {"optimizer.pt", "optimizer.bin"}.isdisjoint(paths)
+    return replace(stored, resumable=draft.resumable and (has_optimizer or draft.layout == UNKNOWN))
+
+
+def require_usual(draft: Manifest, paths: Collection[str]) -> Manifest:
+    """As `require_whole`, with no file standing in for another."""
+    _refuse(draft, judge(paths, draft.layout, draft.world_size, weights_only=not draft.resumable).missing)
+    return draft
+
+
+def _refuse(draft: Manifest, lacking: list[str]) -> None:
+    if lacking:
         raise IncompleteCheckpointError(
-            f"Step {draft.step} was not committed: no rank has {some(verdict.missing)}, which a {draft.layout} "
+            f"Step {draft.step} was not committed: no rank has {some(lacking)}, which a {draft.layout} "
             "checkpoint needs. Check that nothing removes files from output_dir during a save; an older job's "
             "checkpoint-N folders there can make save_total_limit delete the newest."
         )
-    return replace(draft, layout=verdict.layout)
 
 
-def _is_unknown_tensors(path: str) -> bool:
-    return bool(_TENSORS.fullmatch(path)) and path != "training_args.bin" and not is_loaded(path)
+def _is_stand_in(path: str) -> bool:
+    """Whether a file whose name is not known here could hold weights or optimizer state."""
+    return not (is_loaded(path) or path == ARGUMENTS or _NO_TENSORS.fullmatch(path))
 
 
 def missing_weights(paths: Collection[str]) -> list[str]:
@@ -144,6 +182,11 @@ def missing_weights(paths: Collection[str]) -> list[str]:
 def for_ranks(paths: Iterable[str], layout: str, ranks: Collection[int]) -> list[str]:
     """What these ranks read on a resume. A ZeRO rank opens only its own shards."""
     return [path for path in paths if layout not in ZERO or not re.fullmatch(_ZERO_SHARD, path) or owner(path) in ranks]
+
+
+def shard_indexes(paths: Iterable[str], layout: str) -> list[str]:
+    """The files that say which bytes of the others each rank reads."""
+    return [path for path in paths if layout == "fsdp-sharded" and path.endswith("/.metadata")]
 
 
 def for_inference(paths: Collection[str]) -> list[str]:

@@ -2,20 +2,22 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..cluster import transfer
+from ..cluster import fetch
 from ..cluster.disk import files_below
 from ..cluster.engine import Engine, Start
 from ..cluster.ray.ray_api import Retention
 from ..cluster.sources import open_source
-from ..core import layouts
-from ..core.errors import ConfigurationError, ResumeError
+from ..core import layouts, scores
+from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.manifest import Manifest
-from ..store import catalog
+from ..store import choice
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from . import transformers_api
@@ -33,7 +35,8 @@ class Best:
     def __init__(self, args: Any) -> None:
         self._args = args
         self._place: _Place | None = None
-        self._source: CheckpointStore | None = None  # another run that training started from
+        self._start: Start | None = None
+        self._new_score: list[float | None] = []  # of a substitute, until the Trainer has been told
         # The Trainer's choice, in the words of Ray's `CheckpointConfig`.
         self._key = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
         self._mode = "max" if args.greater_is_better else "min"
@@ -63,7 +66,7 @@ class Best:
             logger.warning(problem)
 
     def take_from(self, start: Start) -> None:
-        saved, self._source = start.manifest, start.source
+        saved, self._start = start.manifest, start
         if saved.best_step is not None:
             run = saved.state.get("best_run") or (start.source.uri if start.source else None)
             self._place = _Place(saved.best_step, saved.best_name, run, saved.state.get("best_folder"))
@@ -88,6 +91,10 @@ class Best:
 
     def point_to(self, state: Any) -> None:
         """The Trainer forgets the best checkpoint on any node that lacks its folder."""
+        if self._new_score:
+            state.best_metric, state.best_model_checkpoint = self._new_score.pop(), None
+            if hasattr(state, "best_global_step"):
+                state.best_global_step = self._place and self._place.step
         if place := self._place:
             state.best_model_checkpoint = place.folder or f"{self._args.output_dir}/checkpoint-{place.step}"
 
@@ -102,41 +109,75 @@ class Best:
         return replace(draft, best_step=place.step, best_name=place.name, state={**draft.state, **elsewhere})
 
     def fetch(self, engine: Engine) -> None:
-        """Put the best weights on every disk, where `point_to` says. All ranks call it."""
-        run, group, disk, place = engine.run, engine.group, engine.disk, self._place
+        """Put the best intact weights on every disk, where `point_to` says. All ranks call it."""
+        run, group, place = engine.run, engine.group, self._place
         if place is None:
             return
-        store = run.store(group)
+        own = store = run.store(group)
+        source = self._start.source if self._start else None
         if place.run:
-            store = (
-                self._source if self._source and self._source.uri == place.run else open_source(place.run, run, group)
+            store = source if source and source.uri == place.run else open_source(place.run, run, group)
+        damaged: list[str] = []
+
+        def as_noted() -> list[StoredCheckpoint]:
+            found = (
+                None if place.folder else choice.locate(store, place.step, place.name, None if place.run else run.stage)
             )
-        if found := transfer.share(
-            group, disk.leaders, lambda: None if place.folder else _locate(store, place, run.stage)
-        ):
-            # The sharded layouts load their best with its optimizer.
-            transfer.to_output_folder(
-                group,
-                disk,
-                store,
-                found,
-                transformers_api.expected_layout(self._args),
-                weights_only=layouts.is_replicated(found.contents.layout),
-            )
+            if place.name and not found:
+                found = StoredCheckpoint(
+                    place.name, store.remote.uri(place.name), "damaged", place.step, problem="it is gone"
+                )
+            return [found] if found else []
+
+        if self._fetch_first(engine, store, _Contenders(as_noted, damaged)):
             return
-        paths = files_below(Path(place.folder or disk.folder(place.step)))
-        if not group.agree("look for the best checkpoint", place.name is None and layouts.has_weights(paths), all):
-            raise ResumeError(
-                f"load_best_model_at_end needs the checkpoint of step {place.step}, which is neither stored nor on "
-                "every node. Put it back, or set load_best_model_at_end=False to go on without it."
+        paths = files_below(Path(place.folder or engine.disk.folder(place.step)))
+        if group.agree("look for the best checkpoint", place.name is None and layouts.has_weights(paths), all):
+            return
+
+        store, newest, name = own, Manifest(run.step, stage=run.stage), engine.parent
+        if self._start and source and not name:
+            store, newest, name = source, self._start.manifest, self._start.checkpoint.name
+        others = partial(choice.best_candidates, store, newest, name, self._key, self._mode)
+        found = self._fetch_first(engine, store, _Contenders(others, damaged))
+        self._place = _Place(found.contents.step, found.name, None if store is own else store.uri) if found else None
+
+        def announce() -> list[float | None]:
+            score = scores.own_score(found.contents, self._key) if found else None
+            instead = (
+                f"Step {found.step}, with {self._key} {score}, takes its place" if found else "None can take its place"
             )
+            logger.warning(f"The best checkpoint, of step {place.step}, is damaged or lost. {instead}.")
+            run.metrics.fallbacks.inc()
+            run.forget(damaged)
+            return [score]
+
+        self._new_score = group.decide("replace the best checkpoint", announce)
+
+    def _fetch_first(
+        self, engine: Engine, store: CheckpointStore, contenders: "_Contenders"
+    ) -> StoredCheckpoint | None:
+        def bring(found: StoredCheckpoint) -> None:
+            # The sharded layouts load their best with its optimizer, and training may be about to resume from it.
+            weights_only = layouts.is_replicated(found.contents.layout) and found.step != engine.run.step
+            reader = transformers_api.reader_layout(self._args)
+            fetch.to_output_folder(engine.group, engine.disk, store, found, reader, weights_only=weights_only)
+
+        return fetch.first_intact(engine.group, engine.disk.leaders, store, contenders, bring)
 
 
-def _locate(store: CheckpointStore, best: _Place, stage: int) -> StoredCheckpoint | None:
-    if best.name:
-        return catalog.inspect(store.remote, best.name, [best.name]) if store.remote.children(best.name) else None
-    same = (found for found in store.newest_first() if found.usable and found.step == best.step)
-    return next((found for found in same if best.run or found.contents.stage == stage), None)
+class _Contenders:
+    """Checkpoints that may serve as the best, in their order. They are looked up when the first is asked for."""
+
+    def __init__(self, find: Callable[[], list[StoredCheckpoint]], damaged: list[str]) -> None:
+        self._find, self._damaged = cache(find), damaged
+
+    def next(self) -> StoredCheckpoint | None:
+        return next((found for found in self._find() if found.name not in self._damaged), None)
+
+    def reject(self, found: StoredCheckpoint, problem: str) -> None:
+        self._damaged.append(found.name)
+        logger.warning(f"DAMAGED checkpoint {found.uri}: {problem.rstrip('.')}. It cannot serve as the best.")
 
 
 def _step_in(folder: str | None) -> int | None:

@@ -11,7 +11,7 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration, seconds
 from ..store.transfer.retry import DEFAULT_TIMEOUT
-from . import checks, data_order, transformers_api
+from . import checks, data_order, progress, transformers_api
 from .session import Session
 
 
@@ -49,6 +49,10 @@ class RayTrainReportCallback(TrainerCallback):
             group = session.engine.group
             session.engine.disk.note_leftovers()
             group.decide("begin to train", lambda: _follow_the_recipe(session, state, kwargs["model"]))
+            if state.global_step:
+                group.decide(
+                    "check the progress", lambda: progress.check_epoch(args, state, kwargs["train_dataloader"])
+                )
             if 0 < state.global_step < state.max_steps:
                 checks.check_optimizer(group, kwargs["optimizer"], None, f"step {state.global_step}")
                 if group.rank == 0:

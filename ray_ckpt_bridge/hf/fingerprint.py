@@ -13,6 +13,7 @@ from ..core.errors import ResumeError
 from ..core.log import logger
 from ..core.manifest import Manifest, plain
 from ..state import models
+from . import progress, transformers_api
 
 # The training arguments that shape the final weights.
 ARGUMENTS = (
@@ -24,6 +25,7 @@ ARGUMENTS = (
     "tf32", "train_sampling_strategy", "warmup_ratio", "warmup_steps", "weight_decay",
 )  # fmt: skip
 _KEPT_BY_OPTIMIZER = {"adam_beta1", "adam_beta2", "adam_epsilon", "learning_rate", "weight_decay"}
+_SHAPE_THE_BATCH = {"gradient_accumulation_steps", "per_device_train_batch_size"}
 _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _ASPECTS = {
     "type": "architecture",
@@ -35,6 +37,7 @@ _ASPECTS = {
 
 def arguments(args: Any, dataset: Any) -> dict[str, Any]:
     found = {name: plain(getattr(args, name)) for name in ARGUMENTS if hasattr(args, name)}
+    found |= transformers_api.batch_settings(args)
     try:
         return {**found, "dataset_rows": len(dataset)}
     except TypeError:
@@ -88,13 +91,19 @@ def refuse_another_job(saved: Manifest, now: Manifest, uri: str) -> None:
 
 
 def warn_of_changes(saved: Manifest, now: Manifest) -> None:
-    if saved.world_size != now.world_size:
-        logger.warning(
-            f"The checkpoint was saved by {saved.world_size} workers and this job has {now.world_size}. The global "
-            "batch changes with that, so some rows of this epoch are repeated or skipped, and the result will differ "
-            "from an uninterrupted run's."
-        )
     changed = [name for name, value in saved.arguments.items() if now.arguments.get(name, value) != value]
+    if saved.world_size != now.world_size:
+        before, after = progress.global_batches(saved, now) or ("a size that was not recorded", "this job's")
+        outcome = (
+            f"The global batch goes from {before} to {after}, so rows are repeated or skipped, and the result will"
+        )
+        if before == after:
+            changed = [name for name in changed if name not in _SHAPE_THE_BATCH]
+            outcome = "The global batch is the same, so each step trains the same rows. Dropout and rounding will"
+        logger.warning(
+            f"The checkpoint was saved by {saved.world_size} workers and this job has {now.world_size}. {outcome} "
+            "differ from an uninterrupted run's."
+        )
     if changed:
         listing = ", ".join(f"{name} {saved.arguments[name]!r} -> {now.arguments[name]!r}" for name in changed)
         kept = sorted(_KEPT_BY_OPTIMIZER.intersection(changed))

@@ -12,7 +12,7 @@ from ..cluster.engine import Engine, Start
 from ..cluster.run import Run
 from ..core.log import logger
 from ..state.gradient_order import Buckets
-from . import callback_state, checks, fingerprint, plain_folder, transformers_api
+from . import callback_state, checks, fingerprint, plain_folder, progress, transformers_api
 from .data_order import DataOrder
 from .schedule import Schedule, is_over
 from .state import TrainingState
@@ -61,7 +61,7 @@ class Session(TrainerCallback):
     def store(self, folder: str, state: Any, control: Any, optimizer: Any) -> None:
         """Store this step's files under `folder` within a new checkpoint."""
         ours = self.state
-        ours.folder, ours.progress, ours.control, ours.optimizer = folder, state, control, optimizer
+        ours.folder, ours.trainer_state, ours.control, ours.optimizer = folder, state, control, optimizer
         ours.best.follow(state)
         self.engine.store(state.global_step, last=is_over(state, control))
 
@@ -94,10 +94,8 @@ class PreparedSession(Session):
         if start:
             folder = str(start.folder)
             best.take_from(start)
-            if engine.group.rank == 0:
-                if given and given is not True and not start.source:
-                    logger.info("The run's own checkpoint takes the place of resume_from_checkpoint.")
-                fingerprint.warn_of_changes(start.manifest, self.state.job)
+            if engine.group.rank == 0 and given and given is not True and not start.source:
+                logger.info("The run's own checkpoint takes the place of resume_from_checkpoint.")
         elif is_local:
             folder = given is True or plain_folder.open_it(given, engine.group, best)
         elif engine.group.rank == 0:
@@ -116,14 +114,7 @@ class PreparedSession(Session):
         self.state.best.point_to(state)
         if resumed := state.global_step > 0:
             callback_state.restore_patience(self._trainer.callback_handler.callbacks, notes.get("patience", []))
-            if state.global_step >= state.max_steps or (
-                saved and saved.finished and state.max_steps <= saved.max_steps
-            ):
-                if group.rank == 0:
-                    logger.info(
-                        f"Training had ended at step {state.global_step}, so no step is taken. To train on, raise "
-                        "max_steps or num_train_epochs; to start over, use a new run name."
-                    )
+            if group.decide("check the progress", lambda: self._has_ended(args, state, kwargs["train_dataloader"])):
                 raise NothingToTrain
             checks.check_optimizer(
                 group, kwargs["optimizer"], self.start.notes if self.start else None, self.data.folder
@@ -132,6 +123,23 @@ class PreparedSession(Session):
         self._buckets = Buckets(
             self._trainer.model_wrapped, notes.get("gradient_order"), resumed=resumed, rank=group.rank
         )
+
+    def _has_ended(self, args: Any, state: Any, loader: Any) -> bool:
+        saved = self.start.manifest if self.start else None
+        if not (saved and progress.has_ended(saved, args, state)):
+            if self.start and self.start.manifest.arguments:
+                progress.refuse_other_epochs(self.start.manifest, self.state.job, self.start.checkpoint.uri)
+            else:
+                progress.check_epoch(args, state, loader)
+            if state.global_step < state.max_steps:
+                if saved:
+                    fingerprint.warn_of_changes(saved, self.state.job)
+                return False
+        logger.info(
+            f"Training had ended at step {state.global_step}, so no step is taken. To train on, raise max_steps or "
+            "num_train_epochs; to start over, use a new run name."
+        )
+        return True
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.data.epoch_began(kwargs["train_dataloader"])

@@ -11,7 +11,7 @@ from ..core.manifest import Manifest
 from ..state import load_checks
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions
-from . import fingerprint, transformers_api
+from . import fingerprint, progress, transformers_api
 from .best import Best
 from .schedule import is_over
 
@@ -19,7 +19,7 @@ from .schedule import is_over
 class TrainingState:
     # As of the latest save. The Trainer replaces these as it goes.
     optimizer: Any
-    progress: Any
+    trainer_state: Any
     control: Any
 
     def __init__(self, run: Run, args: Any, model: Any, dataset: Any, *, trainer: type | None) -> None:
@@ -29,8 +29,9 @@ class TrainingState:
         self.model = model
         self.shared_notes: Callable[[], dict[str, Any]] = dict  # from rank 0
         self.rank_notes: Callable[[], dict[str, Any]] = dict
-        self._custom = trainer is not None and transformers_api.saves_its_own_way(trainer)
-        self._warned_of_layout = False
+        self.reader = transformers_api.reader_layout(args)
+        self._own_way = transformers_api.saved_its_own_way(trainer) if trainer else set()
+        self._stored_as: str | None = None  # the layout of the save before
 
         layout, retention = transformers_api.expected_layout(args), run.worker.retention
         resumable = not getattr(args, "save_only_model", False)
@@ -50,23 +51,28 @@ class TrainingState:
         return {"optimizer": load_checks.optimizer_progress(self.optimizer), **self.rank_notes()}
 
     def describe(self, name: str) -> Manifest:
-        metrics, metric_steps = scores.merge_history(self.progress.log_history)
+        metrics, metric_steps = scores.merge_history(self.trainer_state.log_history)
         draft = replace(
             self.job,
             folder=self.folder,
-            finished=is_over(self.progress, self.control),
-            max_steps=self.progress.max_steps,
+            finished=is_over(self.trainer_state, self.control),
+            max_steps=self.trainer_state.max_steps,
             metrics=metrics,
             metric_steps=metric_steps,
             state=self.shared_notes(),
         )
-        return self.best.noted_in(draft, name, self.progress)
+        return self.best.noted_in(draft, name, self.trainer_state)
 
     def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
-        manifest = layouts.require_whole(draft, paths, custom=self._custom)
-        if manifest.layout == layouts.UNKNOWN and not self._warned_of_layout:
-            self._warned_of_layout = True
-            logger.warning("These checkpoints have an unknown layout. All files are stored, but none is required.")
+        if self._stored_as == draft.layout != layouts.UNKNOWN:  # the job has shown that it writes the usual files
+            return layouts.require_usual(draft, paths)
+        manifest = layouts.require_whole(draft, paths, own_way=self._own_way)
+        if manifest.layout == layouts.UNKNOWN and self._stored_as is None:
+            logger.warning(
+                "These checkpoints have an unknown layout. All files are stored, but only some weights, the Trainer's "
+                "state and each rank's random state are required."
+            )
+        self._stored_as = manifest.layout
         return manifest
 
     def size(self) -> int:
@@ -74,3 +80,5 @@ class TrainingState:
 
     def admit(self, saved: StoredCheckpoint) -> None:
         fingerprint.refuse_another_job(saved.contents, self.job, saved.uri)
+        if not saved.contents.finished:
+            progress.refuse_other_epochs(saved.contents, self.job, saved.uri)

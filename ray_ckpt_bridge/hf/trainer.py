@@ -33,7 +33,10 @@ def prepare_trainer(trainer: T) -> T:
     place of Ray's. Outside a Ray Train worker the Trainer stays as it is.
     """
     if not isinstance(trainer, Trainer):
-        raise ConfigurationError(f"prepare_trainer takes a transformers.Trainer, not a {type(trainer).__name__}.")
+        raise ConfigurationError(
+            f"prepare_trainer takes a transformers.Trainer, not a {type(trainer).__module__}.{type(trainer).__name__}. "
+            "For any other training loop, use ray_ckpt_bridge.Checkpointer."
+        )
     if current_run() is None:
         warn_outside_ray()
     elif not isinstance(trainer, PreparedTrainer):
@@ -202,6 +205,8 @@ class PreparedTrainer(_Base):
             session.engine.background.make_way()
             session.state.best.fetch(session.engine)
             session.state.best.point_to(self.state)
+            if not self.state.best_model_checkpoint:
+                return
         if self._loads_plainly("_load_best_model"):
             self._load_from_checkpoint(self.state.best_model_checkpoint)  # this one is checked, and knows all adapters
         else:

@@ -22,7 +22,12 @@ STAGES_SAVES = (4, 36) <= _VERSION < (4, 39)
 ACCUMULATES_ACROSS_EPOCHS = _VERSION >= (4, 29) and not hasattr(transformers.Trainer, "get_batch_samples")
 # Accelerate's loaders read a batch ahead, so the sampler has made its last draw by an epoch's last step.
 READS_AHEAD = _VERSION >= (4, 31)
-_SAVING = ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
+_SAVING = {
+    "save_model": "weights",
+    "_save": "weights",
+    "_save_optimizer_and_scheduler": "optimizer",
+    "_save_rng_state": "random",
+}
 
 
 def eval_strategy(args: Any) -> str:
@@ -66,6 +71,22 @@ def expected_layout(args: Any) -> str:
     return "unknown" if kind in ("XLA", "TPU", "MEGATRON_LM") else "ddp"
 
 
+def reader_layout(args: Any) -> str:
+    """As `expected_layout`, but unknown unless FSDP gives each rank an even share of every weight's rows."""
+    plugin = _accelerator_state().get("fsdp_plugin")
+    strategy = f"{getattr(plugin, 'sharding_strategy', '')} {getattr(plugin, 'reshard_after_forward', '')}".upper()
+    is_grouped = "HYBRID" in strategy or "NO_SHARD" in strategy or _accelerator_state().get("parallelism_config")
+    return "unknown" if plugin and is_grouped else expected_layout(args)
+
+
+def batch_settings(args: Any) -> dict[str, Any]:
+    """What decides the global batch, besides the plain arguments and the number of workers."""
+    return {
+        "split_batches": bool(getattr(getattr(args, "accelerator_config", args), "split_batches", False)),
+        "ranks_per_replica": getattr(getattr(args, "parallelism_config", None), "non_data_parallel_size", 1),
+    }
+
+
 def trains_together(args: Any, world_size: int) -> bool:
     """Whether gradients are averaged over all of Ray's workers."""
     return world_size == 1 or (args.world_size == world_size and _distributed_type() != "NO")
@@ -77,8 +98,8 @@ def overrides(kind: type, method: str) -> bool:
     return bool(homes - {"transformers", "ray_ckpt_bridge"})
 
 
-def saves_its_own_way(kind: type) -> bool:
-    return any(overrides(kind, method) for method in _SAVING)
+def saved_its_own_way(kind: type) -> set[str]:
+    return {part for method, part in _SAVING.items() if overrides(kind, method)}
 
 
 def converts_on_save(model: Any) -> bool:

@@ -1,11 +1,13 @@
 """All that this package knows of torch's internals."""
 
+import math
 import os
+import pickle
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -132,3 +134,33 @@ def read_sharded(folder: Path) -> dict[str, Any]:
     merged = folder.with_suffix(".pt")
     dcp_to_torch_save(folder, merged)
     return torch.load(merged, mmap=True, weights_only=True)
+
+
+class Piece(NamedTuple):
+    """One stored item of a `torch.distributed.checkpoint` folder."""
+
+    file: str
+    offset: int
+    length: int
+    is_whole: bool  # or empty; either way, every rank may read it
+    rows: range | None = None  # which of a tensor's rows, if it holds them whole
+    of: int = 0
+
+
+def stored_pieces(index: Path) -> list[Piece]:
+    """From a `.metadata` file, which is a pickle that torch's own load would read next."""
+    metadata = pickle.loads(index.read_bytes())
+    shapes = {
+        (name, tuple(chunk.offsets)): (chunk.sizes, tensor.size)
+        for name, tensor in metadata.state_dict_metadata.items()
+        for chunk in getattr(tensor, "chunks", ())
+        if math.prod(chunk.sizes) and chunk.sizes != tensor.size
+    }
+    pieces = []
+    for key, place in metadata.storage_data.items():
+        piece = Piece(place.relative_path, place.offset, place.length, True)
+        if shape := shapes.get((key.fqn, tuple(key.offset or ()))):
+            rows = range(key.offset[0], key.offset[0] + shape[0][0]) if shape[0][1:] == shape[1][1:] else None
+            piece = piece._replace(is_whole=False, rows=rows, of=shape[1][0])
+        pieces.append(piece)
+    return pieces

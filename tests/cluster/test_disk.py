@@ -3,7 +3,7 @@ import os
 import pytest
 from torch.distributed import HashStore
 
-from ray_ckpt_bridge import IncompleteCheckpointError, SupersededError
+from ray_ckpt_bridge import IncompleteCheckpointError, LocalDiskError, SupersededError
 from ray_ckpt_bridge.cluster.disk import Disk, files_below
 from ray_ckpt_bridge.cluster.group import Group
 from tests.store.saving import read_tree, write_tree
@@ -22,7 +22,7 @@ def test_a_step_under_both_names_is_merged_and_the_newer_file_wins(tmp_path):
     assert (disk.pins / "b").samefile(tmp_path / "checkpoint-4/b")
 
 
-def test_pins_are_copies_where_links_fail(tmp_path, monkeypatch):
+def test_pins_are_copies_where_links_fail(tmp_path, monkeypatch, caplog):
     def refuse(*arguments):
         raise PermissionError
 
@@ -30,19 +30,24 @@ def test_pins_are_copies_where_links_fail(tmp_path, monkeypatch):
     disk = disk_at(write_tree(tmp_path, {"checkpoint-4/a": b"a"}))
     disk.pin(4)
     assert read_tree(disk.pins) == {"a": b"a"}
+    disk.pin(4)
+    assert caplog.text.count("Hard links fail") == 1
+
+    monkeypatch.setattr("ray_ckpt_bridge.store.transfer.local_disk.free_bytes", lambda folder: 0)
+    with pytest.raises(LocalDiskError, match="as hard links fail there"):
+        disk.pin(4)
 
 
 def test_a_later_attempt_prunes_an_earlier_ones_folders_and_pins_but_no_other_jobs(tmp_path):
     write_tree(tmp_path, {f"checkpoint-{step}/a": b"a" for step in (1, 2, 3, 4, 999)})
-    disk_at(tmp_path, "another run").adopt(999)
+    disk_at(tmp_path, "another run").pin(999)
     earlier = disk_at(tmp_path)
     for step in (1, 2, 3):
-        earlier.adopt(step)
-    earlier.pin(3)
+        earlier.pin(step)
 
     later = disk_at(tmp_path)
     assert not earlier.pins.exists()
-    later.adopt(4)
+    later.pin(4)
     later.prune(1, keep={4, 2})
 
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == [f"checkpoint-{n}" for n in (2, 4, 999)]
@@ -55,3 +60,63 @@ def test_a_link_that_cannot_be_followed_is_named(tmp_path, target, message):
     (tmp_path / "link").symlink_to(target)
     with pytest.raises(IncompleteCheckpointError, match=message):
         files_below(tmp_path)
+
+
+def saved(disk, step, files):
+    with disk.writing(step, int) as folder:
+        write_tree(folder, files)
+    disk.pin(step)
+
+
+def test_what_was_added_to_our_folder_or_changed_in_it_outlives_pruning(tmp_path, caplog):
+    disk = disk_at(tmp_path)
+    saved(disk, 1, {"a": b"ours", "b": b"ours"})
+    write_tree(tmp_path, {"checkpoint-1/b": b"edited", "checkpoint-1/deep/c": b"added"})
+    (tmp_path / "checkpoint-1/link").symlink_to("nowhere")
+    saved(disk, 2, {"a": b"ours"})
+
+    disk.prune(1, keep={2})
+
+    assert not (tmp_path / "checkpoint-1").exists()
+    assert read_tree(tmp_path / "_moved-aside") == {"checkpoint-1/b": b"edited", "checkpoint-1/deep/c": b"added"}
+    assert (tmp_path / "_moved-aside/checkpoint-1/link").is_symlink()
+    assert str(tmp_path / "_moved-aside/checkpoint-1") in caplog.text
+
+
+def test_two_runs_that_take_turns_in_one_folder_delete_nothing_of_each_other(tmp_path):
+    for turn, run in enumerate(["a", "b", "a"]):
+        disk = disk_at(tmp_path, run)
+        saved(disk, 1, {"w": b"%d" % turn})
+        disk.prune(1, keep={1})
+    assert read_tree(tmp_path / "_moved-aside") == {"checkpoint-1/w": b"0", "checkpoint-1.1/w": b"1"}
+
+
+def test_a_file_or_a_link_with_a_steps_name_is_moved_aside_and_never_followed(tmp_path):
+    write_tree(tmp_path, {"out/checkpoint-1": b"a file", "elsewhere/w": b"theirs"})
+    (tmp_path / "out/checkpoint-2").symlink_to(tmp_path / "elsewhere")
+    disk = disk_at(tmp_path / "out")
+    for step in (1, 2):
+        saved(disk, step, {"w": b"ours"})
+    disk.prune(1, keep={2})
+
+    assert read_tree(tmp_path / "elsewhere") == {"w": b"theirs"}
+    assert (tmp_path / "out/_moved-aside/checkpoint-1").read_bytes() == b"a file"
+
+
+def test_a_half_written_folder_of_this_run_is_removed_by_the_next_attempt(tmp_path):
+    with pytest.raises(KeyError), disk_at(tmp_path).writing(1, int) as folder:
+        write_tree(folder, {"half": b"h"})
+        raise KeyError
+    saved(disk_at(tmp_path), 1, {"w": b"w"})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["_ray-ckpt", "checkpoint-1"]
+    assert read_tree(tmp_path / "checkpoint-1") == {"w": b"w"}
+
+
+def test_a_rejected_download_is_discarded_but_a_copy_from_before_it_stays(tmp_path):
+    disk = disk_at(tmp_path)
+    saved(disk, 1, {"w": b"the last good copy"})
+    for step in (2, 1):
+        with disk.filling(step):
+            write_tree(disk.folder(step), {"fetched": b"f"})
+        disk.discard(step)
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]

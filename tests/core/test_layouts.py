@@ -2,6 +2,7 @@ import pytest
 
 from ray_ckpt_bridge import IncompleteCheckpointError
 from ray_ckpt_bridge.core import layouts
+from ray_ckpt_bridge.core.manifest import Manifest
 from ray_ckpt_bridge.core.plan import assign
 
 COMMON = ["trainer_state.json", "rng_state_0.pth", "rng_state_1.pth"]
@@ -75,3 +76,45 @@ def test_conflicting_shards_are_an_error():
     assert assign({0: {OPTIM[1]: 5}, 1: {OPTIM[1]: 5}}, [0, 1]) == {OPTIM[1]: 1}
     with pytest.raises(IncompleteCheckpointError, match=r"ranks \[0, 1\].*only rank 1"):
         assign({0: {OPTIM[1]: 5}, 1: {OPTIM[1]: 6}}, [0, 1])
+
+
+DDP, ALL = WHOLE[0][1], ("weights", "optimizer", "random")
+
+
+def stored(paths, without=(), add=(), layout="ddp", own_way=()):
+    draft = Manifest(1, layout=layout, world_size=2, resumable=True)
+    manifest = layouts.require_whole(draft, {*paths, *add} - set(without), own_way=own_way)
+    return manifest.layout, manifest.resumable
+
+
+def test_an_override_may_rename_its_own_files():
+    assert stored(DDP, own_way=ALL) == ("ddp", True)
+    assert stored(DDP, ["model.safetensors"], ["part0.tensors"], own_way=["weights"]) == ("unknown", True)
+    assert stored(DDP, ["optimizer.pt", "scheduler.pt"], ["adam.state"], own_way=["optimizer"]) == ("unknown", True)
+    assert stored(DDP, COMMON[1:], own_way=["random"]) == ("unknown", True)
+    assert stored(DDP, ["optimizer.pt", "scheduler.pt"], own_way=["optimizer"]) == ("unknown", False)
+
+
+@pytest.mark.parametrize(
+    ("paths", "gone", "changes"),
+    [
+        (DDP, ["model.safetensors"], {"own_way": ALL, "add": ["tokenizer.model", "README.md", "training_args.bin"]}),
+        (DDP, ["model.safetensors"], {"own_way": ["optimizer"], "add": ["part0.tensors"]}),
+        (DDP, ["optimizer.pt"], {"own_way": ["weights"]}),
+        (DDP, ["rng_state_1.pth"], {"own_way": ALL, "add": ["other.pt"]}),
+        (WHOLE[3][1], SPLIT[:1], {"own_way": ALL, "add": ["other.pt"]}),
+        (WHOLE[4][1], OPTIM[1:], {"own_way": ALL, "layout": "zero2"}),
+        (WHOLE[7][1], DISTCP[2:3], {"own_way": ALL, "layout": "fsdp-sharded"}),
+        (WHOLE[7][1], DISTCP, {"own_way": ALL, "layout": "fsdp-sharded"}),
+        (DDP, ["model.safetensors"], {"layout": "unknown"}),
+        (DDP, ["rng_state_1.pth"], {"layout": "unknown"}),
+    ],
+)
+def test_nothing_excuses_a_checkpoint_without_weights_or_without_one_ranks_files(paths, gone, changes):
+    assert stored(paths, **changes)
+    with pytest.raises(IncompleteCheckpointError, match="no rank has"):
+        stored(paths, gone, **changes)
+
+
+def test_deepspeeds_scripts_are_no_part_of_the_weights():
+    assert layouts.for_inference(["zero_to_fp32.py", "zero_to_torch.py", "modeling.py"]) == ["modeling.py"]

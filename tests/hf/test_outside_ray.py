@@ -23,6 +23,13 @@ def test_a_prepared_trainer_stays_plain_and_warns_once(tmp_path, caplog):
     assert bridge.export(tmp_path) is None
     assert (tmp_path / "checkpoint-1/trainer_state.json").exists()
     assert caplog.text.count("not a Ray Train worker") == 1
+    assert "export() stored nothing" in caplog.text
+    assert "in the training function" in caplog.text
+
+
+def test_another_kind_of_trainer_is_named_with_its_package():
+    with pytest.raises(bridge.ConfigurationError, match=r"not a lightning\.pytorch\.Trainer"):
+        bridge.prepare_trainer(type("Trainer", (), {"__module__": "lightning.pytorch"})())
 
 
 @pytest.mark.parametrize("value", ["15min", " 15 Min\n", "0.25h", timedelta(minutes=15)])

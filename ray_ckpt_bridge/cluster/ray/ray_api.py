@@ -12,6 +12,8 @@ import ray
 import ray.train
 
 from ...core.errors import ConfigurationError
+from ...core.log import logger
+from ...core.units import some
 from ...store.checkpoints import CheckpointStore
 
 
@@ -64,6 +66,9 @@ class Worker(ABC):
     def notice(self) -> Notice | None:
         return None
 
+    def forget(self, names: list[str]) -> None:  # noqa: B027
+        """Take checkpoints off Ray's list, and so out of its `Result` and its retention. Their files stay."""
+
     def stop_retries(self) -> None:  # noqa: B027
         """Ask Ray not to start the workers again. Each new start would be refused, but some jobs retry for ever."""
 
@@ -91,6 +96,27 @@ class _TrainV2(Worker):
         # The public getter is a collective, and would hang on a rank that is already gone.
         info = getattr(getattr(self.handle, "preemption_context", None), "preemption_info", None)
         return info and Notice(list(info.preempted_node_ids), info.deadline_ms and info.deadline_ms / 1000)
+
+    def forget(self, names: list[str]) -> None:
+        def drop(controller: Any) -> None:
+            manager = controller._checkpoint_manager
+            kept = [each for each in manager._checkpoint_results if each.checkpoint.path.split("/")[-1] not in names]
+            manager._checkpoint_results = kept
+            if manager._latest_checkpoint_result not in kept:
+                index = getattr(manager, "_checkpoint_to_report_index", {})
+                manager._latest_checkpoint_result = max(
+                    kept[::-1], key=lambda each: index.get(each.checkpoint, 0), default=None
+                )
+            manager._write_state_to_storage()
+
+        try:
+            getattr(ray.train, "get_all_reported_checkpoints", list)()  # waits until our reports are registered
+            ray.get(self.handle.controller_actor.__ray_call__.remote(drop))
+        except Exception as error:
+            logger.warning(
+                f"Ray still lists the damaged {some(names)} ({type(error).__name__}), so its Result may name it. Run "
+                "`ray-ckpt repair` when the job has ended."
+            )
 
     def stop_retries(self) -> None:
         def forbid(controller: Any) -> None:

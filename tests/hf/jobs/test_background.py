@@ -144,3 +144,31 @@ def test_a_rank_that_never_comes_is_named(job):
     hang = On("save", 4, lambda control: wait_for_signal("never"), on_rank=1)
     failed = job.fail(lambda: train(build(), RayTrainReportCallback(timeout="2s"), hang))
     assert "Rank 1 did not come to store step 4" in failed.error
+
+
+def test_an_exception_is_logged_at_once_and_not_held_for_a_store_that_is_down(job, proxy):
+    def explode(control):
+        raise ZeroDivisionError("the user's own fault")
+
+    proxy.inject("503", "PUT", "optimizer.pt", times=None)
+    running = job.submit(lambda: train(build(), On("step_begin", 5, explode, on_rank=1)))  # timeout is 15 minutes
+    running.wait_for(lambda: running.lines("the user's own fault"))
+    assert running.process.poll() is None
+
+    assert "the user's own fault" in running.failed().error
+    assert running.lines("was not committed")
+    assert job.steps() == []
+
+
+def test_a_save_that_failed_before_training_raised_is_logged(job, proxy):
+    def explode(control):
+        wait_for_signal("refused")
+        raise ZeroDivisionError
+
+    refusal = proxy.inject("403", "PUT", "optimizer.pt", times=None)
+    running = job.submit(lambda: train(build(), On("step_begin", 4, explode)))
+    refusal.wait()
+    job.signal("refused")
+
+    assert "ZeroDivisionError" in running.failed().error
+    assert any("AccessDenied" in line for line in running.lines("was not committed"))

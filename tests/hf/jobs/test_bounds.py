@@ -48,10 +48,11 @@ def test_a_full_disk_gives_the_bytes_needed_and_free_in_a_save_and_before_a_rest
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100k", "none", small], check=True)
     try:
         restoring = begun.fail(lambda: train(build(output_dir=str(small))))
-        saving = jobs().fail(lambda: train(build(output_dir=str(small))), workers=1)
+        saving = jobs().fail(lambda: train(build(output_dir=str(small))), workers=1, max_failures=1)
     finally:
         subprocess.run(["umount", "--lazy", small], check=True)
 
     assert f"to restore a checkpoint: {begun.store.get(8).size} bytes" in restoring.error
     assert proxy.requests("GET", "/checkpoint/") == []
     assert all(part in saving.error for part in ("No room in", "to save step 4", "needed", "free"))
+    assert "4096 bytes" not in saving.log

@@ -1,9 +1,11 @@
 """Damage in the store means the checkpoint before it and a loud warning, or an error; never a wrong result."""
 
+from pathlib import Path
+
 import pytest
 
 from harness.jobs.recipes import build
-from harness.jobs.worker import train
+from harness.jobs.worker import On, note, train
 
 SNAPSHOT = "checkpoint_manager_snapshot.json"
 
@@ -94,3 +96,28 @@ def test_prepare_run_rebuilds_a_broken_list_that_ray_then_accepts(begun):
     done = begun.run(work, prepare=True)
     assert done.steps == [9, 10, 11, 12]
     assert done.kept == [4, 8, 12]
+
+
+def test_a_damaged_checkpoint_leaves_rays_list_and_the_disks_and_retention_keeps_intact_ones(begun):
+    def look(control):
+        note("folders", sorted(path.name for path in Path("out").glob("checkpoint-*")))
+
+    damaged = begun.store.get(8).name
+    flip(begun.s3, begun.key(8, "checkpoint/optimizer.pt"))
+
+    done = begun.run(
+        lambda: train(build(max_steps=6), On("train_begin", None, look)), prepare=True, retention={"num_to_keep": 2}
+    )
+
+    assert done.notes("folders") == [["checkpoint-4"]] * 2
+    assert done.kept == [4, 6]
+    assert damaged not in begun.store.listed_by_ray()
+
+
+def test_damage_stays_on_rays_list_while_nothing_intact_can_take_its_place(begun):
+    """Off the list, a folder with no manifest would pass for an unfinished upload, and the run for a new one."""
+    for key in [begun.key(step, "manifest.json") for step in (4, 8)]:
+        remove(begun.s3, key)
+    failed = begun.fail(work, prepare=True, max_failures=1)
+    assert "is intact" in failed.error
+    assert failed.steps == []

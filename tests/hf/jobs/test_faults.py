@@ -77,7 +77,8 @@ def test_a_death_at_any_stage_loses_nothing(begun, proxy, uninterrupted, victim,
     assert done.weights == uninterrupted
     assert set(begun.steps()) == set(done.kept) == {4, 8, 12}
     assert begun.damage() == []
-    assert not list(begun.cluster.folder.glob("node*/out/.ray-ckpt/scratch/*/*"))
+    assert list(begun.cluster.folder.glob("node*/out/_ray-ckpt"))
+    assert not list(begun.cluster.folder.glob("node*/out/_ray-ckpt/scratch/*/*"))
 
 
 def test_what_a_node_killed_in_mid_upload_leaves_is_collected(job, proxy, uninterrupted):

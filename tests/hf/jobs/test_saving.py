@@ -12,7 +12,7 @@ from transformers import Trainer
 from harness.jobs.recipes import build
 from harness.jobs.worker import On, note, rank, train, train_alone
 from harness.s3 import BUCKET, KEY, SECRET
-from ray_ckpt_bridge import CheckpointStore
+from ray_ckpt_bridge import CheckpointStore, IncompleteCheckpointError, RayTrainReportCallback
 
 SHARED = {"config.json", "model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json"}
 ODD_NAMES = ["empty", "a b+c%20é.txt", "deep/er/file"]
@@ -156,3 +156,34 @@ def test_a_users_own_filesystem(job, make, root):
     )
     assert done.kept == job.steps() == [8]
     assert job.damage() == []
+
+
+def test_an_override_that_changes_no_file_is_no_excuse_for_a_missing_one(job):
+    class Same(Trainer):
+        def save_model(self, *args, **kwargs):
+            super().save_model(*args, **kwargs)
+
+    def work():
+        for path in ("model.safetensors", "optimizer.pt", "rng_state_1.pth"):
+            lose = On("save", 2, lambda control, path=path: Path("out/checkpoint-2", path).unlink(missing_ok=True))
+            try:
+                train(build(kind=Same, max_steps=2), lose)
+            except IncompleteCheckpointError as error:
+                note("error", str(error).partition("no rank has ")[2].partition(",")[0])
+
+    assert job.run(work).notes("error", rank=0) == ["the model's weights", "optimizer.pt", "rng_state_1.pth"]
+    assert job.steps() == []
+
+
+@pytest.mark.parametrize("options", [{}, {"prepare": None}], ids=["prepared", "alone"])
+def test_a_write_that_outlasts_the_timeout_is_waited_for_while_its_folder_grows(job, options):
+    class Slow(Trainer):
+        def _save_rng_state(self, output_dir):
+            super()._save_rng_state(output_dir)
+            with open(f"{output_dir}/slow-{rank()}", "wb", buffering=0) as file:
+                for _ in range(25 * rank()):
+                    file.write(b".")
+                    time.sleep(0.2)
+
+    job.run(lambda: train(build(kind=Slow, max_steps=1), RayTrainReportCallback(timeout=2), **options))
+    assert job.s3.read(job.key(1, "checkpoint/slow-1")) == b"." * 25

@@ -1,0 +1,132 @@
+"""Bring one checkpoint to every disk, with all ranks agreeing on which. All ranks call each function."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from ..core import layouts
+from ..core.errors import DamagedCheckpointError
+from ..core.manifest import Manifest
+from ..state import sharded_reads
+from ..store import catalog
+from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore
+from ..store.transfer.download import PARTIAL
+from ..store.transfer.local_disk import disk_errors
+from .disk import Disk
+from .group import Group
+
+T = TypeVar("T")
+
+
+class Candidates(Protocol):
+    """Asked on rank 0 only."""
+
+    def next(self) -> StoredCheckpoint | None: ...
+    def reject(self, found: StoredCheckpoint, problem: str) -> None: ...
+
+
+def first_intact(
+    group: Group,
+    leaders: list[int],
+    store: CheckpointStore,
+    candidates: Candidates,
+    fetch: Callable[[StoredCheckpoint], object],
+) -> StoredCheckpoint | None:
+    """Call `fetch` for one candidate after another, until no rank meets damage.
+
+    The list of files grows with the checkpoint, so each disk's leader reads it from the store. Other ranks go without.
+    """
+    found: StoredCheckpoint | None = None
+
+    def propose() -> dict[str, Any] | None:
+        nonlocal found
+        found = candidates.next()
+        if found is None or found.manifest is None:
+            return None if found is None else vars(found)
+        notes = {**found.manifest.state, "ranks": found.manifest.state.get("ranks", [])[:1]}
+        brief = replace(found.manifest, files=[], metrics={}, metric_steps={}, configs={}, state=notes)
+        return {**vars(found), "manifest": brief.to_json()}
+
+    def read() -> StoredCheckpoint:
+        whole = found or catalog.inspect(store.remote, brief.name, [brief.name])
+        return replace(whole, manifest=whole.contents)
+
+    while fields := group.decide("choose a checkpoint", propose):
+        brief = StoredCheckpoint(
+            **{**fields, "manifest": fields["manifest"] and Manifest.from_json(fields["manifest"])}
+        )
+        try:
+            fetch(chosen := on_every_disk(group, leaders, read) or brief)
+            return chosen
+        except DamagedCheckpointError as error:
+            if found:
+                with group.together():
+                    candidates.reject(found, str(error))
+    return None
+
+
+def on_every_disk(group: Group, leaders: list[int], work: Callable[[], T]) -> T | None:
+    """Let each disk's leader work. Damage that any one meets is raised on all, and leaves the group usable."""
+    result = problem = None
+    with group.together():
+        try:
+            result = work() if leaders[group.rank] == group.rank else None
+        except DamagedCheckpointError as error:
+            problem = f"{error} [{group.origin}]"
+    if problem := group.agree("fetch a checkpoint", problem, lambda problems: next(filter(None, problems), None)):
+        raise DamagedCheckpointError(problem)
+    return result
+
+
+def to_output_folder(
+    group: Group,
+    disk: Disk,
+    store: CheckpointStore,
+    found: StoredCheckpoint,
+    reader: str,
+    *,
+    weights_only: bool = False,
+) -> int:
+    """Make `checkpoint-N` on every disk hold what its ranks will read. Returns the bytes that this rank fetched."""
+    step = found.contents.step
+
+    def fetch() -> int:
+        paths = [entry.path for entry in found.contents.files]
+        paths = layouts.for_inference(paths) if weights_only else paths
+        with disk.filling(step) as hints:
+            return for_ranks(group, disk.ranks, store, found, reader, paths, disk.folder(step), hints)
+
+    try:
+        return on_every_disk(group, disk.leaders, fetch) or 0
+    except DamagedCheckpointError:
+        disk.discard(step)
+        raise
+
+
+def for_ranks(
+    group: Group,
+    ranks: list[int],
+    store: CheckpointStore,
+    found: StoredCheckpoint,
+    reader: str,
+    paths: list[str],
+    to: Path,
+    hints: Sequence[Path],
+) -> int:
+    """For a leader alone: download what some ranks of a job in the layout `reader` will read of these files."""
+    mine, fetched, spans = layouts.for_ranks(paths, reader, ranks), 0, {}
+    with disk_errors(to, 1 << 12, "restore a checkpoint"):
+        to.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=to, prefix=PARTIAL) as scratch:
+            if len(ranks) < group.size and (indexes := layouts.shard_indexes(mine, reader)):
+                fetched = store.fetch(found, indexes, Path(scratch), overwrite=True, hints=[to], progress=group.pulse)
+                spans = sharded_reads.spans(Path(scratch), indexes, found.contents.world_size, ranks, group.size)
+            mine = [path for path in mine if spans.get(path) != []]
+            hints = [Path(scratch), *hints]
+            fetched += store.fetch(found, mine, to, overwrite=True, hints=hints, spans=spans, progress=group.pulse)
+        for path in layouts.placeholders(set(paths).difference(mine)):
+            (to / path).touch()
+    return fetched
