@@ -1,5 +1,6 @@
 """Whole, verified, exactly resumable Hugging Face checkpoints on Ray Train."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from .core.errors import (
     SupersededError,
     UnsupportedFormatError,
 )
+from .moved import MovedModules
 
 if TYPE_CHECKING:
     from .cluster.export import export
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from .hf.trainer import prepare_trainer
     from .store.catalog import StoredCheckpoint
     from .store.checkpoints import CheckpointStore
+
+sys.meta_path.append(MovedModules())
 
 # Loaded on first use, so that reading a bucket never pays for torch or Transformers.
 _HOMES = {
