@@ -128,11 +128,12 @@ def pull(
 
     Takes the latest checkpoint unless an option names another. Run it again to continue an interrupted pull.
     """
+    from ..store.arguments import local_folder
     from . import places
-    from .commands.pull import destination, pull
+    from .commands.pull import pull
 
     _at_most_one(step, best, export)
-    to = destination(folder)
+    to = local_folder(folder, "In `ray-ckpt pull RUN DIR`, DIR")
     with _opened(run, endpoint_url, profile) as store:
         source, checkpoint = places.choose(store, step, best, export)
         return pull(source, checkpoint, to, weights_only=weights_only, force=force, as_json=as_json)

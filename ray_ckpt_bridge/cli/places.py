@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from ..core import names
 from ..core.errors import CheckpointNotFoundError, StorageError
 from ..core.units import some
-from ..store import choice, snapshot
+from ..store import choice
 from ..store.backends.backend import Transient
 from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore
+from ..store.checkpoints import CheckpointStore, is_run
 from . import output
 
 READERS = 8
-_RAY_MARKER = ".validate_storage_marker"  # the first thing that Ray writes into a run's folder
 _V1_FILES = ("trainer.pkl", "tuner.pkl")
 
 
@@ -27,11 +26,6 @@ def opened(uri: str, endpoint_url: str | None, profile: str | None) -> Iterator[
         if "NoSuchBucket" in str(error) and (buckets := _buckets(store)):
             raise StorageError(f"{error} Buckets at this endpoint: {some(buckets)}.") from error
         raise
-
-
-def is_run(children: Collection[str]) -> bool:
-    """Whether a folder with these entries is a run, if only one that has yet to save."""
-    return any(name in (names.ATTEMPTS, snapshot.FILE, _RAY_MARKER) or names.is_checkpoint(name) for name in children)
 
 
 def runs_in(store: CheckpointStore, children: Collection[str]) -> dict[str, CheckpointStore]:
@@ -93,15 +87,8 @@ def _buckets(store: CheckpointStore) -> list[str]:
 def choose(
     store: CheckpointStore, step: int | None, best: bool, export: str | None
 ) -> tuple[CheckpointStore, StoredCheckpoint]:
-    """The checkpoint, and the store to read it through. It is usable or damaged, never incomplete."""
+    """The checkpoint, and the store to read it through."""
     store = narrowed(store)
     if export is not None:
         store = store.export(export)
-    found = store.get(step, best=best) if step is not None or best else choice.newest(store, output.warn)
-    if found.status == "incomplete":
-        raise never_finished(found)
-    return store, found
-
-
-def never_finished(found: StoredCheckpoint) -> CheckpointNotFoundError:
-    return CheckpointNotFoundError(f"{found.problem}. Choose another checkpoint; `ray-ckpt ls` shows them.")
+    return store, choice.exactly(store, step, best, output.warn)

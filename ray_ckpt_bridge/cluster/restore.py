@@ -1,8 +1,8 @@
 """`restore`: a checkpoint or an export as a verified local folder."""
 
-import hashlib
 import os
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
 from ..state import models
 from ..state.shards import download_weights
-from ..store import catalog
+from ..store import arguments, cache, catalog
 from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore
-from ..store.choice import Choice
+from ..store.checkpoints import CheckpointStore, is_run
+from ..store.choice import Choice, exactly
 from ..store.installed import installed_versions
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
@@ -40,17 +40,17 @@ def restore(
     `source` is a run or one checkpoint: a URI, a path or a Ray `Checkpoint`. With none, it is this worker's own
     run, and all ranks must call. The result is the newest intact checkpoint, or None if the run has none yet;
     `step`, `best` or `export` picks another. `weights_only` leaves out training state, and merges sharded weights.
-    Other files in `to` that are in the way are replaced only under `overwrite`. With no `to`, one checkpoint per
-    run is kept in `$RAY_CKPT_CACHE` or `~/.cache/ray-ckpt`.
+    Other files in `to` that are in the way are replaced only under `overwrite`. With no `to`, the folder is in
+    `$RAY_CKPT_CACHE` or `~/.cache/ray-ckpt`, and stays as it is while this process lives.
     """
-    if (step is not None) + bool(best) + (export is not None) > 1:
+    step, best = arguments.step(step), arguments.switch(best, "best")
+    weights_only, overwrite = arguments.switch(weights_only, "weights_only"), arguments.switch(overwrite, "overwrite")
+    if (step is not None) + best + (export is not None) > 1:
         raise ConfigurationError("Pass at most one of step=, best= and export=.")
-    if step is not None and not str(step).strip().isdecimal():
-        raise ConfigurationError(f"step={step!r:.100} is not a step. Pass a whole number, such as 500.")
     run = current_run()
     if source is None and run is None:
         raise ConfigurationError("Outside a Ray Train worker, restore() needs a source: <storage_path>/<run name>.")
-    request = _Request(to, None if step is None else int(step), best, export, weights_only, overwrite)
+    request = _Request(to, step, best, export, weights_only, overwrite)
     with keeping_random_state():
         folder = request.of_own_run(run) if run and source is None else request.of_source(source, run)
     return str(folder) if folder else None
@@ -60,7 +60,7 @@ class _Request:
     def __init__(
         self, to: Any, step: int | None, best: bool, export: str | None, weights_only: bool, overwrite: bool
     ) -> None:
-        self.to = None if to is None else Path(to).expanduser().absolute()
+        self.to = None if to is None else arguments.local_folder(to)
         self.step, self.best, self.export = step, best, export
         self.weights_only, self.overwrite = weights_only, overwrite or to is None
         self.speaks = True
@@ -73,7 +73,7 @@ class _Request:
             store = self._narrow(run.store(group))
             listed = run.worker.listed(store) if self.speaks and self.export is None else None
             candidates = self._candidates(store, listed, first_start=run.claim.attempt == 1)
-        leaders = find_leaders(group, self.to or _cache(store))
+        leaders = find_leaders(group, self.to or cache.home(store))
 
         def fetch(found: StoredCheckpoint) -> None:
             group.agree("check the weights", None, lambda _: _refuse_unloadable(found))
@@ -96,7 +96,7 @@ class _Request:
                 candidates.reject(found, str(error))
         if run and group:
             # Another rank may have come before a new commit, or have met damage that this one did not.
-            key = _digest(store.uri, self.step, self.best)
+            key = cache.digest(store.uri, self.step, self.best)
             run.requests[key] = run.requests.get(key, 0) + 1
             name = group.first_answer(f"{key}/{run.requests[key]}", found and found.name)
             if name != (found and found.name):
@@ -106,11 +106,11 @@ class _Request:
         if found:
             return self._announce(store, found)
         children = store.remote.children()
-        is_run = names.ATTEMPTS in children or all(name.startswith((".", "checkpoint_")) for name in children)
-        if store.only or not is_run:
+        # Train V1 puts Ray's marker beside folders of trials, which may well have checkpoints.
+        is_bare = is_run(children) and all(name.startswith((".", "checkpoint_")) for name in children)
+        is_own = run is not None and store.uri == run.store(None).uri
+        if store.only or not (is_own or is_bare or names.ATTEMPTS in children):
             raise store.not_found()
-        if not children and self.speaks:
-            logger.warning(str(store.not_found()))
         return None
 
     def _narrow(self, store: CheckpointStore) -> CheckpointStore:
@@ -119,47 +119,56 @@ class _Request:
     def _candidates(self, store: CheckpointStore, listed: list[str] | None, first_start: bool = True) -> Choice:
         # Whoever asks for one particular model must never get another in its place.
         exact = self.step is not None or self.best or self.export is not None or store.only
-        only = (lambda: store.get(self.step, best=self.best)) if exact else None
+        only = (lambda: exactly(store, self.step, self.best)) if exact else None
         return Choice(store, listed, first_start=first_start, only=only)
 
     def _folder(self, store: CheckpointStore, found: StoredCheckpoint) -> Path:
-        return self.to or _cache(store) / (found.name or names.DEFAULT_FOLDER)
+        return self.to or cache.folder_for(store, found, self.weights_only)
 
     def _announce(self, store: CheckpointStore, found: StoredCheckpoint) -> Path:
+        if self.to is None:  # each rank is a holder, not only the one that downloaded
+            with disk_errors(cache.home(store), 0, "restore a checkpoint"):
+                cache.hold(self._folder(store, found))
         if self.speaks:
             verified = "verified" if found.status == "committed" else "unverified, as it has no manifest"
-            logger.info(f"Restored step {found.step} from {found.uri} to {self._folder(store, found)}: {verified}.")
+            logger.info(f"Restored {found.label} from {found.uri} to {self._folder(store, found)}: {verified}.")
         return self._folder(store, found)
 
     def _download_once(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None) -> None:
         """The first rank on a disk downloads. The others find its note that these very files are good."""
         _refuse_unloadable(found)
         folder = self._folder(store, found)
-        home = self.to or _cache(store)
 
         def fact() -> str:
             paths = [folder / entry.path for entry in found.contents.files] + [*folder.glob("*model.safetensors")]
-            return _digest(
+            return cache.digest(
                 found.uri, self.weights_only, [(path, Signature.of(path)) for path in paths if path.exists()]
             )
 
-        with disk_errors(home, found.contents.size, "restore a checkpoint"), locked(home, ".ray-ckpt-restoring"):
+        with self._filling(folder, found) as others:
             if not (group and group.is_noted(fact())):
-                self._download(store, found, group)
+                self._fill(store, found, group, others)
                 if group:
                     group.note(fact())
 
     def _download(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None) -> None:
+        with self._filling(self._folder(store, found), found) as others:
+            self._fill(store, found, group, others)
+
+    @contextmanager
+    def _filling(self, folder: Path, found: StoredCheckpoint) -> Iterator[list[Path]]:
+        turn = locked(folder, cache.LOCK) if self.to else cache.filling(folder)
+        with disk_errors(self.to or folder.parent, found.contents.size, "restore a checkpoint"), turn as others:
+            yield others or []
+
+    def _fill(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None, others: list[Path]) -> None:
         folder, progress = self._folder(store, found), group.pulse if group else lambda size: None
-        older = [] if self.to else [other for other in folder.parent.glob("checkpoint*") if other != folder]
-        paths = [entry.path for entry in found.contents.files]
-        if self.weights_only and layouts.weight_shards(paths):
+        if self.weights_only and layouts.weight_shards([entry.path for entry in found.contents.files]):
             download_weights(store, found, folder, overwrite=self.overwrite, progress=progress)
         else:
-            paths = layouts.for_inference(paths) if self.weights_only else paths
-            store.fetch(found, paths, folder, overwrite=self.overwrite, hints=older, progress=progress)
-        for stale in older:
-            shutil.rmtree(stale, ignore_errors=True)
+            store.download(
+                found, folder, weights_only=self.weights_only, overwrite=self.overwrite, hints=others, progress=progress
+            )
 
 
 def _refuse_unloadable(found: StoredCheckpoint) -> None:
@@ -167,12 +176,3 @@ def _refuse_unloadable(found: StoredCheckpoint) -> None:
     only_bin = bool(weights) and not any(".safetensors" in path for path in weights)
     if only_bin and models.zero3_is_on() and versions.NO_META_LOAD.applies_to(installed_versions()):
         raise ConfigurationError(f"{found.uri} has .bin weights. {versions.NO_META_LOAD}")
-
-
-def _cache(store: CheckpointStore) -> Path:
-    root = os.environ.get("RAY_CKPT_CACHE", "").strip() or "~/.cache/ray-ckpt"
-    return Path(root).expanduser().absolute() / _digest(store.run.uri)
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

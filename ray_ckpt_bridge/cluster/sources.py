@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ..core.errors import ConfigurationError
-from ..store.checkpoints import CheckpointStore
+from ..store.checkpoints import CheckpointStore, as_typed
 from ..store.transfer.remote import Remote
 from .group import Group
 from .run import Run
@@ -23,7 +23,7 @@ def open_source(source: Any, run: Run | None, group: Group | None = None) -> Che
             f"A {type(source).__name__} does not name a checkpoint. Pass a path, an s3:// URI or a Ray Checkpoint."
         )
     elif own and (path := _path_beside(str(source), own)):
-        return CheckpointStore.over(Remote(own.backend.at(path), own.retry))
+        return CheckpointStore.over(as_typed(Remote(own.backend.at(path), own.retry), str(source)))
     else:
         store = CheckpointStore(source)
     if own:

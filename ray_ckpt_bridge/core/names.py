@@ -10,6 +10,8 @@ MANIFEST = "manifest.json"
 ATTEMPTS = "attempts"
 EXPORTS = "exports"
 DEFAULT_FOLDER = "checkpoint"
+OUTRANKED = ".outranked"  # the suffix of an empty file beside a copied-in checkpoint that later saves go before
+RAY_MARKER = ".validate_storage_marker"  # the first thing that Ray writes into a run's folder
 
 _OURS = re.compile(r"checkpoint_a(\d{1,18})_(\d{1,18})_step(\d{1,18})_([0-9a-z]+)", re.ASCII)
 _RAY_V1 = re.compile(r"checkpoint_\d{6}", re.ASCII)

@@ -123,7 +123,7 @@ def _follow_the_recipe(session: Session, state: Any, model: Any) -> None:
         )
     store = engine.run.store(engine.group)
     for found in store.newest_first():
-        if not found.usable or found.contents.stage != engine.run.stage:
+        if not found.usable or found.plain or found.contents.stage != engine.run.stage:
             continue
         if state.global_step == 0:
             logger.warning(

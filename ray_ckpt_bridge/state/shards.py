@@ -38,16 +38,27 @@ def download_weights(
             f"{folder} already holds {other[0] if other else target}. Choose an empty folder, or allow replacing it "
             "(--force, or overwrite=True)."
         )
-    store.fetch(checkpoint, layouts.for_inference(paths), folder, overwrite=overwrite, keep=configs, progress=progress)
+
+    def fetch_the_rest() -> None:
+        rest = layouts.for_inference(paths)
+        store.fetch(checkpoint, rest, folder, overwrite=overwrite, keep=[*configs, target], progress=progress)
+
+    if not overwrite:  # what is in the way is refused at once, and replaced only once the merge has worked
+        fetch_the_rest()
     store.fetch(checkpoint, layouts.weight_shards(paths), folder / _SHARDS, overwrite=True, progress=progress)
     with disk_errors(folder, manifest.size, "merge the shards"):
         weights = _merge(folder / _SHARDS)
         weights = without_shared_memory(weights) or weights
         require_room(folder, sum(tensor.numel() * tensor.element_size() for tensor in weights.values()), "merge shards")
         save_file(weights, folder / _SHARDS / target, metadata={"format": "pt"})
+        (usual := folder / _SHARDS / ".mode").touch()
+        shutil.copymode(usual, folder / _SHARDS / target)  # safetensors writes for its owner alone
         for name, text in configs.items():
-            (folder / name).write_text(text)
-        os.replace(folder / _SHARDS / target, folder / target)
+            (folder / _SHARDS / name).write_text(text)
+        if overwrite:
+            fetch_the_rest()
+        for name in [*configs, target]:
+            os.replace(folder / _SHARDS / name, folder / name)
         shutil.rmtree(folder / _SHARDS)
     return folder
 

@@ -1,8 +1,8 @@
-"""What each folder of a run is: a commit, Ray's own checkpoint, an unfinished upload, or damage."""
+"""What each folder of a run is: a commit, a checkpoint that Ray stored, an unfinished upload, or damage."""
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -13,20 +13,21 @@ from ..core import manifest as manifests
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import FileEntry, Manifest, block_size_for
 from ..core.units import some
-from .backends.backend import join
+from .backends.backend import Stat, join
 from .transfer.remote import Remote
 
 Status = Literal["committed", "unverified", "incomplete", "damaged"]
 _READERS = 8
+_TRAINERS_OWN = re.compile(r"checkpoint/(training_args\.bin|rng_state(_\d+)?\.pth)")
 
 
 @dataclass(frozen=True)
 class StoredCheckpoint:
     """One folder of a run.
 
-    `status` is "committed" (it has a manifest), "unverified" (Ray's own callback wrote it, so there are no
-    hashes), "incomplete" (never committed) or "damaged". `problem` explains the last two. The status comes
-    from the manifest alone: `CheckpointStore.verify` reads the files.
+    `status` is "committed" (it has a manifest), "unverified" (Ray stored it, so there are no hashes),
+    "incomplete" (never committed) or "damaged". `problem` explains the last two. The status comes from the
+    manifest alone: `CheckpointStore.verify` reads the files. `plain` marks an unverified one that is no Trainer's.
     """
 
     name: str
@@ -35,10 +36,15 @@ class StoredCheckpoint:
     step: int | None
     manifest: Manifest | None = None
     problem: str | None = None
+    plain: bool = False
 
     @property
     def usable(self) -> bool:
         return self.status in ("committed", "unverified")
+
+    @property
+    def label(self) -> str:
+        return f"checkpoint {self.name or self.uri}" if self.step is None else f"step {self.step}"
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -56,17 +62,37 @@ class StoredCheckpoint:
         return self.manifest
 
 
+def newest_first(children: Collection[str], listed: Collection[str] | None) -> list[str]:
+    """The names of a run's checkpoints: its own, then copies that it has saved past, then those that Ray named."""
+    present = set(children)
+    folders = set(filter(names.is_checkpoint, present.union(listed or ())))
+    # Names that the user chose are known only from Ray's reports, and so is their order.
+    chosen = present.intersection(listed).difference(folders) if isinstance(listed, Mapping) else set()
+    reported = {name: index for index, name in enumerate(listed or ()) if chosen}
+
+    def order(name: str) -> tuple[int, int, object]:
+        if names.parse(name):
+            return 1 if name + names.OUTRANKED in present else 2, 0, names.order(name)
+        return 0, reported.get(name, len(reported)), name
+
+    return sorted(folders | chosen, key=order, reverse=True)
+
+
 def inspect_all(run: Remote, folders: Sequence[str], listed: Collection[str] | None) -> Iterator[StoredCheckpoint]:
     """Inspect folders in the given order, a growing batch at a time: most callers stop at the first."""
-    with ThreadPoolExecutor(_READERS) as pool:
-        at, batch = 0, 1
-        while at < len(folders):
-            yield from pool.map(lambda name: inspect(run, name, listed), folders[at : at + batch])
-            at, batch = at + batch, min(batch * 4, 256)
+    at, batch = 0, 1
+    while at < len(folders):
+        # Never yield inside the pool. The collector would close it, and its join can deadlock a starting thread.
+        with ThreadPoolExecutor(_READERS) as pool:
+            results = [pool.submit(inspect, run, name, listed) for name in folders[at : at + batch]]
+        yield from (result.result() for result in results)
+        at, batch = at + batch, min(batch * 4, 256)
 
 
 def inspect(run: Remote, name: str, listed: Collection[str] | None) -> StoredCheckpoint:
-    """`listed` is what Ray's snapshot names, or None where there is no snapshot to ask."""
+    """`listed` is what Ray's snapshot names, with metrics if it is a mapping; None if there is no snapshot."""
+    if isinstance(listed, Mapping) and not names.is_checkpoint(name):
+        return _inspect_plain(run, name, run.walk(name), listed)
     uri, key, ours = run.uri(name), join(name, names.MANIFEST), names.parse(name)
     step = ours.step if ours else None
     try:
@@ -90,7 +116,9 @@ def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> 
     stored = run.walk(name)
     states = sorted((path for path in stored if path.rpartition("/")[2] == layouts.STATE), key=len)
     if not states:
-        return StoredCheckpoint(name, uri, "incomplete", None, problem=f"{uri} has no {layouts.STATE}")
+        if any(map(_TRAINERS_OWN.fullmatch, stored)):
+            return StoredCheckpoint(name, uri, broken, None, problem=f"{uri} has no {layouts.STATE}")
+        return _inspect_plain(run, name, stored, listed)
     folder = states[0].rpartition("/")[0]
     prefix = f"{folder}/" if folder else ""
     sizes = {path.removeprefix(prefix): stat.size for path, stat in stored.items() if path.startswith(prefix)}
@@ -112,9 +140,9 @@ def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> 
     verdict = layouts.judge(sizes, layouts.detect(sizes), world_size, weights_only=weights_only)
     manifest = Manifest(
         step=step,
-        files=[FileEntry(path, size, 0, block_size_for(size), None) for path, size in sorted(sizes.items())],
+        files=_entries(sizes),
         folder=folder,
-        time=(stored[states[0]].modified or datetime.fromtimestamp(0)).astimezone(timezone.utc).isoformat(),
+        time=_time(stored[states[0]]),
         world_size=world_size,
         layout=verdict.layout,
         resumable=verdict.resumable,
@@ -131,3 +159,33 @@ def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> 
     if listed is not None and name not in listed:
         return StoredCheckpoint(name, uri, "incomplete", step, manifest, f"Ray never registered {uri}")
     return StoredCheckpoint(name, uri, "unverified", step, manifest)
+
+
+def _inspect_plain(run: Remote, name: str, stored: dict[str, Stat], listed: Collection[str] | None) -> StoredCheckpoint:
+    """What other code reported. Only Ray's list says that it is whole, and Train V1 keeps none."""
+    uri = run.uri(name)
+    if not (bool(stored) and names.is_numbered(name) if listed is None else name in listed):
+        return StoredCheckpoint(name, uri, "incomplete", None, problem=f"Ray never registered {uri}")
+    if not stored:
+        return StoredCheckpoint(name, uri, "damaged", None, problem=f"{uri} is gone, though Ray lists it")
+    if unsafe := [path for path in stored if not names.is_safe_path(path)]:
+        return StoredCheckpoint(name, uri, "damaged", None, problem=f"{uri} has paths that lead outside it: {unsafe}")
+    metrics = listed[name] if isinstance(listed, Mapping) else {}
+    step = metrics["step"] if type(metrics.get("step")) is int else None
+    manifest = Manifest(
+        step=step or 0,
+        files=_entries({path: stat.size for path, stat in stored.items()}),
+        folder="",
+        time=max(map(_time, stored.values())),
+        metrics=metrics,
+        metric_steps=dict.fromkeys(metrics, step or 0),
+    )
+    return StoredCheckpoint(name, uri, "unverified", step, manifest, plain=True)
+
+
+def _entries(sizes: Mapping[str, int]) -> list[FileEntry]:
+    return [FileEntry(path, size, 0, block_size_for(size), None) for path, size in sorted(sizes.items())]
+
+
+def _time(stat: Stat) -> str:
+    return (stat.modified or datetime.fromtimestamp(0)).astimezone(timezone.utc).isoformat()

@@ -8,20 +8,22 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from ..core import layouts, names
-from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
+from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
 from ..core.units import Duration, seconds, some
-from . import catalog, choice, snapshot, upkeep
+from . import arguments, catalog, choice, snapshot, upkeep
 from .backends import location
-from .backends.backend import Backend, join
+from .backends.backend import Backend, Transient, join
 from .catalog import StoredCheckpoint
 from .commit import size_problems
 from .transfer import download
 from .transfer.download import Spans
+from .transfer.local_disk import disk_errors
 from .transfer.remote import Progress, Remote, no_progress
 from .transfer.retry import QUICK_TIMEOUT, Retrier
 
@@ -49,15 +51,16 @@ class CheckpointStore:
         timeout: Duration = QUICK_TIMEOUT,
     ) -> None:
         retry = Retrier(seconds(timeout, "timeout"))
-        patience = patience_for(retry.timeout)
+        patience, typed = patience_for(retry.timeout), os.fspath(uri)
         if filesystem is not None:
-            backend = location.from_filesystem(filesystem, os.fspath(uri).strip(), patience)
+            backend = location.from_filesystem(filesystem, typed.strip(), patience)
         else:
             backend = location.from_uri(uri, patience, endpoint_url, profile)
             # Ray decodes %20 in a storage_path but not in a run's name, so either may be meant.
             if re.search(r"%[0-9A-Fa-f]{2}", backend.root) and not Remote(backend, retry).children():
                 backend = _decoded(backend, retry)
-        self._open(Remote(backend, retry))
+        self._open(as_typed(Remote(backend, retry), typed))
+        self._typed = typed.strip() if filesystem is None else ""
 
     @classmethod
     def over(cls, remote: Remote) -> CheckpointStore:
@@ -67,7 +70,7 @@ class CheckpointStore:
 
     def _open(self, remote: Remote) -> None:
         self.only: str | None = None
-        self.remote = remote
+        self.remote, self.is_export, self._typed = remote, False, ""
         parent, last = posixpath.split(remote.backend.root)
         if not names.is_checkpoint(last) and last in (names.DEFAULT_FOLDER, names.MANIFEST):
             parent, last = posixpath.split(parent)
@@ -94,10 +97,7 @@ class CheckpointStore:
 
     def listed_by_ray(self) -> builtins.list[str] | None:
         """The folders that Ray's snapshot names; None if there is no readable snapshot."""
-        try:
-            found = snapshot.read(self.remote)
-        except DamagedCheckpointError:
-            return None
+        found = _snapshot(self.remote)
         return found.names if found else None
 
     def newest_first(self, listed: Collection[str] | None = None) -> Iterator[StoredCheckpoint]:
@@ -105,60 +105,81 @@ class CheckpointStore:
         return self._scan_live() if listed is None else self._scan(listed)
 
     def _scan_live(self) -> Iterator[StoredCheckpoint]:
-        """What looks like damage may be a running job's retention. Then Ray's list has changed: look again."""
         seen: set[str] = set()
-        listed = self.listed_by_ray()
         while True:
+            listed = _reports(self.remote)
             for found in self._scan(listed, seen):
-                if found.status == "damaged" and listed and found.name in listed:
-                    now = self.listed_by_ray()
-                    if now is not None and found.name not in now:
-                        listed = now
-                        break
+                if self._was_retired(found, listed):
+                    break
                 seen.add(found.name)
                 yield found
             else:
                 return
 
+    def _was_retired(self, found: StoredCheckpoint, listed: Collection[str] | None) -> bool:
+        """What looks like damage may be a running job's retention. Then Ray's list has changed: look again."""
+        if found.status != "damaged" or found.name not in (listed or ()):
+            return False
+        now = self.listed_by_ray()
+        return now is not None and found.name not in now
+
     def _scan(self, listed: Collection[str] | None, skip: Collection[str] = ()) -> Iterator[StoredCheckpoint]:
         children = self.remote.children()
-        folders = [name for name in children if names.is_checkpoint(name) and self.only in (None, name)]
-        if not folders and not self.only and _is_checkpoint_folder(self.remote, children):
-            return iter([catalog.inspect(self.remote, "", None)])  # copied or renamed
-        folders += [name for name in listed or () if name not in children and self.only in (None, name)]
-        folders = sorted(filter(names.is_checkpoint, set(folders).difference(skip)), key=names.order, reverse=True)
+        if not self.only and not any(map(names.is_checkpoint, children)):
+            if _is_checkpoint_folder(self.remote, children):
+                return iter([catalog.inspect(self.remote, "", None)])  # copied or renamed
+            if listed is None and children and not is_run(children) and (report := _report_of(self.remote)):
+                return iter([catalog.inspect(self.remote, "", report)])
+        folders = catalog.newest_first(children, listed)
+        folders = [name for name in folders if self.only in (None, name) and name not in skip]
         return catalog.inspect_all(self.remote, folders, listed)
 
     def list(self) -> builtins.list[StoredCheckpoint]:
         """Every checkpoint folder, usable or not, oldest first."""
-        return sorted(self.newest_first(), key=lambda found: names.order(found.name))
+        while True:
+            listed = _reports(self.remote)
+            checkpoints = [*self._scan(listed)]
+            if not any(self._was_retired(found, listed) for found in checkpoints):
+                return checkpoints[::-1]
 
     def latest(self) -> StoredCheckpoint | None:
-        """The newest usable checkpoint. None if the run has none yet; an error if it has only damaged ones."""
+        """The newest usable checkpoint. None if the run has none yet; an error if it has only damaged ones.
+
+        It warns of each damaged one that it passes over. For an export, that is an error.
+        """
         return choice.latest(self)
 
     def best(self, metric: str | None = None, mode: str = "min") -> StoredCheckpoint | None:
-        """The best by `metric`; by default the Trainer's own best, or else the best by Ray's ranking."""
+        """The best by `metric`; by default the Trainer's own best, or else the best by Ray's ranking.
+
+        It is an error if a damaged checkpoint may be the best, or may name it.
+        """
         return choice.best_of(self.list(), metric, mode)
 
     def get(self, step: int | None = None, *, best: bool = False) -> StoredCheckpoint:
         """The newest checkpoint, the newest of a step, or the best; an error that says what exists if none."""
-        return choice.get(self, step, best=best)
+        return choice.get(self, arguments.step(step), arguments.switch(best, "best"))
 
     def not_found(self) -> CheckpointNotFoundError:
         """The error for a place with no checkpoint, naming what is there or next to it."""
-        return upkeep.describe_absence(self.remote.below(self.only or ""))
+        return upkeep.describe_absence(self.remote.below(self.only or ""), self._typed)
 
     def exports(self) -> builtins.list[str]:
         return self.remote.children(names.EXPORTS)
 
     def export(self, name: str = "model") -> CheckpointStore:
         """The versions of one export, as a store of their own."""
+        if not isinstance(name, str):
+            raise ConfigurationError(f"export={name!r:.100} is not a name. Pass one, such as 'model'.")
         name = names.export_name(name)
         if name not in (known := self.exports()):
+            if not self.run.exists():
+                raise self.not_found()
             have = f"Its exports: {some(known)}." if known else "It has no exports."
             raise CheckpointNotFoundError(f"{self.remote.uri()} has no export {name!r}. {have}")
-        return CheckpointStore.over(self.remote.below(join(names.EXPORTS, name)))
+        versions = CheckpointStore.over(self.remote.below(join(names.EXPORTS, name)))
+        versions.is_export = True
+        return versions
 
     def verify(
         self, checkpoint: StoredCheckpoint, *, quick: bool = False, progress: Progress = no_progress
@@ -179,17 +200,18 @@ class CheckpointStore:
         *,
         weights_only: bool = False,
         overwrite: bool = False,
+        hints: Sequence[Path] = (),
         progress: Progress = no_progress,
     ) -> Path:
         """Put the Trainer's files directly in `to`, verified. An interrupted download continues.
 
         `weights_only` leaves out training state; where only sharded weights exist, it fetches those shards.
         """
+        folder, overwrite = arguments.local_folder(to), arguments.switch(overwrite, "overwrite")
         paths = [entry.path for entry in checkpoint.contents.files]
-        if weights_only:
+        if arguments.switch(weights_only, "weights_only"):
             paths = layouts.for_inference(paths) + layouts.weight_shards(paths)
-        folder = Path(to).expanduser().absolute()
-        self.fetch(checkpoint, paths, folder, overwrite=overwrite, progress=progress)
+        self.fetch(checkpoint, paths, folder, overwrite=overwrite, keep=(), hints=hints, progress=progress)
         return folder
 
     def fetch(
@@ -199,12 +221,16 @@ class CheckpointStore:
         to: Path,
         *,
         overwrite: bool,
-        keep: Collection[str] = (),
+        keep: Collection[str] | None = None,
         hints: Sequence[Path] = (),
         spans: Spans | None = None,
         progress: Progress = no_progress,
     ) -> int:
-        """Download some of a checkpoint's files, and return how many bytes crossed the network."""
+        """Download some of a checkpoint's files, and return how many bytes crossed the network.
+
+        Its other files may be in `to` unchecked. With `keep`, only those named may; the rest must be this
+        checkpoint's own, bit for bit, or they are in the way.
+        """
         manifest, wanted = checkpoint.contents, set(paths)
         root = self.remote.uri()
         if os.path.isabs(root) and to.resolve().is_relative_to(Path(root).resolve()):
@@ -212,12 +238,15 @@ class CheckpointStore:
             if not checkpoint.name or (inside and (names.is_checkpoint(inside[0]) or inside[0] == names.EXPORTS)):
                 raise ConfigurationError(f"{to} is inside a stored checkpoint. Choose a folder outside {root}.")
         entries = [entry for entry in manifest.files if entry.path in wanted]
+        others = [entry for entry in manifest.files if entry.path not in wanted]
+        with disk_errors(to, manifest.size, "restore a checkpoint"):
+            keep = [e.path for e in others] if keep is None else [*keep, *download.intact(others, to, progress)]
         return download.download(
             self._files_of(checkpoint),
             entries,
             to,
             overwrite=overwrite,
-            keep=[*keep, *(entry.path for entry in manifest.files)],
+            keep=keep,
             hints=hints,
             spans=spans,
             progress=progress,
@@ -239,6 +268,48 @@ class CheckpointStore:
 
     def _files_of(self, checkpoint: StoredCheckpoint) -> Remote:
         return self.remote.below(join(checkpoint.name, checkpoint.contents.folder))
+
+
+def is_run(children: Collection[str]) -> bool:
+    """Whether a folder with these entries is a run, if only one that has yet to save."""
+    marks = (names.ATTEMPTS, snapshot.FILE, names.RAY_MARKER)
+    return any(name in marks or names.is_checkpoint(name) for name in children)
+
+
+def as_typed(remote: Remote, typed: str) -> Remote:
+    """Spaces after a location are dropped, unless a run has them in its name."""
+    typed = typed.rstrip("\r\n")
+    spaces, root = typed[len(typed.rstrip()) :], remote.backend.root
+    if spaces and typed.rstrip().endswith(posixpath.basename(root)) and "/" in root:
+        spaced = Remote(remote.backend.at(root + spaces), remote.retry)
+        try:
+            if spaced.children():
+                return spaced
+        except StorageError as error:  # a role may be limited to the run's own prefix
+            if isinstance(error.__cause__, Transient):
+                raise
+    return remote
+
+
+def _snapshot(run: Remote) -> snapshot.Snapshot | None:
+    try:
+        return snapshot.read(run)
+    except DamagedCheckpointError:
+        return None
+
+
+def _reports(run: Remote) -> dict[str, Any] | None:
+    found = _snapshot(run)
+    return found.reports if found else None
+
+
+def _report_of(folder: Remote) -> dict[str, Any] | None:
+    """Ray's entry for a folder that the user named with `checkpoint_dir_name`, under the empty name."""
+    parent, name = posixpath.split(folder.backend.root)
+    with suppress(StorageError):  # a role may be limited to the folder's own prefix
+        if parent and name in (reports := _reports(Remote(folder.backend.at(parent), folder.retry)) or {}):
+            return {"": reports[name]}
+    return None
 
 
 def _is_checkpoint_folder(remote: Remote, children: Collection[str]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from ..core import names, scores
@@ -10,12 +11,13 @@ from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCh
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import some
-from . import catalog
+from . import catalog, claims
 from .catalog import StoredCheckpoint
 
 if TYPE_CHECKING:
     from .checkpoints import CheckpointStore
 
+Warn = Callable[[str], None]
 MAX_CATCH_UP = 10  # each report can cost Ray's polling interval of 2 s
 
 
@@ -58,6 +60,10 @@ class Choice:
     def _is_listed_now(self, name: str) -> bool:
         return name in (self._store.listed_by_ray() or ())
 
+    def _is_first_start(self) -> bool:
+        """Beside folders that were copied in, the first attempt has a higher number than 1."""
+        return self._first_start or len(claims.listed(self._store.remote)) == 1
+
     def _note(self, found: StoredCheckpoint, problem: str) -> None:
         self.damage[found.name] = problem
         self._on_fallback()
@@ -66,16 +72,21 @@ class Choice:
     def _walk(self) -> Iterator[StoredCheckpoint]:
         has_commits = has_later = after_earlier = False
         weights_only, unregistered = [], []
-        for found in self._store.newest_first(self._listed):
+        for found in _comparable(self._store.newest_first(self._listed)):
             has_commits |= found.status == "committed" or (found.status == "damaged" and bool(names.parse(found.name)))
             if found.name in self.damage:
                 continue
             if found.status == "damaged":
                 self._note(found, str(found.problem).rstrip("."))
             elif not found.usable:
-                unregistered += [found.uri] if found.manifest else []
-            elif found.status == "unverified" and has_commits:
+                unregistered += [] if names.parse(found.name) else [found.uri]
+            elif (found.status == "unverified" and has_commits) or (
+                found.plain and (self._to_train or self._stage is not None)
+            ):
                 continue
+            elif found.plain and self._listed is not None and self._is_first_start():
+                logger.warning(f"Not using {found.uri}, which is no Trainer's. To fetch it, pass it to restore().")
+                break
             elif self._stage is not None and found.contents.stage < self._stage:
                 after_earlier = True
                 break
@@ -117,11 +128,9 @@ class Choice:
                 f"{(self._stage or 0) + 1}. Give each stage of training its own run name."
             )
         # On a first start, Ray may list what the function itself reported before it began to train.
-        lost = [
-            name
-            for name in self._listed or ()
-            if not self._first_start or names.DEFAULT_FOLDER in self._store.remote.children(name)
-        ]
+        lost = self._listed or []
+        if lost and self._is_first_start():
+            lost = [name for name in lost if names.DEFAULT_FOLDER in self._store.remote.children(name)]
         if lost and not after_earlier:
             raise ResumeError(
                 f"Ray lists checkpoints in {uri} ({some(lost, 3)}), but none is a Trainer's that could be resumed. "
@@ -149,71 +158,128 @@ def _can_go_on(found: StoredCheckpoint) -> bool:
     return found.contents.resumable or (found.contents.finished and found.contents.layout == "ddp")
 
 
-def latest(store: CheckpointStore) -> StoredCheckpoint | None:
-    """The newest usable checkpoint. None if the run has none yet; an error if it has only damaged ones."""
-    damaged = None
-    for found in store.newest_first():
+def latest(store: CheckpointStore, warn: Warn = logger.warning) -> StoredCheckpoint | None:
+    passed: list[StoredCheckpoint] = []
+    for found in _comparable(store.newest_first()):
         if found.usable:
+            for newer in passed:
+                warn(f"Taking {found.label}, because a newer checkpoint is {newer.status}: {newer.problem}")
             return found
-        damaged = damaged or (found.problem if found.status == "damaged" else None)
-    if damaged:
-        raise DamagedCheckpointError(f"No checkpoint of {store.uri} is usable. The newest: {damaged}")
+        if store.is_export and found.status == "damaged":
+            raise DamagedCheckpointError(
+                f"The newest export is damaged: {found.problem} Export again, or name an earlier version's folder."
+            )
+        # Ray lists no exports, so one that has lost its manifest looks like an upload.
+        passed += [found] if found.status == "damaged" or store.is_export else []
+    if passed and not store.is_export:
+        raise DamagedCheckpointError(f"No checkpoint of {store.uri} is usable. The newest: {passed[0].problem}")
     return None
 
 
-def get(store: CheckpointStore, step: int | None = None, *, best: bool = False) -> StoredCheckpoint:
-    """The newest checkpoint, the newest of a step, or the best; an error that says what exists if none."""
+def get(store: CheckpointStore, step: int | None, best: bool, warn: Warn = logger.warning) -> StoredCheckpoint:
+    """A step's checkpoint may be damaged or incomplete. An older one of that step would be another model."""
     if step is not None and best:
         raise ConfigurationError("Ask for a step or for the best checkpoint, not for both.")
-    if step is not None:
-        matching = [found for found in store.list() if found.step == step]
-        usable = [found for found in matching if found.usable]
-        found = next(reversed(usable or matching), None)
-    else:
-        found = store.best() if best else store.latest()
-    if found:
+    if step is None and not best and (found := latest(store, warn)):
         return found
-    steps = sorted({found.step for found in store.list() if found.usable and found.step is not None})
-    if not steps:
-        raise store.not_found()
-    wanted = "best checkpoint, as no metric ranks them" if best else f"checkpoint of step {step}"
-    raise CheckpointNotFoundError(f"{store.uri} has no {wanted}. Its steps: {some(steps[::-1], 20)}.")
-
-
-def newest(store: CheckpointStore, warn: Callable[[str], None]) -> StoredCheckpoint:
-    """The newest usable checkpoint, with a warning for each damaged one that it stands in for."""
-    passed: list[StoredCheckpoint] = []
-    for found in store.newest_first():
-        if found.usable:
-            for newer in passed:
-                if newer.status == "damaged":
-                    warn(f"Taking step {found.step}, because a newer checkpoint is damaged: {newer.problem}")
+    everything = store.list()
+    if best and (found := best_of(everything)):
+        return found
+    checkpoints = [*_comparable(everything[::-1])]
+    if step is not None:
+        matching = [found for found in checkpoints if found.step == step]
+        unknown = [found for found in checkpoints if found.step is None and found.status == "damaged"]
+        for found in [*(found for found in matching if found.status != "incomplete"), *unknown, *matching]:
             return found
-        passed.append(found)
-    if not passed:
-        raise store.not_found()
-    return next((found for found in passed if found.status == "damaged"), passed[0])
+    usable = [found for found in checkpoints if found.usable]
+    if not usable:
+        raise never_finished(checkpoints[0]) if checkpoints else store.not_found()
+    wanted = f"checkpoint of step {step}"
+    if best:
+        named = usable[0].contents.best_step
+        wanted = "best checkpoint, as " + ("no metric ranks them" if named is None else f"step {named} is not there")
+    steps = sorted({found.step for found in usable if found.step is not None}, reverse=True)
+    hint = f"Its steps: {some(steps, 20)}." if steps else "Ray was told no steps: name one checkpoint's folder."
+    raise CheckpointNotFoundError(f"{store.uri} has no {wanted}. {hint}")
+
+
+def exactly(store: CheckpointStore, step: int | None, best: bool, warn: Warn = logger.warning) -> StoredCheckpoint:
+    """As `get`, for one that is about to be read: it is usable."""
+    found = get(store, step, best, warn)
+    if found.status == "incomplete":
+        raise never_finished(found)
+    if not found.usable:
+        raise DamagedCheckpointError(str(found.problem))
+    return found
+
+
+def never_finished(found: StoredCheckpoint) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(f"{found.problem}. Choose another checkpoint; `ray-ckpt ls` shows them.")
+
+
+def latest_of(checkpoints: Sequence[StoredCheckpoint]) -> StoredCheckpoint | None:
+    """The newest usable one in a listing."""
+    return next((found for found in _comparable(checkpoints[::-1]) if found.usable), None)
 
 
 def best_of(
     checkpoints: Sequence[StoredCheckpoint], metric: str | None = None, mode: str = "min"
 ) -> StoredCheckpoint | None:
-    """The best in a listing, within the `train()` call that wrote the newest."""
+    """The best in a listing, within the `train()` call that wrote the newest. Never the runner-up in its place."""
     if mode not in ("min", "max"):
         raise ConfigurationError(f"mode={mode!r} is not understood. Use 'min' or 'max'.")
-    usable = [found for found in checkpoints if found.usable]
-    if not usable:
-        return None
-    newest = usable[-1].contents
-    usable = [found for found in usable if found.contents.stage == newest.stage]
-    if metric is None:
-        if newest.best_step is not None:
-            # Never the runner-up in its place: that would be a wrong answer that looks right.
-            same = [found for found in usable if found.step == newest.best_step]
-            return next((found for found in same[::-1] if newest.best_name in (None, found.name)), None)
-        metric, mode = str(newest.ranking.get("key")), newest.ranking.get("mode", "max")
-    scored = [(score, found) for found in usable if (score := scores.own_score(found.contents, metric)) is not None]
-    return (min if mode == "min" else max)(scored, key=lambda pair: pair[0])[1] if scored else None
+    line = [found for found in _comparable(checkpoints[::-1]) if found.status != "incomplete"]
+    doubts = [*takewhile(lambda found: not found.usable, line)]  # these may have been better, or have named another
+    best = None
+    if len(doubts) < len(line):
+        newest = line[len(doubts)].contents
+        usable = [found for found in line if found.usable and found.contents.stage == newest.stage]
+        if metric is None and newest.best_step is not None:
+            named = [found for found in line if newest.best_name in (None, found.name)]
+            same = [
+                found for found in named if found.step == newest.best_step and (found in usable or not found.usable)
+            ]
+            best = same[0] if same and same[0].usable else None
+            doubts += [] if best else same[:1] or [found for found in named if found.step is None]
+        else:
+            if metric is None:
+                metric, mode = str(newest.ranking.get("key")), newest.ranking.get("mode", "max")
+            best = next(iter(_ranked(usable, metric, mode)), None)
+            doubts += _damaged_in_stage(line, newest.stage) if best else []
+    if doubts:
+        others = f" Of the others, {best.label} is the best." if best else ""
+        raise DamagedCheckpointError(
+            f"The best checkpoint is damaged, or damage hides which it is: {str(doubts[0].problem).rstrip('.')}."
+            f"{others} Ask for one by its step."
+        )
+    return best
+
+
+def _damaged_in_stage(newest_first: Iterable[StoredCheckpoint], stage: int) -> Iterator[StoredCheckpoint]:
+    """Those that a resume passed over do not count, as their steps were trained again."""
+    parent = None
+    for found in newest_first:
+        if not found.usable:
+            if parent is None or names.order(found.name) <= names.order(parent):
+                yield found
+        elif found.contents.stage == stage and (found.contents.parent or stage == 0):
+            parent = found.contents.parent
+        else:
+            return
+
+
+def _comparable(newest_first: Iterable[StoredCheckpoint]) -> Iterator[StoredCheckpoint]:
+    """Where a run has commits or a Trainer's checkpoints, whatever else it reported stands in for none of them."""
+    remaining = iter(newest_first)
+    seen: list[StoredCheckpoint] = []
+    for found in remaining:
+        if found.plain:
+            rest = [found, *remaining]
+            is_mixed = any(names.parse(each.name) or (each.manifest and not each.plain) for each in seen + rest)
+            yield from (each for each in rest if not (is_mixed and each.plain))
+            return
+        seen.append(found)
+        yield found
 
 
 def best_candidates(
@@ -227,7 +293,7 @@ def best_candidates(
     ceiling, step = name or newest.parent, newest.step + bool(name)
     for found in store.run.newest_first() if ceiling else ():
         # What lies between a commit and its parent was passed over. Where the parent is gone, the steps tell.
-        if not found.usable or found.step is None or names.order(found.name) > names.order(str(ceiling)):
+        if not found.usable or found.plain or found.step is None or names.order(found.name) > names.order(str(ceiling)):
             continue
         if found.name != ceiling and (gone := names.parse(str(ceiling))):
             step = min(step, gone.step)
@@ -244,7 +310,7 @@ def locate(store: CheckpointStore, step: int, name: str | None, stage: int | Non
     """The checkpoint in the folder `name`, which may be damaged; with no name, the newest usable one of a step."""
     if name:
         return catalog.inspect(store.remote, name, [name]) if store.remote.children(name) else None
-    same = (found for found in store.newest_first() if found.usable and found.step == step)
+    same = (found for found in store.newest_first() if found.usable and not found.plain and found.step == step)
     return next((found for found in same if stage in (None, found.contents.stage)), None)
 
 

@@ -3,11 +3,18 @@
 from ..core import names
 from ..core.errors import ConfigurationError, SupersededError
 from ..core.names import Claim
+from .backends.backend import join
 from .transfer.remote import Remote
 
 
 def listed(run: Remote) -> list[Claim]:
     return names.parse_claims(run.children(names.ATTEMPTS))
+
+
+def folders(run: Remote) -> list[str]:
+    """Every path at which a checkpoint or an export may be stored."""
+    parents = ["", *(join(names.EXPORTS, name) for name in run.children(names.EXPORTS))]
+    return [join(parent, name) for parent in parents for name in run.children(parent)]
 
 
 def take(run: Remote, run_id: str) -> Claim:
@@ -17,7 +24,9 @@ def take(run: Remote, run_id: str) -> Claim:
     claims = listed(run)
     if claims and claims[-1].run_id != run_id and any(claim.run_id == run_id for claim in claims):
         raise _superseded(run, claims[-1])
-    claim = Claim(claims[-1].attempt + 1 if claims else 1, run_id)
+    # Folders that were copied in bear another run's attempts, and what we save must sort after them.
+    copied = [ours.claim for path in folders(run) if (ours := names.parse(path.rpartition("/")[2]))]
+    claim = Claim(max((each.attempt for each in claims + copied), default=0) + 1, run_id)
     run.write(f"{names.ATTEMPTS}/{claim}", b"")
     check(run, claim)
     return claim

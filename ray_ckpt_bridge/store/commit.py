@@ -54,7 +54,12 @@ def commit(run: Remote, claim: Claim, name: str, manifest: Manifest) -> None:
         ) from None
     if problems := size_problems(run, name, manifest):
         raise StorageError(f"Step {manifest.step} was not committed: after its upload, {problems[0]}. Check the store.")
+    parent = name.rpartition("/")[0]
+    beside = run.children(parent)
     claims.check(run, claim)
+    for other in beside:  # listed before the check, so a later attempt's name can only be a copy's
+        if (ours := names.parse(other)) and ours.claim > claim and other + names.OUTRANKED not in beside:
+            run.write(join(parent, other + names.OUTRANKED), b"")
     run.write(key, data)
     try:
         claims.check(run, claim)

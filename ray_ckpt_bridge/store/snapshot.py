@@ -64,6 +64,13 @@ class Snapshot:
     def names(self) -> list[str]:
         return [result[_NAME] for result in self._body[_RESULTS]]
 
+    @property
+    def reports(self) -> dict[str, dict[str, Any]]:
+        """Each folder's metrics, in the order of the reports."""
+        results = self._body[_RESULTS]
+        pairs = sorted(zip(self._body.get(_INDICES, range(len(results))), results, strict=True), key=lambda p: p[0])
+        return {result[_NAME]: result["metrics"] for _, result in pairs}
+
     def without(self, gone: Collection[str]) -> "Snapshot":
         body = dict(self._body)
         for results, parallel in ((_RESULTS, _INDICES), (_PENDING, _SPECS)):

@@ -1,5 +1,7 @@
 """Which checkpoint a resume takes, and which Ray is told of."""
 
+import threading
+
 import pytest
 
 from ray_ckpt_bridge import CheckpointStore, ResumeError
@@ -32,7 +34,7 @@ def test_listed_checkpoints_that_cannot_be_resumed_are_no_fresh_start(store, tmp
     write_tree(tmp_path / "run" / name, {"own.txt": b"x"})
     assert Choice(store, [name], first_start=True).next() is None
     with pytest.raises(ResumeError, match="none is a Trainer's"):
-        Choice(store, [name], first_start=False).next()
+        Choice(store, [name], to_train=True, first_start=False).next()
 
 
 def test_a_commit_that_an_earlier_resume_passed_over_is_never_reported(store, tmp_path):
@@ -91,3 +93,12 @@ def test_a_gap_hides_no_ancestor_and_admits_nothing_that_was_passed_over(store, 
     elif gap:
         store.remote.write(f"{c}/manifest.json", b"{")
     assert ranking(store, d) == ([a, b, d] if gap else [a, b, c, d])
+
+
+def test_a_choice_that_is_left_half_way_keeps_no_thread(store, tmp_path):
+    """The collector would join it, at a moment when that can deadlock."""
+    chain(store, tmp_path, range(8))
+    before, choice = set(threading.enumerate()), Choice(store)
+    for _ in range(7):
+        assert choice.next()
+        assert set(threading.enumerate()) <= before

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_ckpt_bridge import CheckpointStore, DamagedCheckpointError
+from ray_ckpt_bridge import CheckpointStore, ConfigurationError, DamagedCheckpointError
 from ray_ckpt_bridge.core.manifest import Manifest
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store import claims, commit, snapshot
+from ray_ckpt_bridge.store import claims, commit, snapshot, upkeep
 from ray_ckpt_bridge.store.snapshot import Snapshot
 from tests.core.fuzzing import SEEDED, mutations
 from tests.needs import need
@@ -134,3 +134,38 @@ def test_any_snapshot_is_refused_or_can_be_mended(data, count):
         return
     gone = found.names[:count]
     assert Snapshot.parse(found.without(gone).dumps(), "s").names == [name for name in found.names if name not in gone]
+
+
+@pytest.mark.parametrize("moment", ["children", "verify"])
+def test_retention_during_a_repair_is_no_damage(moment, run, store, tmp_path, monkeypatch):
+    old, kept = save(run, tmp_path, step=1), save(run, tmp_path, step=2)
+    tell_ray(run, [old, kept])
+    owner, live = run.backend if moment == "children" else store, []
+    call = getattr(owner, moment)
+
+    def after_retention(*arguments, **options):
+        monkeypatch.setattr(owner, moment, call)
+        live.extend([kept, save(run, tmp_path, step=3)])
+        tell_ray(run, live)
+        run.delete_folder(old)
+        return call(*arguments, **options)
+
+    monkeypatch.setattr(owner, moment, after_retention)
+    assert not store.repair()
+    assert store.listed_by_ray() == live
+
+
+@pytest.mark.parametrize("was", ["listed", "missing", "unreadable"])
+def test_a_repair_never_replaces_a_newer_list(was, run, store, tmp_path):
+    good, lost = save(run, tmp_path, step=1), save(run, tmp_path, step=2)
+    run.delete_folder(lost)
+    if was == "listed":
+        tell_ray(run, [good, lost])
+    elif was == "unreadable":
+        run.write(snapshot.FILE, b"{")
+    plan = store.repair(dry_run=True)
+    tell_ray(run, [good, lost, save(run, tmp_path, step=3)])
+    before = read_tree(run.uri())
+    with pytest.raises(ConfigurationError, match="Stop the job"):
+        upkeep.apply_repair(run, plan)
+    assert read_tree(run.uri()) == before

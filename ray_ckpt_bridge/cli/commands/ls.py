@@ -2,15 +2,16 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from ...core import names
 from ...core.errors import DamagedCheckpointError, UnsupportedFormatError
 from ...core.manifest import Manifest
 from ...core.units import human_size, some
+from ...store import choice
 from ...store.catalog import StoredCheckpoint
-from ...store.checkpoints import CheckpointStore
-from ...store.choice import best_of
+from ...store.checkpoints import CheckpointStore, is_run
 from .. import facts, output, places
 from ..exits import Exit
 from ..output import Cell, Styled
@@ -24,18 +25,20 @@ def ls(store: CheckpointStore, *, as_json: bool) -> Exit:
     checkpoints = store.list()
     if not checkpoints:
         children = [] if store.only else store.remote.children()
-        runs = places.trials_of(store, children) if places.is_run(children) else places.runs_in(store, children)
-        if (runs and not places.is_run(children)) or len(runs) > 1:
+        runs = places.trials_of(store, children) if is_run(children) else places.runs_in(store, children)
+        if (runs and not is_run(children)) or len(runs) > 1:
             return _runs(runs, as_json)
         if runs:
             return ls(next(iter(runs.values())), as_json=as_json)
-        if not places.is_run(children):
+        if not is_run(children):
             raise store.not_found()
         output.note(f"{store.uri} has no checkpoint yet.")
 
     # "Latest" and "best" are said of the run, also where only one of its checkpoints is shown.
     whole = store.run.list() if store.only else checkpoints
-    latest, best = next((found for found in reversed(whole) if found.usable), None), best_of(whole)
+    latest, best = choice.latest_of(whole), None
+    with suppress(DamagedCheckpointError):  # then none is marked, and the damage is
+        best = choice.best_of(whole)
     rows = [
         facts.summary(found) | {"latest": _same(found, latest), "best": _same(found, best)} for found in checkpoints
     ]
@@ -102,16 +105,17 @@ def _run_summary(name: str, run: CheckpointStore) -> dict[str, Any]:
     children = run.remote.children()
     if len(trials := places.trials_of(run, children)) == 1:
         return _run_summary(name, *trials.values()) | {"uri": run.uri}
-    latest, problem = None, None
+    latest = None
+    problems: list[str] = []
     try:
-        latest = run.latest()
+        latest = choice.latest(run, problems.append)
     except (DamagedCheckpointError, UnsupportedFormatError) as error:  # one bad run must not hide the others
-        problem = str(error)
+        problems.append(str(error))
     return {
         "name": name,
         "uri": run.uri,
         "checkpoints": sum(map(names.is_checkpoint, children)),
         "step": latest.step if latest else None,
         "time": latest.contents.time if latest else None,
-        "problem": problem,
+        "problem": problems[0] if problems else None,
     }

@@ -1,23 +1,14 @@
 """`ray-ckpt pull`."""
 
-import os
-import re
 from pathlib import Path
 
 from ...core import layouts
-from ...core.errors import ConfigurationError, DamagedCheckpointError
+from ...core.errors import DamagedCheckpointError
 from ...core.units import human_size
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from .. import bars, output
 from ..exits import Exit
-
-
-def destination(folder: str) -> Path:
-    # An unset shell variable would mean the current folder, and a URI a folder named "s3:".
-    if not folder.strip() or re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", folder):
-        raise ConfigurationError("DIR must be a local folder. The order is: ray-ckpt pull RUN DIR.")
-    return Path(os.path.expanduser(folder)).absolute()
 
 
 def pull(
@@ -27,7 +18,7 @@ def pull(
     shards = layouts.weight_shards(sizes) if weights_only else []
     size = sum(sizes[path] for path in ({*layouts.for_inference(sizes), *shards} if weights_only else sizes))
     try:
-        with bars.bar(f"Pulling step {found.step}", size) as progress:
+        with bars.bar(f"Pulling {found.label}", size) as progress:
             if shards:
                 from ...state.shards import download_weights  # imports torch
 
@@ -36,17 +27,17 @@ def pull(
                 store.download(found, to, weights_only=weights_only, overwrite=force, progress=progress)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(
-            f"Step {found.step} is damaged: {str(error).rstrip('.')}. `ray-ckpt verify` shows which checkpoints "
-            "are intact, and --step picks one."
+            f"{found.label[0].upper()}{found.label[1:]} is damaged: {str(error).rstrip('.')}. `ray-ckpt verify` "
+            "shows which checkpoints are intact, and --step picks one."
         ) from error
     except KeyboardInterrupt:
-        output.note(f"Interrupted. Pull step {found.step} into the same folder to continue.")
+        output.note(f"Interrupted. Pull {found.label} into the same folder to continue.")
         raise
 
     verified = found.status == "committed"
     if not verified:
-        output.warn("Ray's own callback wrote this checkpoint, so there are no hashes to check its files against.")
-    output.note(f"Pulled step {found.step} ({human_size(size)}{', verified' if verified else ''}).")
+        output.warn("Ray itself stored this checkpoint, so there are no hashes to check its files against.")
+    output.note(f"Pulled {found.label} ({human_size(size)}{', verified' if verified else ''}).")
     if as_json:
         identity = {"step": found.step, "name": found.name, "uri": found.uri}
         output.data(identity | {"path": str(to), "size": size, "verified": verified, "merged": bool(shards)})

@@ -37,7 +37,7 @@ def _print(details: dict[str, Any]) -> None:
         None,
         [
             ["Checkpoint", details["uri"]],
-            ["Step", str(details["step"]) + (f" of {details['max_steps']}" if details["max_steps"] else "")],
+            ["Step", value(details["step"]) + (f" of {details['max_steps']}" if details["max_steps"] else "")],
             ["Status", facts.status(details["status"])],
             ["Saved", f"{details['time']} ({facts.age(details['time'])} ago)"],
             ["Size", f"{human_size(details['size'])} in {output.count(len(details['files']), 'file')}"],

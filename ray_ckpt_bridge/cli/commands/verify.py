@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...core.errors import DamagedCheckpointError
 from ...core.units import human_size
-from ...store import snapshot
+from ...store import choice, snapshot
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from ...store.transfer.remote import Progress
@@ -30,7 +30,7 @@ def verify(store: CheckpointStore, step: int | None, *, quick: bool, as_json: bo
             versions = store.export(name)
             targets += [_Target(versions, found, name) for found in versions.list()]
     if all(target.found.status == "incomplete" for target in targets):  # success would say that something is good
-        raise places.never_finished(targets[-1].found if targets else store.get(step))
+        raise choice.never_finished(targets[-1].found if targets else store.get(step))
 
     total = 0 if quick else sum(target.found.contents.size for target in targets if target.found.usable)
     with bars.bar("Verifying", total) as progress:
@@ -101,7 +101,7 @@ def _conclude(results: list[dict[str, Any]], quick: bool) -> Exit:
     if quick:
         words.append("Only sizes were checked.")
     if counts["unverified"]:
-        words.append("Ray's own callback records no hashes or sizes to check against.")
+        words.append("Ray itself records no hashes or sizes to check against.")
     if counts["damaged"]:
         words.append("`ray-ckpt repair` takes damaged checkpoints off Ray's list.")
     output.note(" ".join(words))

@@ -50,6 +50,12 @@ def check(remote: Remote, entries: Sequence[FileEntry], progress: Progress = no_
     return [damage[path] for path in sorted(damage)]
 
 
+def intact(entries: Sequence[FileEntry], folder: Path, progress: Progress = no_progress) -> list[str]:
+    """The paths of those files that `folder` holds, bit for bit."""
+    differing = {entry.path for entry in _differing(entries, {}, folder, lambda size: progress(0))}
+    return [entry.path for entry in entries if entry.path not in differing]
+
+
 def download(
     remote: Remote,
     entries: Sequence[FileEntry],

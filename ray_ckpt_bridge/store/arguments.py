@@ -1,0 +1,29 @@
+"""Checks of what a caller passes to choose a checkpoint and to place it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import ConfigurationError
+
+
+def switch(value: Any, name: str) -> bool:
+    """Text is refused, since "false" would count as true."""
+    if value not in (True, False, None):
+        raise ConfigurationError(f"{name}={value!r:.100} is not understood. Pass True or False.")
+    return bool(value)
+
+
+def step(value: Any) -> int | None:
+    if value is not None and not str(value).strip().isdecimal():
+        raise ConfigurationError(f"step={value!r:.100} is not a step. Pass a whole number, such as 500.")
+    return None if value is None else int(value)
+
+
+def local_folder(value: Any, name: str = "to=") -> Path:
+    """An unset variable would mean the current folder, and a URI a folder named "s3:"."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip() or "\0" in text or re.match(r"\s*[A-Za-z][\w+.-]+:/", text):
+        raise ConfigurationError(f"{name} must be the path of a local folder, such as ./model: not empty, and no URI.")
+    return Path(os.path.expanduser(text)).absolute()

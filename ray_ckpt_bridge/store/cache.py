@@ -1,0 +1,81 @@
+"""Where `restore` puts a checkpoint when it is given no folder.
+
+Each run has a home, with a folder for each checkpoint and form. A process holds every folder that it was given by
+a shared lock, which ends with it. Filling a folder evicts those of the same run that nobody holds.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..core import names
+from ..core.log import logger
+from .catalog import StoredCheckpoint
+from .checkpoints import CheckpointStore
+from .transfer.download import locked
+
+LOCK = ".ray-ckpt-restoring"
+_HOLD = ".held"  # the suffix of the file beside a folder that its holders lock
+_MANY = 5
+
+_held: dict[Path, int] = {}  # a locked descriptor, by folder
+_guard = threading.Lock()
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def home(store: CheckpointStore) -> Path:
+    root = os.environ.get("RAY_CKPT_CACHE", "").strip() or "~/.cache/ray-ckpt"
+    return Path(root).expanduser().absolute() / digest(store.run.uri)
+
+
+def folder_for(store: CheckpointStore, found: StoredCheckpoint, weights_only: bool) -> Path:
+    """Other contents get another folder, also where a name in the store is used again."""
+    return home(store) / f"{found.name or names.DEFAULT_FOLDER}-{digest(found.contents.time, weights_only)[:8]}"
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[list[Path]]:
+    """Lock the run's home and yield its other folders, to copy blocks from. After a success, this one is held."""
+    with locked(folder.parent, LOCK):
+        _let_go_of_deleted()
+        yield [other for other in folder.parent.iterdir() if other.is_dir() and other != folder]
+        hold(folder)
+        for name in {path.name.removesuffix(_HOLD) for path in folder.parent.iterdir()} - {LOCK, folder.name}:
+            _evict_unless_held(folder.with_name(name))
+
+
+def hold(folder: Path) -> None:
+    """Keep a folder for as long as this process lives. Call it while another holds it, or within `filling`."""
+    with _guard:
+        if folder in _held:
+            return
+        _held[folder] = os.open(f"{folder}{_HOLD}", os.O_RDWR | os.O_CREAT, 0o666)
+        fcntl.flock(_held[folder], fcntl.LOCK_SH)
+        if sum(other.parent == folder.parent for other in _held) == _MANY:
+            logger.warning(
+                f"This process holds {_MANY} restored folders in {folder.parent}, and each stays until it ends. In a "
+                "loop, delete each folder after use, or pass to= and overwrite=True."
+            )
+
+
+def _let_go_of_deleted() -> None:
+    with _guard:
+        for folder in [folder for folder in _held if not folder.exists()]:
+            os.close(_held.pop(folder))
+
+
+def _evict_unless_held(folder: Path) -> None:
+    if folder in _held:  # on NFS, one process's locks need not exclude each other
+        return
+    with suppress(BlockingIOError, PermissionError), open(f"{folder}{_HOLD}", "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.unlink(file.name)
