@@ -3,14 +3,14 @@
 import hashlib
 import json
 import math
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from datetime import datetime
 from enum import Enum
 from functools import cache
+from itertools import pairwise
 from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, ClassVar, get_args, get_origin
 
 from . import names
 from .errors import DamagedCheckpointError, UnsupportedFormatError
@@ -18,7 +18,7 @@ from .errors import DamagedCheckpointError, UnsupportedFormatError
 FORMAT = 1
 MAX_BYTES = 64 << 20
 MIB = 1 << 20
-_HASH = re.compile(r"[0-9a-f]{32}")
+_SPARE_VALUES = 1_000_000  # for all that is not a file: metrics, configurations, state
 _NOT_FINITE = ("nan", "inf", "-inf")
 
 
@@ -39,6 +39,8 @@ class FileEntry:
     rank: int
     block_size: int
     blocks: list[str] | None  # xxh3-128 of each block; None where nobody recorded any
+
+    LAST_REQUIRED: ClassVar = "blocks"
 
     def ranges(self) -> list[tuple[int, int]]:
         """Offset and length of each block."""
@@ -70,6 +72,9 @@ class Manifest:
     arguments: dict[str, Any] = field(default_factory=dict)
     configs: dict[str, str] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
+
+    # Format 1's fields end here. One that is added below needs a default, which older manifests then take.
+    LAST_REQUIRED: ClassVar = "state"
 
     @property
     def size(self) -> int:
@@ -108,8 +113,23 @@ def _checksum(body: dict[str, Any]) -> str:
 
 
 def dumps(manifest: Manifest) -> bytes:
-    body = {"format": FORMAT, **plain(manifest.to_json())}
+    body = {"format": FORMAT, **plain(_stored(manifest) | {"files": []})}
+    body["files"] = [_stored(entry) for entry in manifest.files]  # already plain, and nearly all of it
     return json.dumps({**body, "checksum": _checksum(body)}, allow_nan=False).encode()
+
+
+def _stored(item: Any) -> dict[str, Any]:
+    """A later field is written only where it says something."""
+    later = _later_fields(item.__class__)
+    return {name: value for name, value in vars(item).items() if name not in later or value != later[name]}
+
+
+@cache
+def _later_fields(kind: Any) -> dict[str, Any]:
+    """The fields that came after format 1's, with their defaults."""
+    every: tuple[Field[Any], ...] = fields(kind)
+    later = every[[each.name for each in every].index(kind.LAST_REQUIRED) + 1 :]
+    return {each.name: each.default if each.default_factory is MISSING else each.default_factory() for each in later}
 
 
 def loads(data: bytes, where: str) -> Manifest:
@@ -125,6 +145,8 @@ def loads(data: bytes, where: str) -> Manifest:
 def _parse(data: bytes, where: str) -> Manifest:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES // MIB} MiB")
+    if _is_too_dense(data):
+        raise ValueError("it holds more values than a manifest of its size can")
     try:
         body = json.loads(data)
     except ValueError as problem:
@@ -158,12 +180,19 @@ def _parse(data: bytes, where: str) -> Manifest:
     return manifest
 
 
+def _is_too_dense(data: bytes) -> bool:
+    """Parsing costs by the value, not by the byte. The rates are those of a manifest of empty files."""
+    containers = data.count(b"[") + data.count(b"{")
+    return containers > _SPARE_VALUES // 4 + len(data) // 32 or data.count(b",") > _SPARE_VALUES + len(data) // 12
+
+
 def _checked(kind: type, body: dict[str, Any]) -> dict[str, Any]:
     """The fields of a dataclass out of a JSON object. Other keys are left for later releases to use."""
-    for name, fits in _field_rules(kind).items():
-        if name not in body or not fits(body[name]):
+    rules, later = _field_rules(kind), _later_fields(kind)
+    for name, fits in rules.items():
+        if not (fits(body[name]) if name in body else name in later):
             raise ValueError(f"the field {name!r} is missing or has the wrong type")
-    return {name: body[name] for name in _field_rules(kind)}
+    return {name: body[name] for name in rules if name in body}
 
 
 @cache
@@ -183,7 +212,7 @@ def _rule(kind: Any) -> Callable[[Any], bool]:
         return lambda value: isinstance(value, dict) and all(map(inner[1], value.values()))
     if kind is int:
         return lambda value: type(value) is int and 0 <= value < 1 << 63
-    return lambda value: kind is Any or type(value) is (dict if kind is FileEntry else kind)
+    return lambda value: kind is Any or type(value) is (dict if is_dataclass(kind) else kind)
 
 
 def _check_paths(manifest: Manifest) -> None:
@@ -192,8 +221,8 @@ def _check_paths(manifest: Manifest) -> None:
     for path in paths + [path for path in others if path is not None]:
         if not names.is_safe_path(path):
             raise ValueError(f"it names the path {path!r:.200}, which is outside its folder")
-    folders = {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
-    if len(set(paths)) < len(paths) or folders.intersection(paths):
+    # In this order, whatever lies below a path comes right after it.
+    if any(below.startswith(path) for path, below in pairwise(sorted(f"{path}/" for path in paths))):
         raise ValueError("it names one path twice")
 
 
@@ -202,6 +231,7 @@ def _check_blocks(entry: FileEntry) -> None:
         entry.blocks is None
         or entry.block_size == 0
         or len(entry.blocks) != -(-entry.size // entry.block_size)
-        or not all(map(_HASH.fullmatch, entry.blocks))
+        or not set(map(len, entry.blocks)) <= {32}
+        or "".join(entry.blocks).encode(errors="replace").translate(None, b"0123456789abcdef")
     ):
         raise ValueError(f"the hashes of {entry.path!r} do not cover its size")

@@ -1,9 +1,11 @@
 import hashlib
 import json
 import math
+import tracemalloc
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from ray_ckpt_bridge.core import scores
 from ray_ckpt_bridge.core.manifest import MIB, FileEntry, Manifest, block_size_for, dumps, loads
 from tests.core.fuzzing import SEEDED, mutations
 
+FORMAT_1 = max(Path(__file__).parents[1].glob("fixtures/format-1/run/checkpoint_a*/manifest.json"))
 ENTRY = FileEntry("a/b.bin", 7, 0, 5, ["0" * 32, "f" * 32])
 SAMPLE = Manifest(
     step=4,
@@ -35,8 +38,8 @@ def signed(body):
     return json.dumps({**body, "checksum": checksum}).encode()
 
 
-def changed(**fields):
-    return signed(json.loads(dumps(SAMPLE)) | fields)
+def changed(**values):
+    return signed(json.loads(dumps(SAMPLE)) | values)
 
 
 def test_round_trip():
@@ -76,6 +79,77 @@ def test_unknown_fields_are_left_for_later_releases():
     assert loads(changed(novelty=1), "m") == SAMPLE
 
 
+@pytest.mark.parametrize("name", [*vars(SAMPLE), *vars(ENTRY)])
+def test_every_field_of_format_1_is_required(name):
+    body = json.loads(FORMAT_1.read_bytes())
+    holder = body if name in body else body["files"][0]
+    if holder.pop(name, ...) is ...:
+        assert loads(signed(body), "m")  # a later field
+    else:
+        with pytest.raises(DamagedCheckpointError, match=f"{name!r} is missing"):
+            loads(signed(body), "m")
+
+
+def test_a_later_field_takes_its_default_and_is_written_only_where_it_differs(monkeypatch):
+    @dataclass(frozen=True)
+    class LaterEntry(FileEntry):
+        origin: str | None = None
+
+    @dataclass(frozen=True)
+    class Later(Manifest):
+        extra: int = 7
+        notes: dict[str, str] = field(default_factory=dict)
+
+    old = dumps(SAMPLE)
+    with monkeypatch.context() as patch:
+        patch.setattr(manifests, "FileEntry", LaterEntry)
+        patch.setattr(manifests, "Manifest", Later)
+        read = loads(old, "m")
+        assert (read.extra, read.notes, read.files[0].origin, dumps(read)) == (7, {}, None, old)
+        full = replace(read, extra=0, notes={"a": "b"}, files=[replace(read.files[0], origin="x"), read.files[1]])
+        assert loads(dumps(full), "m") == full
+        with pytest.raises(DamagedCheckpointError, match=r"'extra'.*wrong type"):
+            loads(changed(extra="7"), "m")
+    assert loads(dumps(full), "m") == SAMPLE
+
+
+def peak_memory(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("item", [b"[],", b"{},", b"0,", b"1.5, ", b'"ab",', b"[[[[[[[[[[]]]]]]]]]]     ,"])
+def test_a_huge_manifest_of_nothing_is_refused_unparsed(item):
+    def refuse():
+        with pytest.raises(DamagedCheckpointError, match="more values than"):
+            loads(data, "m")
+
+    data = b'{"format": 1, "files": [' + item * (60_000_000 // len(item)) + b"0]}"
+    assert peak_memory(refuse) < MIB
+
+
+def test_deep_paths_cost_no_more_than_their_length():
+    data = dumps(Manifest(1, [FileEntry(f"{index}/{'a/' * 500}x", 0, 0, 5, []) for index in range(300)]))
+    assert peak_memory(lambda: loads(data, "m")) < 10 * len(data)
+
+
+def test_two_terabytes_parse():
+    size = 10**9
+    blocks = [f"{index:032x}" for index in range(-(-size // block_size_for(size)))]
+    files = [FileEntry(f"__{index}_0.distcp", size, index // 2, block_size_for(size), blocks) for index in range(2000)]
+    assert loads(dumps(Manifest(1, files)), "m").size == 2 * 10**12
+
+
+def test_any_number_of_the_smallest_entries_passes(monkeypatch):
+    monkeypatch.setattr(manifests, "_SPARE_VALUES", 100)
+    files = [FileEntry(f"{index:x}", 0, 0, block_size_for(0), []) for index in range(4000)]
+    assert len(loads(dumps(Manifest(1, files)), "m").files) == len(files)
+
+
 @pytest.mark.parametrize("path", ["../x", "/etc/x", "a/../../x", "a//b", "", ".", "a\\b", "C:x", "a\0", "x" * 1025])
 def test_a_path_outside_the_folder_is_refused(path):
     for fields in ({"files": [vars(ENTRY) | {"path": path}]}, {"folder": path}, {"configs": {path: ""}}):
@@ -94,6 +168,9 @@ def test_a_path_outside_the_folder_is_refused(path):
         (changed(time="2026-01-01T00:00:00"), "no zone"),
         (changed(files=[vars(ENTRY)] * 2), "twice"),
         (changed(files=[vars(ENTRY), vars(ENTRY) | {"path": "a"}]), "twice"),
+        (changed(files=[vars(ENTRY) | {"path": path} for path in ("a/b", "a-b", "a.b", "a")]), "twice"),
+        *((changed(files=[vars(ENTRY) | {"blocks": ["0" * 32, odd]}]), "do not cover") for odd in ("0", "G" * 32)),
+        (changed(files=[vars(ENTRY) | {"blocks": ["0" * 31, "0" * 33]}]), "do not cover"),
         (changed(files=[vars(ENTRY) | {"size": 11}]), "do not cover"),
         (changed(files=[vars(ENTRY) | {"blocks": None}]), "do not cover"),
         (changed(files=[vars(ENTRY) | {"block_size": 0}]), "do not cover"),
