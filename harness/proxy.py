@@ -22,6 +22,7 @@ FAULTS = {
     "reset": "reset the connection halfway through the request's body, or else through the reply's",
     "stall": "never answer, and never pass the request on",
     "403": "answer AccessDenied",
+    "400": "answer InvalidRequest, as S3 does to an upload with no checksum under Object Lock",
     "500": "answer InternalError",
     "503": "answer SlowDown",
     "lost_reply": "pass the request on, then reset the connection instead of answering",
@@ -30,7 +31,10 @@ FAULTS = {
     "flip": "flip one bit of the reply's body",
     "hold": "pass the request on only after `release()`",
 }
-_ERRORS = {"403": "AccessDenied", "500": "InternalError", "503": "SlowDown"}
+_NEEDS_MD5 = (
+    "Content-MD5 OR x-amz-checksum- HTTP header is required for Put Object requests with Object Lock parameters"
+)
+_ERRORS = {"400": "InvalidRequest", "403": "AccessDenied", "500": "InternalError", "503": "SlowDown"}
 
 
 @dataclass
@@ -195,7 +199,8 @@ class _Connection(socketserver.StreamRequestHandler):
             if fault == "stall" or self.connection not in proxy._clients:
                 return self._reset()
         if fault in _ERRORS:
-            error = f"<Error><Code>{_ERRORS[fault]}</Code><Message>injected</Message></Error>".encode()
+            message = _NEEDS_MD5 if fault == "400" else "injected"
+            error = f"<Error><Code>{_ERRORS[fault]}</Code><Message>{message}</Message></Error>".encode()
             status, reply_headers, reply = int(fault), [("Content-Type", "application/xml")], error
         else:
             status, reply_headers, reply = self._forward(proxy.upstream_port, method, target, headers, body)

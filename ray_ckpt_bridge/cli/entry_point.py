@@ -3,11 +3,12 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from ..core.errors import BridgeError
 from ..core.log import logger
+from ..core.redaction import redacted
 from . import output
 from .app import app
 from .exits import Exit, code_for
@@ -33,18 +34,25 @@ def _run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     except Exception as error:
-        if os.environ.get(DEBUG):
-            raise
-        if isinstance(error, BridgeError):
-            output.error(str(error))
-            return code_for(error)
         # A usage error. Some Typer releases bring their own Click, so there is no one class to catch.
         if hasattr(error, "format_message"):
             command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)
-            output.error(f"{error.format_message().rstrip('.')}. See `{command} --help`.")
-            return Exit.USAGE
-        output.error(f"Unexpected {type(error).__name__}: {error}. Set {DEBUG}=1 to see where it came from.")
-        return Exit.UNEXPECTED
+            message, code = f"{error.format_message().rstrip('.')}. See `{command} --help`.", Exit.USAGE
+        elif os.environ.get(DEBUG):
+            raise
+        elif isinstance(error, BridgeError):
+            message, code = str(error), code_for(error)
+        else:
+            message = f"Unexpected {type(error).__name__}: {error}. Set {DEBUG}=1 to see where it came from."
+            code = Exit.UNEXPECTED
+        output.error(redacted(message, *_values(arguments)))
+        return code
+
+
+def _values(arguments: list[str]) -> Iterator[str]:
+    """Each piece of a command line that a message may quote."""
+    for argument in arguments:
+        yield from argument.split("=", 1) if argument.startswith("-") else [argument]
 
 
 def _as_text(record: logging.LogRecord) -> bool:

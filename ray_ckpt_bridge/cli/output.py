@@ -2,13 +2,13 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TextIO
 
 from ..core.manifest import plain
+from ..core.redaction import redacted
 
 NOT_APPLIED = "Nothing was changed. Add --yes to carry out this plan."
 
@@ -30,7 +30,7 @@ def as_text(text: str) -> str:
 
 def for_stderr(text: str) -> str:
     """Messages may quote what was typed, and a URI can hold a login."""
-    return as_text(re.sub(r"(?<=:/)(/?)[^\s/:@]+:[^\s@]*@", r"\1***@", text))
+    return as_text(redacted(text))
 
 
 def line(text: str = "") -> None:

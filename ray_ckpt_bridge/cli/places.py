@@ -8,7 +8,6 @@ from ..core import names
 from ..core.errors import CheckpointNotFoundError, StorageError
 from ..core.units import some
 from ..store import choice
-from ..store.backends.backend import Transient
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore, is_run
 from . import output
@@ -23,8 +22,9 @@ def opened(uri: str, endpoint_url: str | None, profile: str | None) -> Iterator[
     try:
         yield store
     except StorageError as error:
-        if "NoSuchBucket" in str(error) and (buckets := _buckets(store)):
-            raise StorageError(f"{error} Buckets at this endpoint: {some(buckets)}.") from error
+        if error.code == "no-bucket" and (buckets := _buckets(store)):
+            remedy = f"{error.remedy} Buckets at this endpoint: {some(buckets)}."
+            raise StorageError(error.problem, remedy, error.code) from error
         raise
 
 
@@ -35,7 +35,7 @@ def runs_in(store: CheckpointStore, children: Collection[str]) -> dict[str, Chec
         try:
             return store.remote.children(name)
         except StorageError as error:
-            if isinstance(error.__cause__, Transient):
+            if error.code == "unreachable":
                 raise
             output.warn(str(error))  # such as lost+found, or another team's prefix
             return []

@@ -132,7 +132,7 @@ class _Post:
 
         self._group.pulse()
         if (value := self._folder.load(letter, MAX_BYTES, parse)) is None:
-            raise StorageError(f"{self._folder.uri(letter)} is gone. Check for another job under this run's name.")
+            raise StorageError(f"{self._folder.uri(letter)} is gone.", "Check for another job under this run's name.")
         return value
 
     def _each(self, call: Callable[[Any], Any], items: list[Any]) -> list[Any]:

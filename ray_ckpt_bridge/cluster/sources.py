@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from ..core import redaction
 from ..core.errors import ConfigurationError
 from ..store.checkpoints import CheckpointStore, as_typed
 from ..store.transfer.remote import Remote
@@ -35,5 +36,5 @@ def _path_beside(source: str, own: Remote) -> str | None:
     """`bucket/prefix`, if this URI is in the run's bucket and has no settings of its own."""
     match = re.fullmatch(r"(?i:s3[an]?)://([^/?@]+)(/[^?]*)?", source.strip())
     if match and f"{own.uri()}/".startswith(f"s3://{match[1]}/"):
-        return "/".join(filter(None, [match[1], *(match[2] or "").split("/")]))
+        return "/".join(filter(None, redaction.parse(source.strip()).rest.split("/")))
     return None

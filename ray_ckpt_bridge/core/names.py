@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .errors import ConfigurationError
+from .redaction import redacted
 
 MANIFEST = "manifest.json"
 ATTEMPTS = "attempts"
@@ -72,6 +73,22 @@ def is_safe_path(path: object) -> bool:
         and not re.search(r"[\x00\\\ud800-\udfff]|^[A-Za-z]:", path)
         and all(part not in ("", ".", "..") for part in path.split("/"))
     )
+
+
+def check_run_name(name: str) -> None:
+    """Refuse a `RunConfig(name=)` that Ray cannot take, or whose URI would be read as another place."""
+    parts = str(name).rstrip("/").split("/")
+    faults = {
+        "has a character that is not printable ASCII, which Ray cannot take": not re.fullmatch("[ -~]*", str(name)),
+        "begins or ends with a space, which is dropped when a URI is read": any(part != part.strip() for part in parts),
+        "has a ?, which starts the options of a URI": "?" in str(name),
+        "does not name a folder below storage_path": any(part in ("", ".", "..") for part in parts),
+        "is the name of a checkpoint": any(map(is_checkpoint, parts)),
+    }
+    if fault := next((fault for fault, applies in faults.items() if applies), None):
+        raise ConfigurationError(
+            f"The run name {redacted(ascii(name)):.200} {fault}. Set RunConfig(name=) to letters, digits, - and _."
+        )
 
 
 def export_name(name: str) -> str:

@@ -52,9 +52,3 @@ def some(items: Iterable[object], limit: int = 8) -> str:
     shown = [str(item) for item in items]
     rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
     return ", ".join(shown[:limit]) + rest
-
-
-def redacted(error: BaseException) -> str:
-    """A library's message without what may be a credential: logins and queries of URLs, values of headers."""
-    text = re.sub(r"(?<=://)[^\s/]*@|[^\s/:\"']+:(?!//)[^\s/]*@|\?\S+=[^\s\"']*", "", str(error))
-    return re.sub(r"(?s)(Invalid header value).*", r"\1", text)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..core import redaction
 from ..core.errors import ConfigurationError
 
 
@@ -26,4 +27,5 @@ def local_folder(value: Any, name: str = "to=") -> Path:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text.strip() or "\0" in text or re.match(r"\s*[A-Za-z][\w+.-]+:/", text):
         raise ConfigurationError(f"{name} must be the path of a local folder, such as ./model: not empty, and no URI.")
+    redaction.parse(text, exists=True)  # a mistyped URI would put its secret in a folder's name
     return Path(os.path.expanduser(text)).absolute()

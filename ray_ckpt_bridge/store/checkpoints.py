@@ -18,7 +18,7 @@ from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCh
 from ..core.units import Duration, seconds, some
 from . import arguments, catalog, choice, snapshot, upkeep
 from .backends import location
-from .backends.backend import Backend, Transient, join
+from .backends.backend import Backend, join
 from .catalog import StoredCheckpoint
 from .commit import size_problems
 from .transfer import download
@@ -286,7 +286,7 @@ def as_typed(remote: Remote, typed: str) -> Remote:
             if spaced.children():
                 return spaced
         except StorageError as error:  # a role may be limited to the run's own prefix
-            if isinstance(error.__cause__, Transient):
+            if error.code == "unreachable":
                 raise
     return remote
 

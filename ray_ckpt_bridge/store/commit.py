@@ -53,7 +53,8 @@ def commit(run: Remote, claim: Claim, name: str, manifest: Manifest) -> None:
             f"Step {manifest.step} was not committed, as it could not have been read back. {error}"
         ) from None
     if problems := size_problems(run, name, manifest):
-        raise StorageError(f"Step {manifest.step} was not committed: after its upload, {problems[0]}. Check the store.")
+        problem = f"Step {manifest.step} was not committed: after its upload, {problems[0]}."
+        raise StorageError(problem, "Check the store.", "inconsistent")
     parent = name.rpartition("/")[0]
     beside = run.children(parent)
     claims.check(run, claim)

@@ -52,11 +52,20 @@ def test_a_local_path_is_left_as_it_was(cli, tmp_path):
 )
 def test_a_refusal_is_a_finding_with_a_remedy(cli, s3, prefix, proxy, monkeypatch, operation, code, finding):
     def refuse(*arguments):
-        raise StorageError("Could not do it: AccessDenied. Allow it.")
+        raise StorageError("Could not do it: AccessDenied.", "Allow it.", "access-denied")
 
     monkeypatch.setattr(S3Backend, operation, refuse)
     assert troubles(cli("doctor", s3.uri(prefix, proxy.port), "--json")) == (code, [finding])
     assert (s3.keys(prefix), left_open(s3, proxy)) == ([], [])
+
+
+def test_a_finding_has_the_whole_problem_and_the_whole_remedy(cli, s3, prefix, monkeypatch):
+    def refuse(*arguments):
+        raise StorageError("No. Really not.", "Do this. Then that.")
+
+    monkeypatch.setattr(S3Backend, "put", refuse)
+    finding = cli("doctor", s3.uri(prefix), "--json").json["findings"][0]
+    assert (finding["detail"], finding["remedy"]) == ("No. Really not.", "Do this. Then that.")
 
 
 def test_a_failed_delete_names_what_is_left(cli, s3, prefix, proxy, impatient):

@@ -43,3 +43,24 @@ def test_export_names():
     for name in ("", "..", "a/b", "x" * 129):
         with pytest.raises(ConfigurationError, match="cannot name an export"):
             names.export_name(name)
+
+
+@pytest.mark.parametrize("name", ["base", "lr 1e-4 + warm-up", "100%", "sweep/7", "base/", "llama:7b@2", "checkpoint"])
+def test_run_names(name):
+    names.check_run_name(name)
+
+
+@pytest.mark.parametrize(
+    ("reason", "bad"),
+    [
+        ("ASCII", ["café", "模型", "base\n", "a\tb", "base\xa0"]),
+        ("space", ["base ", " base", "base /", "sweep/ 7"]),
+        (r"a \?", ["base?", "base?lr=3"]),
+        ("below storage_path", ["/base", ".", "..", "a/../base", "a//b", "/"]),
+        ("name of a checkpoint", ["checkpoint_000001", "base/checkpoint_a000001_000001_step00000001_a"]),
+    ],
+)
+def test_run_names_that_would_fail_or_be_read_as_another(reason, bad):
+    for name in bad:
+        with pytest.raises(ConfigurationError, match=rf"{reason}.*RunConfig\(name="):
+            names.check_run_name(name)

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from ray_ckpt_bridge import ConfigurationError
-from ray_ckpt_bridge.core.units import human_size, redacted, seconds, some
+from ray_ckpt_bridge.core.units import human_size, seconds, some
 
 
 @pytest.mark.parametrize("value", ["90s", " 1.5 MIN ", "1m30s", "0h 1minute 30 secs", "90", 90, timedelta(seconds=90)])
@@ -30,8 +30,3 @@ def test_sizes_and_lists():
     sizes = [0, 999, 1000, 999_999, 1_500_000_000, 2 * 10**15]
     assert list(map(human_size, sizes)) == ["0 B", "999 B", "1.0 kB", "1.0 MB", "1.5 GB", "2000.0 TB"]
     assert (some(range(2), 2), some(range(5), 2)) == ("0, 1", "0, 1 and 3 more")
-
-
-def test_redaction_keeps_the_place():
-    assert redacted(OSError('No "http://me:hush@host:9/b/k?X-Amz-Signature=hush"')) == 'No "http://host:9/b/k"'
-    assert redacted(OSError("No s3://b/me@work/k")) == "No s3://b/me@work/k"

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ...core.errors import BridgeError, StorageError
+from ...core.errors import StorageError
 from ...core.manifest import block_size_for
 from ...core.versions import bad_mixes
 from ...store import probe
@@ -72,8 +72,8 @@ def _storage(remote: Remote) -> list[Finding]:
             call()
         except StorageError as error:
             findings.append(_failed(check, level, error, remedy))
-            if isinstance(error.__cause__, Transient):
-                raise _OutOfReach from error.__cause__  # every further check would wait as long
+            if error.code == "unreachable":
+                raise _OutOfReach from error  # every further check would wait as long
         else:
             findings.append(Finding(check, "ok"))
 
@@ -108,19 +108,17 @@ def _storage(remote: Remote) -> list[Finding]:
 class _OutOfReach(Exception):
     """The store stopped answering between two checks."""
 
+    code = "unreachable"  # so the probe does not wait for it again
+
 
 class _NotBegun(Exception):
     """No upload could be opened, which the check of multipart uploads has reported."""
 
 
-def _failed(check: str, level: Level, error: BridgeError, remedy: str = "") -> Finding:
-    """The store's messages end with their remedy, as a sentence of its own."""
-    detail, _, advice = str(error).rpartition(". ")
-    if not detail or "ray-ckpt doctor" in advice:
-        advice = "Check the endpoint, the region, and the bucket's policy."
-    is_outage = isinstance(error.__cause__, Transient)
-    detail = output.for_stderr(f"{detail}." if detail else str(error))
-    return Finding(check, level, detail, advice if is_outage else remedy or advice)
+def _failed(check: str, level: Level, error: StorageError, remedy: str = "") -> Finding:
+    """`remedy` is for a refusal. An outage has its own."""
+    advice = error.remedy if error.code == "unreachable" else remedy or error.remedy
+    return Finding(check, level, output.for_stderr(error.problem), advice or "Check the store and its policy.")
 
 
 def _round_trip(folder: Remote) -> None:
@@ -130,7 +128,8 @@ def _round_trip(folder: Remote) -> None:
         Path(scratch, "large").write_bytes(os.urandom(size))
         entries = upload(folder, Path(scratch), {"large": size})
     if problems := download.check(folder, entries):
-        raise StorageError(f"{problems[0]}. Check for a proxy or cache in front of the store that changes objects.")
+        remedy = "Check for a proxy or cache in front of the store that changes objects."
+        raise StorageError(f"{problems[0]}.", remedy, "inconsistent")
 
 
 class _OpenUpload:
@@ -143,7 +142,7 @@ class _OpenUpload:
         try:
             self.upload = self.folder.retry(f"upload {self.uri}", lambda: self.parts.begin("open"))
         except StorageError as error:
-            if isinstance(error.__cause__, Transient):
+            if error.code == "unreachable":
                 raise
             raise _NotBegun from error
         listed = self.folder.retry(f"list the uploads of {self.uri}", lambda: self.parts.open_uploads("open"))

@@ -3,11 +3,13 @@
 import dataclasses
 import os
 import posixpath
+import re
 from pathlib import Path
 from typing import Any
 
 from pyarrow import fs as arrow
 
+from ...core import names, redaction
 from ...core.errors import ConfigurationError
 from ...core.log import logger
 from ...core.units import Duration, seconds
@@ -34,6 +36,8 @@ def prepare_run(run_config: Any, *, timeout: Duration = DEFAULT_TIMEOUT) -> Any:
             "This run has no name of its own, so a resubmitted job will start from step 0. "
             "Set RunConfig(name=...) to one that stays the same across restarts."
         )
+    if run_config.name:
+        names.check_run_name(run_config.name)
     filesystem, root = _resolve(run_config)
     path = posixpath.join(root, run_config.name or "").rstrip("/")
     translate = probe.check_filesystem(filesystem, path)
@@ -53,20 +57,27 @@ def _resolve(run_config: Any) -> tuple[arrow.FileSystem, str]:
     if filesystem is not None:
         handler = getattr(filesystem, "handler", None)
         filesystem = handler.bridged_filesystem if isinstance(handler, PatientHandler) else filesystem
-    elif "://" not in where:
-        filesystem, where = arrow.LocalFileSystem(), os.path.abspath(os.path.expanduser(where))
+    elif (place := location.parse(where)).scheme:
+        filesystem, where = _open(place)
     else:
-        scheme, _, rest = where.partition("://")
-        try:
-            filesystem, where = arrow.FileSystem.from_uri(f"{scheme.lower().replace('s3a', 's3')}://{rest}")
-        except (ValueError, OSError) as error:
-            shown = location.without_secrets(where)
-            reason = str(error).replace(rest, shown.partition("://")[2])
-            raise ConfigurationError(
-                f"Ray cannot open the storage_path {shown}: {reason}. Check the bucket's name, and write a space as "
-                "%20. For a store other than AWS, add ?endpoint_override=host:port."
-            ) from None
+        filesystem, where = arrow.LocalFileSystem(), os.path.abspath(os.path.expanduser(where))
     return filesystem, Path(where).as_posix()
+
+
+def _open(place: redaction.Place) -> tuple[arrow.FileSystem, str]:
+    if re.search(r"[/?#]", place.login):  # Ray would take the rest of the secret for the place
+        reason = "its login has a /, ? or #, which must be written as %2F, %3F and %23"
+    else:
+        try:
+            return arrow.FileSystem.from_uri(place.whole(place.rest))
+        except OSError as error:
+            reason = redaction.redacted(error, place.whole(place.rest))
+        except ValueError:
+            reason = "pyarrow does not take its scheme, one of its characters or one of its options"
+    raise ConfigurationError(  # outside the handler, as pyarrow's error holds the whole URI
+        f"Ray cannot open the storage_path {place}: {reason}. Check the bucket's name, and write a space as "
+        "%20. For a store other than AWS, add ?endpoint_override=host:port."
+    )
 
 
 def _mend(store: CheckpointStore) -> None:

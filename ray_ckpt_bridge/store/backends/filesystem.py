@@ -11,8 +11,9 @@ from typing import Any
 from pyarrow import fs as arrow
 
 from ...core.errors import BridgeError, StorageCode, StorageError
-from ...core.units import redacted
+from ...core.redaction import redacted
 from .backend import CHUNK, Body, Missing, Stat, Transient, join
+from .uris import uri_of
 
 _PERMANENT_ERRNO = {errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST}
 _NO_RENAME = {errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
@@ -22,10 +23,6 @@ _REFUSALS: dict[StorageCode, str] = {
     "credentials": "INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|UNAUTHENTICATED",
     "no-bucket": "NO_SUCH_BUCKET|[Bb]ucket .* not found|bucket does not exist",
 }
-
-
-def is_s3(filesystem: arrow.FileSystem) -> bool:
-    return bool(re.search(r"\bs3\b", filesystem.type_name))
 
 
 class FilesystemBackend:
@@ -42,7 +39,7 @@ class FilesystemBackend:
         self.connections = 8 if self.is_local else 4
 
     def uri(self, key: str = "") -> str:
-        return ("s3://" if is_s3(self.filesystem) else "") + self._path(key)
+        return uri_of(self.filesystem, self._path(key))
 
     def at(self, path: str) -> "FilesystemBackend":
         return type(self)(self.filesystem, path, self._base)

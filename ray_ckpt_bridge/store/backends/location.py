@@ -5,23 +5,23 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cache
+from importlib import import_module
 from threading import Event
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
+from ...core import redaction
 from ...core.errors import ConfigurationError
 from .backend import Backend, join
 
 MAX_URI = 4096
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
+_OPTIONS = ["endpoint_override", "scheme", "region"]
 # Arrow's URI options that say nothing of where the bucket is.
 _IGNORED = {"allow_bucket_creation", "allow_bucket_deletion", "allow_delayed_open", "smart_defaults"}
-
-
-def without_secrets(uri: str) -> str:
-    return re.sub(r"(?<=://)[^/?]*@|(?<=://)[^/?@]*:[^?@]*@", "", uri).partition("?")[0]
 
 
 def opener(filesystem: Any, path: str, *, probed: bool = False) -> Callable[[float, bool], Backend]:
@@ -40,11 +40,13 @@ def from_filesystem(
     """The backend for a `pyarrow.fs` or fsspec filesystem: our S3 client wherever that does the same."""
     from pyarrow import fs as arrow
 
-    from .filesystem import FilesystemBackend, is_s3
+    from .filesystem import FilesystemBackend
     from .fsspec_backend import FsspecBackend
     from .s3 import S3Backend, S3Connection
     from .translate import s3_settings, without_retries
+    from .uris import is_s3
 
+    redaction.check_path(path, exists=os.path.lexists(path))
     if not isinstance(filesystem, arrow.FileSystem):
         filesystem = arrow.PyFileSystem(arrow.FSSpecHandler(filesystem))
     filesystem = getattr(getattr(filesystem, "handler", None), "bridged_filesystem", filesystem)
@@ -55,6 +57,8 @@ def from_filesystem(
         return FilesystemBackend(filesystem, os.path.abspath(path))
     if is_s3(filesystem):
         path = re.sub(r"(?i)^s3a?:/+", "", path)  # s3fs takes a scheme, and Ray folds its slashes
+        if not base:
+            redaction.parse(f"s3://{path}")
     if translate and (settings := s3_settings(filesystem)):
         return S3Backend(S3Connection(settings, patience, worked), path)
     if type(getattr(filesystem, "handler", None)) is arrow.FSSpecHandler:
@@ -70,59 +74,62 @@ def from_uri(
         raise ConfigurationError(
             f"A location must be an s3:// URI or a path, of 1 to {MAX_URI} characters; got {len(text)}."
         )
-    if re.match(r"(?i)s3[an]?:(?!//)", text):
-        raise ConfigurationError(
-            "An S3 location starts with s3:// and this one lacks a slash. Pass it as a string: Path() drops one."
-        )
-    match = _SCHEME.fullmatch(text)
-    if match and match[1].lower() in ("s3", "s3a", "s3n"):
-        return _from_s3_uri(match[2], patience, endpoint_url, profile)
+    place = parse(text)
+    if place.scheme == "s3":
+        return _from_s3_uri(place, patience, endpoint_url, profile)
 
     from pyarrow import fs as arrow
 
-    if not match or match[1].lower() == "file":
-        path = unquote(match[2]) if match else os.path.expanduser(text)
-        return from_filesystem(arrow.LocalFileSystem(), path, patience)
-    try:
-        filesystem, path = arrow.FileSystem.from_uri(f"{match[1].lower()}://{match[2]}")
-    except (ValueError, OSError, ImportError):
+    if place.scheme in ("", "file"):
+        path = unquote(place.rest) if place.scheme else os.path.expanduser(text)
+        return from_filesystem(arrow.LocalFileSystem(), os.path.abspath(path), patience)
+    # Neither library's error is passed on, as both quote the whole URI.
+    opened = None
+    with suppress(ValueError, OSError, ImportError):
+        opened = arrow.FileSystem.from_uri(place.whole(quote(place.rest, safe="/%?&=:@+")))
+    if opened is None and place.scheme not in ("http", "https"):
+        with suppress(Exception):  # an fsspec filesystem raises whatever its client library does
+            opened = import_module("fsspec").core.url_to_fs(place.whole(place.rest))
+    if opened is None:
         raise ConfigurationError(
-            f"Cannot open {without_secrets(text)}: pyarrow has no filesystem for it. Use an s3:// URI or a path."
-        ) from None
-    return from_filesystem(filesystem, path, patience)
+            f"Cannot open this {place.scheme}:// URI: neither pyarrow nor fsspec has a filesystem for it. Use an "
+            "s3:// URI or a path, or pass the filesystem."
+        )
+    return from_filesystem(opened[0], opened[1], patience)
 
 
-def _from_s3_uri(rest: str, patience: float, endpoint_url: str | None, profile: str | None) -> Backend:
+def parse(text: str) -> redaction.Place:
+    return redaction.parse(text, exists=os.path.lexists(text))
+
+
+def _from_s3_uri(place: redaction.Place, patience: float, endpoint_url: str | None, profile: str | None) -> Backend:
     from .s3 import S3Backend, S3Connection
     from .s3_client import S3Settings
 
-    path, _, query = rest.partition("?")
+    path, _, query = place.rest.partition("?")
     # f"{storage_path}/{name}" puts the run's name behind the query.
     appended = re.fullmatch(r"((?:://|[^/])*)/(.*)", query, re.DOTALL)
     if appended and not re.search(r"&\w+=|^/", appended[2]) and "tls_ca_file_path" not in query:
         query, path = appended[1], join(path, appended[2])
-    login = re.match(r"([^/:@]+):([^@]*)@", path)
-    keys = {}
-    if login:
-        keys = {"aws_access_key_id": unquote(login[1]), "aws_secret_access_key": unquote(login[2])}
-        path = path[login.end() :]
+    key, _, secret = place.login.partition(":")
+    keys = {"aws_access_key_id": unquote(key), "aws_secret_access_key": unquote(secret)} if key else {}
     bucket, *folders = [part for part in path.split("/") if part] or [""]
     if not bucket:
         raise ConfigurationError("The S3 URI names no bucket. Write it as s3://bucket/path.")
 
-    options = dict(parse_qsl(query))
-    scheme = options.pop("scheme", "https").lower()
-    endpoint = (endpoint_url or "").strip() or options.get("endpoint_override")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    scheme = (options.pop("scheme", "") or "https").lower()
+    endpoint = (endpoint_url or "").strip() or options.get("endpoint_override") or None
     options.pop("endpoint_override", None)
     if endpoint and "://" not in endpoint:
         endpoint = f"{scheme}://{endpoint}"
-    settings = S3Settings(endpoint=endpoint, region=options.pop("region", None), profile=profile, keys=keys)
-    settings = replace(settings, verify=options.pop("tls_ca_file_path", None))
+    settings = S3Settings(endpoint=endpoint, region=options.pop("region", "") or None, profile=profile, keys=keys)
+    settings = replace(settings, verify=options.pop("tls_ca_file_path", "") or None)
     if options.pop("force_virtual_addressing", "").lower() in ("true", "1"):
         settings = replace(settings, config={"s3": {"addressing_style": "virtual"}})
     if unknown := sorted(options.keys() - _IGNORED):
-        raise ConfigurationError(
-            f"The URI of s3://{bucket} has the unknown option {unknown[0]!r}. "
-            "It may have endpoint_override, scheme and region."
+        meant = "".join(f", much like {name}" for name in get_close_matches(unknown[0], _OPTIONS, 1))
+        raise ConfigurationError(  # the option may be a piece of a secret
+            f"The URI of s3://{bucket} has an unknown option{meant}. It may have endpoint_override, scheme and region."
         )
     return S3Backend(S3Connection(settings, patience), join(bucket, *folders))

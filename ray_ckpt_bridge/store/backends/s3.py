@@ -4,6 +4,7 @@ import base64
 import hashlib
 import http.client
 import json
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from botocore.parsers import ResponseParserError
 from botocore.utils import get_environ_proxies
 
 from ...core.errors import StorageCode, StorageError
-from ...core.units import redacted
+from ...core.redaction import check_endpoint, redacted
 from .backend import Body, Missing, OpenUpload, Stat, Transient, join
 from .s3_client import CONNECTIONS, S3Settings, connect
 
@@ -84,6 +85,7 @@ class S3Connection:
     """
 
     def __init__(self, settings: S3Settings, patience: float, worked: threading.Event | None = None) -> None:
+        check_endpoint(settings.endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"))
         self.settings = settings
         self.patience = patience
         self.worked = worked or threading.Event()

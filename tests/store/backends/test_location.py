@@ -7,7 +7,10 @@ import sys
 import pytest
 import s3fs
 from botocore import UNSIGNED
+from fsspec import AbstractFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow import fs as arrow
 
 from harness.s3 import BUCKET, KEY, SECRET
@@ -21,6 +24,7 @@ from tests.store.saving import read_tree, save, trainer_files
 
 ENDPOINT = "http://127.0.0.1:9"
 KEYS = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+AZURE = "abfs://box@team.dfs.core.windows.net/a%20run"
 ROLE = "arn:aws:iam::123456789012:role/trainer"
 
 
@@ -198,6 +202,48 @@ def test_a_subtree_keeps_its_place(s3, tmp_path):
     assert s3.keys(f"{prefix}/run/{name}/manifest.json")
     assert (store.uri, store.get().name) == (f"s3://{BUCKET}/{prefix}/run", name)
     assert store.remote.backend.at("").children("") == ["run"]
+
+
+@pytest.mark.parametrize("below", ["", "team"])
+def test_the_uri_of_an_fsspec_filesystem_opens_again(below, tmp_path):
+    filesystem = DirFileSystem(f"/{below}", MemoryFileSystem()) if below else MemoryFileSystem()
+    store = CheckpointStore(f"{tmp_path.name}/a run", filesystem)
+    name = save(store.remote, tmp_path)
+    assert store.uri == f"memory://{below}{'/' * bool(below)}{tmp_path.name}/a run"
+    for uri in (store.uri, store.get().uri):
+        again = CheckpointStore(uri)
+        assert (again.uri, again.get().name, again.verify(again.get())) == (uri, name, [])
+
+
+def named(protocol, **attributes):
+    """Stands in for an fsspec filesystem whose library is not installed."""
+    return type("Named", (AbstractFileSystem,), {"protocol": protocol, "cachable": False, **attributes})
+
+
+@pytest.mark.parametrize(
+    ("make", "uri", "kind"),
+    [
+        (lambda: arrow.GcsFileSystem(anonymous=True), "gs://box/a%20run", "gcs"),
+        (lambda: named(("gs", "gcs"))(token="hush"), "gs://box/a%20run", "gcs"),
+        (lambda: arrow.AzureFileSystem("team", account_key="aHVzaA=="), AZURE, "abfs"),
+        (lambda: named(("abfs", "az"), account_name="team")(), AZURE, "abfs"),
+        (lambda: named("sftp")(host="127.0.0.1", port=9, password="hush"), "sftp://127.0.0.1:9/box/a run", None),
+    ],
+)
+def test_other_clouds_keep_their_scheme_and_account(make, uri, kind, monkeypatch):
+    """Nothing here makes a request."""
+    for name in ("GCE_METADATA_ROOT", "GCE_METADATA_HOST"):
+        monkeypatch.setenv(name, "127.0.0.1:9")
+    monkeypatch.setenv("CLOUD_STORAGE_EMULATOR_ENDPOINT", ENDPOINT)
+    assert location.from_filesystem(make(), "box/a run", 1).uri() == uri
+    for typed in (uri, uri.replace("%20", " ")) if kind else ():
+        again = location.from_uri(typed, 1)
+        assert (again.filesystem.type_name, again.root, again.uri()) == (kind, "box/a run", uri)
+
+
+def test_a_secret_with_a_question_mark_is_still_the_secret():
+    backend = location.from_uri("s3://k:a?b/c@b/run?region=r", 1)
+    assert (backend.uri(), backend.connection.settings.keys["aws_secret_access_key"]) == ("s3://b/run", "a?b/c")
 
 
 def test_a_filesystem_that_works_is_used_where_boto3_does_not(s3, monkeypatch, caplog):
