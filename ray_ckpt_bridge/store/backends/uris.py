@@ -53,4 +53,5 @@ def _authority(options: dict[str, Any]) -> str:
 
 
 def _arrow_options(filesystem: arrow.FileSystem) -> dict[str, Any]:
-    return dict(filesystem.__reduce__()[1][0])
+    options = filesystem.__reduce__()[1][0]
+    return options if isinstance(options, dict) else {}  # older releases give a tuple of arguments
