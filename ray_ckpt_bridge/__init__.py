@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .cluster.restore import restore
     from .hf.callback import RayTrainReportCallback
     from .hf.trainer import prepare_trainer
+    from .loop.checkpointer import Checkpointer
     from .store.catalog import StoredCheckpoint
     from .store.checkpoints import CheckpointStore
 
@@ -32,6 +33,7 @@ sys.meta_path.append(MovedModules())
 
 # Loaded on first use, so that reading a bucket never pays for torch or Transformers.
 _HOMES = {
+    "Checkpointer": ".loop.checkpointer",
     "CheckpointStore": ".store.checkpoints",
     "RayTrainReportCallback": ".hf.callback",
     "StoredCheckpoint": ".store.catalog",
@@ -45,6 +47,7 @@ __all__ = [
     "BridgeError",
     "CheckpointNotFoundError",
     "CheckpointStore",
+    "Checkpointer",
     "ConfigurationError",
     "CoordinationError",
     "DamagedCheckpointError",

@@ -25,6 +25,7 @@ MODULES = [
     "transformers.models.gpt2.modeling_gpt2", "torch.distributed.checkpoint", "torch._dynamo", "boto3", "pytest",
     "boto3.s3.inject", "deepspeed", "peft", "trl.trainer.sft_trainer",
 ]  # fmt: skip
+TORCH_ONLY = ["ray.train.torch", "torch.distributed.checkpoint.state_dict", "torch._dynamo", "boto3", "pytest"]
 
 
 def enter_namespaces_of(client):
@@ -78,7 +79,8 @@ def become(client):
 def main(path):
     # An older Ray reads the worker's job from the environment when it is imported.
     rays_too = tuple(map(int, version("ray").split(".")[:2])) >= (2, 61)
-    for name in (name for name in MODULES if rays_too or not name.startswith("ray")):
+    modules = MODULES if os.environ.get("WARM_TRANSFORMERS") != "0" else TORCH_ONLY
+    for name in (name for name in modules if rays_too or not name.startswith("ray")):
         with suppress(ImportError, RuntimeError):  # an older stack lacks some
             importlib.import_module(name)
     gc.freeze()

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..core import scores
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.manifest import Manifest
-from ..core.units import human_size
+from ..core.units import Duration, human_size, seconds
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.choice import Choice
@@ -23,6 +23,20 @@ from .disk import Disk
 from .run import Run, keeping_random_state
 from .sources import open_source
 from .triggers import Triggers
+
+
+class Options(NamedTuple):
+    background: bool
+    save_every: float | None
+    timeout: float
+
+    @classmethod
+    def checked(cls, background: bool, save_every: Duration | None, timeout: Duration) -> "Options":
+        if not isinstance(background, bool):
+            raise ConfigurationError(f"background={background!r:.100} is not understood. Pass True or False.")
+        # A bare number could be meant as steps, seconds or minutes.
+        every = None if save_every is None else seconds(save_every, "save_every", bare_number=False)
+        return cls(background, every, seconds(timeout, "timeout"))
 
 
 class State(Protocol):
@@ -64,19 +78,19 @@ class Start:
 class Engine:
     """One stage of training on one rank. All ranks call each method, from the training thread."""
 
-    def __init__(
-        self, run: Run, folder: Path, state: State, *, background: bool, save_every: float | None, keep: int | None
-    ) -> None:
+    def __init__(self, run: Run, folder: Path, state: State, options: Options, *, keep: int | None) -> None:
         """`keep` is how many steps stay on each disk."""
+        run.timeout = options.timeout
         self.run, self._state, self._keep = run, state, keep
-        self._in_background = background and run.worker.reports_late
+        self._in_background = options.background and run.worker.reports_late
         with keeping_random_state():
             self.group = run.group()
             run.join(self.group)
             self.disk = Disk(self.group, folder, run.store(None).uri, run.stage)
             self.background = Background(run, self.group, self.disk)
-        self._triggers = Triggers(run.worker, self.group, self.background, save_every)
+        self._triggers = Triggers(run.worker, self.group, self.background, options.save_every)
         self.parent: str | None = None  # the commit that the next one follows
+        self.held: int | None = None  # a step whose folder the user was given
         self.working_until = time.monotonic()  # a save's pause counts from here
         self._urgent = False
         self._ended = threading.Event()
@@ -110,7 +124,7 @@ class Engine:
         background.start(
             name,
             upload=partial(ship.upload_and_commit, background.group, run, name, disk.pins, files, disk.leaders, judge),
-            then=partial(disk.prune, self._keep, keep={step, draft.best_step}),
+            then=partial(disk.prune, self._keep, keep={step, draft.best_step, self.held}),
             paused_since=self.working_until,
         )
         self.parent, run.step = name, step
@@ -209,6 +223,6 @@ class Engine:
 def _refuse_a_second_stage(run: Run) -> None:
     if run.stage and run.worker.retention.keep is not None:
         raise ConfigurationError(
-            "This is a second train() call in one run, and num_to_keep would delete the first call's checkpoints, "
-            "which a restart needs. Give each stage of training its own run name, or remove num_to_keep."
+            "This is a second train() call or Checkpointer in one run, and num_to_keep would delete the checkpoints "
+            "of the first, which a restart needs. Give each stage of training its own run name, or remove num_to_keep."
         )

@@ -18,8 +18,8 @@ from ..store.choice import Choice, exactly
 from ..store.installed import installed_versions
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
-from .disk import Signature, find_leaders
-from .fetch import first_intact, on_every_disk
+from .disk import Signature, find_leaders, ranks_beside
+from .fetch import first_intact, for_ranks, on_every_disk
 from .group import Group
 from .run import Run, current_run, keeping_random_state
 from .sources import open_source
@@ -75,11 +75,25 @@ class _Request:
             candidates = self._candidates(store, listed, first_start=run.claim.attempt == 1)
         leaders = find_leaders(group, self.to or cache.home(store))
 
+        # A bare restore() is for resuming, where each node needs only the shards that its ranks read.
+        to_resume = not (self.to or self.weights_only or self.best) and self.step is None and self.export is None
+
+        def download(found: StoredCheckpoint) -> None:
+            saved, folder = found.contents, self._folder(store, found)
+            with self._filling(folder, found) as others:
+                if to_resume and saved.world_size == group.size and layouts.is_read_in_shards(saved.layout):
+                    paths, ranks = [entry.path for entry in saved.files], ranks_beside(group.rank, leaders)
+                    for_ranks(group, ranks, store, found, saved.layout, paths, folder, others)
+                else:
+                    self._fill(store, found, group, others)
+
         def fetch(found: StoredCheckpoint) -> None:
-            group.agree("check the weights", None, lambda _: _refuse_unloadable(found))
-            on_every_disk(group, leaders, lambda: self._download(store, found, group))
+            group.decide("check the weights", lambda: _refuse_unloadable(found))
+            on_every_disk(group, leaders, lambda: download(found))
 
         found = first_intact(group, leaders, store, candidates, fetch)
+        if found and self.speaks:
+            run.forget(candidates.damage)
         return self._announce(store, found) if found else None
 
     def of_source(self, source: Any, run: Run | None) -> Path | None:
@@ -150,10 +164,6 @@ class _Request:
                 self._fill(store, found, group, others)
                 if group:
                     group.note(fact())
-
-    def _download(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None) -> None:
-        with self._filling(self._folder(store, found), found) as others:
-            self._fill(store, found, group, others)
 
     @contextmanager
     def _filling(self, folder: Path, found: StoredCheckpoint) -> Iterator[list[Path]]:

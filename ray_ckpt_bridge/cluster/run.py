@@ -68,7 +68,7 @@ class Run:
     def group(self, *, name: str | None = None, nap: float = 0.002) -> Group:
         """A new conversation. Unless it has a name, all ranks must start theirs in the same order."""
         worker = self.worker
-        name = name or str(next(self._conversations))
+        name = worker.channel + (name or str(next(self._conversations)))
         return Group(torch_api.connect(worker.size), name, worker.rank, worker.size, self.timeout, worker.node, nap)
 
     def join(self, group: Group) -> None:

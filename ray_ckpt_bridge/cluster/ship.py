@@ -19,7 +19,7 @@ from ..core.manifest import MAX_BYTES, FileEntry, Manifest
 from ..store import commit
 from ..store.backends.backend import join
 from ..store.transfer.remote import Remote, in_parallel
-from ..store.transfer.upload import upload
+from ..store.transfer.upload import block_hashes, upload
 from .disk import Signature
 from .group import Group
 from .run import Run
@@ -48,12 +48,17 @@ def upload_and_commit(
             shares[rank][path] = listings[leaders[rank]][path]
         chosen = {path: sizes[leaders[rank]][path] for path, rank in uploaders.items()}
         commit.announce(remote, claim, name, manifest.folder, chosen)
-        return [(join(name, manifest.folder), share) for share in shares]
+        twins = {
+            rank: [path for path in sizes[rank] if leaders[uploaders[path]] != rank]
+            for rank in (sizes if layouts.replicas_must_match(manifest.layout) else ())
+        }
+        return [(join(name, manifest.folder), share, twins.get(rank, [])) for rank, share in enumerate(shares)]
 
-    def seal(shares: list[list[dict[str, Any]]]) -> list[None]:
+    def seal(shares: list[tuple[list[dict[str, Any]], dict[str, list[str]]]]) -> list[None]:
         nonlocal manifest
         assert manifest
-        files = sorted((FileEntry(**entry) for share in shares for entry in share), key=lambda entry: entry.path)
+        files = sorted((FileEntry(**entry) for share, _ in shares for entry in share), key=lambda entry: entry.path)
+        _check_twins(files, [twins for _, twins in shares], name)
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         manifest = replace(manifest, files=files, time=now, attempt=claim.attempt)
         commit.commit(remote, claim, name, manifest)
@@ -62,11 +67,12 @@ def upload_and_commit(
     with group.together():
         if names.is_numbered(name):  # Train V1 hands out an unreported name again
             group.decide(f"clear {name}", lambda: remote.delete_folder(name))
-        folder, share = post.scatter(f"plan {name}", dict(listing), assign)
+        folder, share, twins = post.scatter(f"plan {name}", dict(listing), assign)
         entries = _upload(group, remote.below(folder), source, share)
         for path, signature in share.items():
             _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
-        post.scatter(f"commit {name}", [vars(entry) for entry in entries], seal)
+        hashes = {path: block_hashes(source / path, group.pulse) for path in twins}
+        post.scatter(f"commit {name}", ([vars(entry) for entry in entries], hashes), seal)
     return manifest
 
 
@@ -80,6 +86,16 @@ def _upload(group: Group, to: Remote, source: Path, share: dict[str, Signature])
                 entries += upload(to, Path(scratch), {path: Path(scratch, path).write_bytes(clean)}, group.rank)
             del sizes[path]
     return entries + upload(to, source, sizes, group.rank, group.pulse)
+
+
+def _check_twins(files: list[FileEntry], twins: list[dict[str, list[str]]], name: str) -> None:
+    stored = {entry.path: entry for entry in files}
+    for rank, hashes in enumerate(twins):
+        for path in (path for path in hashes if hashes[path] != stored[path].blocks):
+            raise IncompleteCheckpointError(
+                f"{name} was not committed: the disks of ranks {stored[path].rank} and {rank} hold different files "
+                f"named {path}, and a checkpoint has room for one. Put the rank in the name, or write it on one rank."
+            )
 
 
 def _check_unchanged(path: Path, signature: Signature, what: str) -> None:

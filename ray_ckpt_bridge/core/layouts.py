@@ -13,7 +13,8 @@ ARGUMENTS = "training_args.bin"
 ANY_WEIGHTS = "the model's weights"
 FSDP_WEIGHTS = "pytorch_model_fsdp_0"
 FSDP_OPTIMIZER = "optimizer_0"
-UNKNOWN, EXPORT = "unknown", "export"
+UNKNOWN, EXPORT, LOOP = "unknown", "export", "loop"
+LOOP_MODULES, LOOP_OPTIMIZERS = "_state/modules", "_state/optimizers"
 ZERO = ("zero1", "zero2", "zero3")
 
 _WEIGHTS = re.compile(
@@ -23,10 +24,12 @@ _WEIGHTS = re.compile(
 _WEIGHT_SHARD = re.compile(r"(model|pytorch_model)-\d+-of-(\d{1,6})\.(safetensors|bin)")
 _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|latest|zero_to_(fp32|torch)\.py"
-    r"|pytorch_model_fsdp[^/]*\.bin|(optimizer_\d+|pytorch_model_fsdp_\d+|global_step\d+)/.+"
+    r"|pytorch_model_fsdp[^/]*\.bin|(optimizer_\d+|pytorch_model_fsdp_\d+|global_step\d+|_state)/.+"
 )
 _ZERO_SHARD = r"global_step\d+/(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt"
-_OWNED = re.compile(rf"rng_state_(\d+)\.pth|[^/]+/__(\d+)_\d+\.distcp|{_ZERO_SHARD}")
+_LOOP_OWN = r"_state/(?:\w+/[^/]+/)?rank_(\d+)\.pt"
+_OWNED = re.compile(rf"rng_state_(\d+)\.pth|(?:_state/\w+/)?[^/]+/__(\d+)_\d+\.distcp|{_LOOP_OWN}|{_ZERO_SHARD}")
+_INDEX = {"fsdp-sharded": r"[^/]+/\.metadata", LOOP: r"_state/.+/\.metadata"}
 _RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
 _NO_TENSORS = re.compile(r".*\.(json|jsonl|txt|md|jinja|py|ya?ml|csv|log|png|model|tiktoken|vocab|spm|codes)")
 _TENSORS = re.compile(r".*\.(pt|pth|bin|safetensors|ckpt|distcp|npz)")
@@ -43,6 +46,11 @@ class Verdict:
 def is_replicated(layout: str) -> bool:
     """Whether every rank holds the whole model, and loads it from plain weights."""
     return layout == "ddp"
+
+
+def is_read_in_shards(layout: str) -> bool:
+    """Whether a Trainer's rank reads only a part of the files."""
+    return layout in (*ZERO, "fsdp-sharded")
 
 
 def lacks_configs(layout: str) -> bool:
@@ -67,7 +75,7 @@ def is_loaded(path: str) -> bool:
 def owner(path: str) -> int | None:
     """The one rank that writes this file, or None for a file that any writer may have."""
     match = _OWNED.fullmatch(path)
-    return int(match[1] or match[2] or match[3]) if match else None
+    return int(match[1] or match[2] or match[3] or match[4]) if match else None
 
 
 def detect(paths: Collection[str]) -> str:
@@ -155,6 +163,30 @@ def require_usual(draft: Manifest, paths: Collection[str]) -> Manifest:
     return draft
 
 
+def loop_rank_file(rank: int) -> str:
+    return f"_state/{loop_own_file(rank)}"
+
+
+def loop_own_file(rank: int) -> str:
+    return f"rank_{rank}.pt"
+
+
+def require_loop(draft: Manifest, paths: Collection[str]) -> Manifest:
+    """The draft, if each rank's files are there for every module and optimizer that it names."""
+    ranks = range(draft.world_size)
+    needed = [loop_rank_file(rank) for rank in ranks]
+    for folder, is_shared in draft.state["folders"].items():
+        shards = [".metadata", *(f"__{rank}_0.distcp" for rank in ranks)]
+        needed += [f"{folder}/{name}" for name in (shards if is_shared else map(loop_own_file, ranks))]
+    _refuse(draft, [path for path in needed if path not in paths])
+    return draft
+
+
+def replicas_must_match(layout: str) -> bool:
+    """Whether files of one name on two disks must be equal. The Trainer's own differ in a healthy run."""
+    return layout == LOOP
+
+
 def _refuse(draft: Manifest, lacking: list[str]) -> None:
     if lacking:
         raise IncompleteCheckpointError(
@@ -180,13 +212,19 @@ def missing_weights(paths: Collection[str]) -> list[str]:
 
 
 def for_ranks(paths: Iterable[str], layout: str, ranks: Collection[int]) -> list[str]:
-    """What these ranks read on a resume. A ZeRO rank opens only its own shards."""
+    """What these ranks read on a resume. A ZeRO rank opens only its own shards; a loop's new rank reads rank 0's."""
+    if layout == LOOP:
+        return [
+            path
+            for path in paths
+            if not re.fullmatch(_LOOP_OWN, path) or owner(path) in ranks or path == loop_rank_file(0)
+        ]
     return [path for path in paths if layout not in ZERO or not re.fullmatch(_ZERO_SHARD, path) or owner(path) in ranks]
 
 
 def shard_indexes(paths: Iterable[str], layout: str) -> list[str]:
     """The files that say which bytes of the others each rank reads."""
-    return [path for path in paths if layout == "fsdp-sharded" and path.endswith("/.metadata")]
+    return [path for path in paths if _INDEX.get(layout) and re.fullmatch(_INDEX[layout], path)]
 
 
 def for_inference(paths: Collection[str]) -> list[str]:
@@ -198,7 +236,16 @@ def weight_shards(paths: Collection[str]) -> list[str]:
     """The files from which plain weights must be merged; empty if the checkpoint has plain weights."""
     if any(map(is_weights, paths)):
         return []
-    return [path for path in paths if re.fullmatch(rf"latest|(global_step\d+|{FSDP_WEIGHTS})/.+", path)]
+    return [path for path in paths if re.fullmatch(rf"latest|(global_step\d+|{FSDP_WEIGHTS}|{LOOP_MODULES})/.+", path)]
+
+
+def merged_files(paths: Collection[str], configs: Collection[str]) -> dict[str, str]:
+    """The plain weights that `weight_shards` make, each with the folder of its shards. ZeRO's is the top one."""
+    modules = sorted({path.split("/")[2] for path in paths if path.startswith(f"{LOOP_MODULES}/")})
+    if modules:
+        return {f"{name if modules[1:] else 'model'}.safetensors": f"{LOOP_MODULES}/{name}" for name in modules}
+    name = "adapter_model" if "adapter_config.json" in {*configs, *paths} else "model"
+    return {f"{name}.safetensors": FSDP_WEIGHTS if f"{FSDP_WEIGHTS}/.metadata" in paths else ""}
 
 
 def has_weights(paths: Collection[str]) -> bool:
@@ -224,4 +271,4 @@ def refuse_another_layout(saved: Manifest, now: Manifest, uri: str) -> None:
 
 
 def _family(layout: str, other: str) -> str:
-    return "any" if UNKNOWN in (layout, other) else layout.replace("zero1", "zero2")
+    return "any" if UNKNOWN in (layout, other) and LOOP not in (layout, other) else layout.replace("zero1", "zero2")

@@ -5,11 +5,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ..cluster.engine import Options
 from ..cluster.run import current_run, warn_outside_ray
 from ..core import layouts, names
 from ..core.errors import ConfigurationError
 from ..core.log import logger
-from ..core.units import Duration, seconds
+from ..core.units import Duration
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from . import checks, data_order, progress, transformers_api
 from .session import Session
@@ -34,12 +35,7 @@ class RayTrainReportCallback(TrainerCallback):
     def __init__(
         self, *, background: bool = True, save_every: Duration | None = None, timeout: Duration = DEFAULT_TIMEOUT
     ) -> None:
-        if not isinstance(background, bool):
-            raise ConfigurationError(f"background={background!r:.100} is not understood. Pass True or False.")
-        self.background = background
-        # A bare number could be meant as steps, seconds or minutes.
-        self.save_every = None if save_every is None else seconds(save_every, "save_every", bare_number=False)
-        self.timeout = seconds(timeout, "timeout")
+        self.background, self.save_every, self.timeout = Options.checked(background, save_every, timeout)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_session"}

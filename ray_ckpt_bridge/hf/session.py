@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..cluster.engine import Engine, Start
+from ..cluster.engine import Engine, Options, Start
 from ..cluster.run import Run
 from ..core.log import logger
 from ..state.gradient_order import Buckets
@@ -28,7 +28,6 @@ class Session(TrainerCallback):
     def __init__(self, run: Run, args: Any, model: Any, dataset: Any, options: Any, trainer: Any = None) -> None:
         """`options` is the callback."""
         checks.refuse_bad_versions()
-        run.timeout = options.timeout
         self.prepared = trainer is not None
         self.state = TrainingState(run, args, model, dataset, trainer=type(trainer) if self.prepared else None)
         self.schedule = Schedule(prepared=self.prepared)
@@ -36,8 +35,7 @@ class Session(TrainerCallback):
             run,
             Path(args.output_dir).absolute(),
             self.state,
-            background=self.prepared and options.background,
-            save_every=options.save_every,
+            Options(self.prepared and options.background, options.save_every, options.timeout),
             keep=max(args.save_total_limit or 0, 0) or (1 if self.prepared else None),
         )
 

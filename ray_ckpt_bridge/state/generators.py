@@ -12,11 +12,15 @@ _GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.r
 _LINKS = ("base_dataloader", "batch_sampler", "sampler")
 
 
+def is_one(value: Any) -> bool:
+    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
 def own_generators(holder: Any) -> dict[str, Any]:
     return {
         f"{type(holder).__name__}.{name}": value
         for name, value in getattr(holder, "__dict__", {}).items()
-        if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+        if is_one(value)
     }
 
 
@@ -47,20 +51,21 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _parts(part: Any) -> Iterator[Any]:
+def parts_of(part: Any) -> Iterator[Any]:
     """A loader, and the samplers within it."""
     yield part
     for link in _LINKS:
         if (inner := getattr(part, "__dict__", {}).get(link)) is not None:
-            yield from _parts(inner)
+            yield from parts_of(inner)
+
+
+def within(loader: Any) -> dict[str, Any]:
+    return {name: each for part in parts_of(loader) for name, each in own_generators(part).items()}
 
 
 def behind(loader: Any) -> dict[str, Any]:
     """All that the order of an epoch can depend on."""
-    found = global_generators()
-    for part in _parts(loader):
-        found.update(own_generators(part))
-    return found
+    return global_generators() | within(loader)
 
 
 def shuffles_by_history(loader: Any) -> bool:
@@ -69,7 +74,7 @@ def shuffles_by_history(loader: Any) -> bool:
         isinstance(part, torch.utils.data.Sampler)
         and not isinstance(part, torch.utils.data.SequentialSampler | torch.utils.data.BatchSampler)
         and not hasattr(part, "set_epoch")
-        for part in _parts(loader)
+        for part in parts_of(loader)
         if hasattr(part, "__len__")
     )
 

@@ -1,4 +1,4 @@
-"""Turn the shards of ZeRO-3 or FSDP into weights that `from_pretrained` loads."""
+"""Turn the shards of ZeRO-3, FSDP or a loop's modules into plain weights."""
 
 import os
 import shutil
@@ -31,41 +31,49 @@ def download_weights(
     folder, manifest = Path(to).expanduser().absolute(), checkpoint.contents
     paths = [entry.path for entry in manifest.files]
     configs = {name: text for name, text in manifest.configs.items() if name not in paths}
-    target = "adapter_model.safetensors" if "adapter_config.json" in {*configs, *paths} else "model.safetensors"
+    targets = layouts.merged_files(paths, configs)
     other = [name for name, text in configs.items() if (folder / name).exists() and (folder / name).read_text() != text]
-    if not overwrite and ((folder / target).exists() or other):
+    other += [name for name in targets if (folder / name).exists()]
+    if not overwrite and other:
         raise LocalDiskError(
-            f"{folder} already holds {other[0] if other else target}. Choose an empty folder, or allow replacing it "
+            f"{folder} already holds {other[0]}. Choose an empty folder, or allow replacing it "
             "(--force, or overwrite=True)."
         )
 
     def fetch_the_rest() -> None:
         rest = layouts.for_inference(paths)
-        store.fetch(checkpoint, rest, folder, overwrite=overwrite, keep=[*configs, target], progress=progress)
+        store.fetch(checkpoint, rest, folder, overwrite=overwrite, keep=[*configs, *targets], progress=progress)
 
     if not overwrite:  # what is in the way is refused at once, and replaced only once the merge has worked
         fetch_the_rest()
     store.fetch(checkpoint, layouts.weight_shards(paths), folder / _SHARDS, overwrite=True, progress=progress)
     with disk_errors(folder, manifest.size, "merge the shards"):
-        weights = _merge(folder / _SHARDS)
-        weights = without_shared_memory(weights) or weights
-        require_room(folder, sum(tensor.numel() * tensor.element_size() for tensor in weights.values()), "merge shards")
-        save_file(weights, folder / _SHARDS / target, metadata={"format": "pt"})
         (usual := folder / _SHARDS / ".mode").touch()
-        shutil.copymode(usual, folder / _SHARDS / target)  # safetensors writes for its owner alone
+        for target, shards in targets.items():
+            weights = _merge(folder / _SHARDS, shards)
+            weights = without_shared_memory(weights) or weights
+            require_room(folder, sum(each.numel() * each.element_size() for each in weights.values()), "merge shards")
+            save_file(weights, folder / _SHARDS / target, metadata={"format": "pt"})
+            shutil.copymode(usual, folder / _SHARDS / target)  # safetensors writes for its owner alone
         for name, text in configs.items():
             (folder / _SHARDS / name).write_text(text)
         if overwrite:
             fetch_the_rest()
-        for name in [*configs, target]:
+        for name in [*configs, *targets]:
             os.replace(folder / _SHARDS / name, folder / name)
         shutil.rmtree(folder / _SHARDS)
     return folder
 
 
-def _merge(shards: Path) -> dict[str, Any]:
-    if (shards / layouts.FSDP_WEIGHTS).is_dir():
-        return torch_api.read_sharded(shards / layouts.FSDP_WEIGHTS)["model"]
+def _merge(shards: Path, inside: str) -> dict[str, Any]:
+    if inside and not (shards / inside / ".metadata").exists():
+        raise ConfigurationError(
+            f"Each rank held other weights in {inside}, so they cannot be merged. Restore the whole checkpoint, which "
+            "has one file there for each rank."
+        )
+    if inside:
+        merged = torch_api.read_sharded(shards / inside)
+        return merged["model"] if inside == layouts.FSDP_WEIGHTS else merged
     try:
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
     except ImportError:

@@ -3,7 +3,10 @@
 import math
 import os
 import pickle
-from collections.abc import Sequence
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -18,6 +21,7 @@ from ..core.errors import ConfigurationError
 
 # An older `compare_set` allocates its result without the GIL, which corrupts the process's memory (pytorch#125990).
 COMPARES_SAFELY = Version(torch.__version__) >= Version("2.4")
+CHECKPOINTS_ACROSS_RANKS = Version(torch.__version__) >= Version("2.4")
 
 
 class KeyValue(Protocol):
@@ -164,3 +168,102 @@ def stored_pieces(index: Path) -> list[Piece]:
             piece = piece._replace(is_whole=False, rows=rows, of=shape[1][0])
         pieces.append(piece)
     return pieces
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def is_sharded_like(tensor: Any, weight: Any) -> bool:
+    """Whether `empty_like(weight)` can take this tensor's place, however the weight is sharded by then."""
+    return tensor.shape == weight.shape and getattr(tensor, "placements", None) == getattr(weight, "placements", None)
+
+
+def shares_rows_evenly(module: Any) -> bool:
+    """Whether each weight is whole, or split by rows over all ranks in their order."""
+    return not any(map(is_fsdp1, module.modules())) and all(
+        len(weight.placements) == 1
+        and type(weight.placements[0]).__name__ == "Shard"
+        and weight.placements[0].dim == 0
+        and weight.device_mesh.mesh.tolist() == list(range(dist.get_world_size()))
+        for weight in filter(is_sharded, module.parameters())
+    )
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without the wrappers for distribution, compilation and recomputation."""
+    return re.sub(r"^(_orig_mod\.)?module\.|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", "", name)
+
+
+def module_state(module: Any) -> dict[str, Any]:
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    return get_model_state_dict(module)
+
+
+def set_module_state(module: Any, state: dict[str, Any]) -> None:
+    from torch.distributed.checkpoint.state_dict import set_model_state_dict
+
+    set_model_state_dict(module, state)
+
+
+def save_sharded(tensors: dict[str, Any], folder: Path) -> None:
+    """Collective. The upload is what makes the files last, so they are not synced here."""
+    import torch.distributed.checkpoint as dcp
+
+    with _raising_the_cause():
+        dcp.save(
+            tensors,
+            storage_writer=dcp.FileSystemWriter(folder, sync_files=False),
+            planner=dcp.DefaultSavePlanner(flatten_state_dict=False),
+        )
+
+
+def load_sharded(folder: Path, room: dict[str, Any]) -> dict[str, Any]:
+    """Collective. Every tensor that is stored, loaded into `room` where that has one of its name and shape."""
+    import torch.distributed.checkpoint as dcp
+
+    reader, tensors = dcp.FileSystemReader(folder), {}
+    for name, saved in reader.read_metadata().state_dict_metadata.items():
+        fits = name in room and room[name].shape == saved.size
+        tensors[name] = room[name] if fits else torch.empty(saved.size, dtype=saved.properties.dtype)
+    with _raising_the_cause():
+        dcp.load(tensors, storage_reader=reader, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
+    return tensors
+
+
+@contextmanager
+def _raising_the_cause() -> Iterator[None]:
+    """torch wraps all ranks' errors in one that is no `Exception`, and warns of every call in a lone process."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from error
+
+
+def undo_casts(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
+    """For one weight's optimizer state. `load_state_dict` casts every tensor to the weight's type, and garbles text."""
+    for key, value in saved.items():
+        now = loaded.get(key)
+        if isinstance(value, str):
+            loaded[key] = value
+        elif isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor) and now.dtype != value.dtype:
+            loaded[key] = value.to(now.device)
+
+
+def resume_loader(loader: Any, position: dict[str, Any], parts: list[Any]) -> None:
+    """For torchdata's `StatefulDataLoader`, whose samplers are among `parts`."""
+    loader.load_state_dict(position)
+    loader.state_dict()  # starts its iterator now, which would otherwise draw from generators that are restored
+    if position.get("_iterator_finished"):
+        # `StatefulDistributedSampler` would skip a whole epoch's rows in the next.
+        for part in (part for part in parts if getattr(part, "next_yielded", None)):
+            part.next_yielded = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from ..core import names, scores
+from ..core import layouts, names, scores
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, ResumeError
 from ..core.log import logger
 from ..core.manifest import Manifest
@@ -97,7 +97,7 @@ class Choice:
             else:
                 if weights_only:
                     logger.warning(f"Passing over {some(weights_only, 2)}: saved with save_only_model=True.")
-                if has_later and not found.contents.finished:
+                if has_later and found.contents.max_steps and not found.contents.finished:
                     logger.warning(
                         "A later train() call has checkpoints, but this call has none of its last step. It trains on "
                         "from an earlier one, and if it saves, the later call starts again."
@@ -155,7 +155,7 @@ class Choice:
 
 def _can_go_on(found: StoredCheckpoint) -> bool:
     """Weights alone are enough for a run that takes no further step."""
-    return found.contents.resumable or (found.contents.finished and found.contents.layout == "ddp")
+    return found.contents.resumable or (found.contents.finished and layouts.is_replicated(found.contents.layout))
 
 
 def latest(store: CheckpointStore, warn: Warn = logger.warning) -> StoredCheckpoint | None:

@@ -36,6 +36,7 @@ class Worker(ABC):
     filesystem: Any
     path: str  # of the run's folder, within `filesystem`
     run_id: str  # the same across one driver's retries
+    channel = ""  # tells this start's conversations from earlier ones through the same key-value store
     retention = Retention()
     reports_late = True  # whether a checkpoint may be reported some steps after it was named
 

@@ -42,6 +42,16 @@ def upload(
     return [file.result() for file in files]
 
 
+def block_hashes(file: Path, progress: Progress = no_progress) -> list[str]:
+    """What an upload of this file would record."""
+    hashes = []
+    with open(file, "rb") as source:
+        while block := source.read(block_size_for(os.fstat(source.fileno()).st_size)):
+            hashes.append(xxhash.xxh3_128_hexdigest(block))
+            progress(len(block))
+    return hashes
+
+
 class _FileUpload:
     def __init__(
         self, remote: Remote, source: Path, entry: FileEntry, progress: Progress, stop: threading.Event

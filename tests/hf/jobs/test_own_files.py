@@ -42,7 +42,7 @@ def test_the_callback_alone_prunes_around_files_that_it_did_not_store(job):
 
     def work():
         trainer = build(max_steps=8, save_total_limit=1)
-        train_alone(trainer, On("train_begin", None, lambda control: setattr(trainer.args, "save_total_limit", None)))
+        train_alone(trainer, On("step_end", 1, lambda control: setattr(trainer.args, "save_total_limit", None)))
 
     job.run(work)
 

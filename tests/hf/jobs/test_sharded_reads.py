@@ -1,7 +1,9 @@
 """Under sharded FSDP and ZeRO, a node fetches what its own ranks read."""
 
+import torch
+
 from harness.jobs.recipes import build, fsdp, gpt2, zero
-from harness.jobs.worker import train, train_alone, wipe
+from harness.jobs.worker import note_uninterrupted, train, train_alone
 from ray_ckpt_bridge import restore
 from tests.needs import need_programs
 
@@ -10,16 +12,15 @@ def fetched(proxy):
     return sum(request.bytes_out for request in proxy.requests("GET", "/checkpoint/"))
 
 
-def large(steps):
+def large(steps, **changes):
     """Most of it is a few tensors of many blocks, as in a real model."""
     model = gpt2()
-    model.resize_token_embeddings(600_000, mean_resizing=False)
-    return build(model, max_steps=steps, lr_scheduler_type="constant", **fsdp(2, "SHARDED_STATE_DICT"))
+    model.transformer.wpe = torch.nn.Embedding(500_000, 16)
+    return build(model, max_steps=steps, lr_scheduler_type="constant", **fsdp(2, "SHARDED_STATE_DICT"), **changes)
 
 
-def test_sharded_fsdp_fetches_each_shard_about_once_and_on_another_size_too(job, jobs, proxy):
-    expected = jobs().run(lambda: train(large(3), prepare=None)).weights
-    first = job.run(lambda: (wipe(), train(large(1))))
+def test_sharded_fsdp_fetches_each_shard_about_once_and_on_another_size_too(job, proxy):
+    first = job.run(lambda: (note_uninterrupted(lambda: large(3, save_strategy="no")), train(large(1))))
     size = job.store.latest().size
 
     def resumed(work, **settings):
@@ -33,7 +34,7 @@ def test_sharded_fsdp_fetches_each_shard_about_once_and_on_another_size_too(job,
     alone, by_restore = resumed(lambda: train_alone(large(3), resume_from_checkpoint=restore()))
 
     assert resharded.weights == first.weights
-    assert (prepared.steps, alone.steps, alone.weights) == ([2], [3], expected)
+    assert (prepared.steps, alone.steps, alone.weights) == ([2], [3], first.expected)
     assert 1 <= by_engine < 1.5
     assert 1 <= by_restore < 1.5
 

@@ -1,0 +1,1 @@
+"""Any training loop of the user's own."""

@@ -1,0 +1,151 @@
+"""`Checkpointer`: the engine, for a training loop of the user's own."""
+
+import operator
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..cluster.engine import Engine, Options
+from ..cluster.run import Run, current_run
+from ..core.errors import ConfigurationError
+from ..core.log import logger
+from ..core.units import Duration
+from ..store import arguments
+from ..store.transfer.retry import DEFAULT_TIMEOUT
+from .local_worker import LocalWorker
+from .state import LoopState
+
+
+class Checkpointer:
+    """Saves and resumes any PyTorch training loop. All ranks make the same calls, from the training thread.
+
+    `folder` is on each node's own disk, and checkpoints go where Ray's `RunConfig` says. Outside Ray Train they stay
+    in `folder`. `state` names what to save: modules, optimizers, tensors, generators, dicts, lists, and anything with
+    `state_dict` and `load_state_dict`. The options are those of `RayTrainReportCallback`.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        state: Mapping[str, Any] | None = None,
+        *,
+        background: bool = True,
+        save_every: Duration | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT,
+    ) -> None:
+        options, output = Options.checked(background, save_every, timeout), arguments.local_folder(folder)
+        run = current_run() or Run(LocalWorker(output))
+        self._state = LoopState(run, {} if state is None else state)
+        self._engine: Engine | None = Engine(run, output, self._state, options, keep=1)
+        self._step: int | None = None  # of the resume, or of the latest save
+        self._dues = 0
+        self.restored: str | None = None
+
+    def resume(self, start: Any = None) -> int:
+        """Load the newest intact checkpoint into `state` and the global generators, and return its step.
+
+        A fresh run gives 0, or starts from `start`: a run or a checkpoint, as a URI, a path or a Ray `Checkpoint`.
+        `restored` is then the verified folder, which stays until `close`.
+        """
+        with self._using() as engine:
+            if self._step is not None:
+                raise ConfigurationError("resume() comes once, before the first save.")
+            engine.group.agree(f"resume {self._state.names}")
+            if found := engine.resume(start):
+                self._state.load(found)
+                engine.group.agree("load the state")
+                engine.held, self.restored = found.manifest.step, str(found.folder)
+            elif engine.group.rank == 0:
+                logger.info(f"Starting from step 0: {engine.run.store(None).uri} has no checkpoint yet.")
+            self._step = found.manifest.step if found else 0
+            return self._step
+
+    def due(self) -> bool:
+        """Call it once in each step. It reports a finished save, and is true on all ranks alike when a preemption
+        notice or `save_every` asks for one."""
+        with self._using() as engine:
+            self._dues += 1
+            self._state.step_ended()
+            return engine.due()
+
+    def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+        """Save `state` and each rank's generators. Ray gets rank 0's `metrics`."""
+        with self.writing(step, metrics):
+            pass
+
+    @contextmanager
+    def writing(self, step: int, metrics: Mapping[str, Any] | None = None) -> Iterator[Path]:
+        """As `save`, with an empty folder for files that any rank writes. `state` is saved as the block ends."""
+        with self._using() as engine:
+            step = self._checked(step)
+            self._state.take_metrics(step, {} if metrics is None else metrics)
+            engine.background.finish()
+            engine.group.agree(f"save step {step} of {self._state.names}, having called due() {self._dues} times")
+            if self._step is None:
+                engine.group.decide("look for checkpoints", lambda: _warn_of_starting_over(engine))
+            with engine.writing(step) as folder:
+                yield folder
+                self._state.capture(folder, engine.group.agree)
+            engine.store(step)
+            self._step = step
+
+    def wait(self) -> None:
+        """Until the save in flight is committed and reported."""
+        with self._using() as engine:
+            engine.background.make_way()
+
+    def close(self) -> None:
+        """Wait for the save in flight, and end. Leaving the `with` block does this."""
+        if self._engine:
+            with self._using() as engine:
+                engine.background.finish()
+                engine.group.agree("close the Checkpointer")
+                engine.close()
+            self._engine = None
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._abandon(error)
+
+    @contextmanager
+    def _using(self) -> Iterator[Engine]:
+        """One rank's error is every rank's, and is the end of this Checkpointer."""
+        if self._engine is None:
+            raise ConfigurationError("This Checkpointer was closed, or has failed. Make a new one.")
+        try:
+            yield self._engine
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    def _abandon(self, error: BaseException) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.abandon(error)
+
+    def _checked(self, step: Any) -> int:
+        if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= operator.index(step) < 10**18:
+            raise ConfigurationError(f"step={step!r:.100} is not a step. Pass a whole number, such as 500.")
+        if step < (self._step or 0):
+            raise ConfigurationError(
+                f"Step {step} would become the newest checkpoint, though the run is at step {self._step}. Count on "
+                "from what resume() returns, and across epochs."
+            )
+        return operator.index(step)
+
+
+def _warn_of_starting_over(engine: Engine) -> None:
+    store = engine.run.store(engine.group)
+    found = next((found for found in store.newest_first() if found.usable), None)
+    if found and found.contents.stage >= engine.run.stage:
+        logger.warning(
+            f"Saving without resume(), though {store.uri} has a checkpoint of step {found.step}. The new saves take "
+            "its place as the newest. To go on from it, call resume() first."
+        )

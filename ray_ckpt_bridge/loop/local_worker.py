@@ -1,0 +1,47 @@
+"""A process outside Ray Train, alone or under `torchrun`. Its run is a folder, which keeps every checkpoint."""
+
+import os
+import socket
+import uuid
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from pyarrow import fs as arrow
+
+from ..cluster.ray.ray_api import Worker
+from ..core.errors import DamagedCheckpointError
+from ..core.manifest import Manifest
+from ..core.names import order
+from ..store import snapshot
+from ..store.checkpoints import CheckpointStore
+
+_started = count()
+
+
+class LocalWorker(Worker):
+    def __init__(self, folder: Path) -> None:
+        is_one_of_many = dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_one_of_many else (0, 1)
+        self.filesystem, self.path = arrow.LocalFileSystem(), str(folder)
+        self.run_name, self.run_id, self.node = folder.name, uuid.uuid4().hex[:12], socket.gethostname()
+        # torchrun keeps its key-value store when it restarts the workers.
+        self.channel = f"local-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_started)}/"
+
+    def listed(self, store: CheckpointStore) -> list[str]:
+        return store.listed_by_ray() or []
+
+    def report(self, name: str, metrics: dict[str, Any]) -> None:
+        """Keep the list that Ray would, by which a lost manifest is told from an unfinished save."""
+        if self.rank == 0:
+            store = CheckpointStore(self.path)
+            names = [*sorted({*self.listed(store)} & {*store.remote.children()} - {name}, key=order), name]
+            store.remote.write(snapshot.FILE, snapshot.Snapshot.of([(each, Manifest(0)) for each in names]).dumps())
+
+    def forget(self, names: list[str]) -> None:
+        remote = CheckpointStore(self.path).remote
+        with suppress(DamagedCheckpointError):
+            if known := snapshot.read(remote):
+                remote.write(snapshot.FILE, known.without(names).dumps())

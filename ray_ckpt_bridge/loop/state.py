@@ -1,0 +1,156 @@
+"""A loop's named objects as the engine's `State`."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..cluster.engine import Start
+from ..cluster.run import Run, keeping_random_state
+from ..core import layouts, names
+from ..core.errors import ConfigurationError, ResumeError
+from ..core.log import logger
+from ..core.manifest import Manifest
+from ..core.units import some
+from ..state import device_random, generators, load_checks, objects, shared_objects, torch_api
+from ..state.gradient_order import Buckets
+from ..store.catalog import StoredCheckpoint
+from ..store.installed import installed_versions
+
+
+class LoopState:
+    def __init__(self, run: Run, state: Mapping[str, Any]) -> None:
+        _check(state)
+        self._rank, self.names = run.worker.rank, sorted(state)
+        self._modules = {name: state[name] for name in self.names if isinstance(state[name], torch.nn.Module)}
+        self._optimizers = {name: state[name] for name in self.names if isinstance(state[name], torch.optim.Optimizer)}
+        self._others = {name: state[name] for name in state if name not in {*self._modules, *self._optimizers}}
+        self._buckets = {name: self._watch(module) for name, module in self._modules.items()}
+        self._folders: dict[str, bool] = {}  # of the latest save, and whether the ranks share each
+        self._metrics: dict[str, Any] = {}
+        self._step = 0
+
+        retention = run.worker.retention
+        self.job = Manifest(
+            step=0,
+            world_size=run.worker.size,
+            layout=layouts.LOOP,
+            resumable=True,
+            ranking={"key": retention.key, "mode": retention.mode} if retention.key else {},
+            versions=installed_versions(),
+            model={name: type(state[name]).__name__ for name in self.names},
+        )
+        is_even = all(map(torch_api.shares_rows_evenly, self._modules.values()))
+        self.reader = layouts.LOOP if is_even else layouts.UNKNOWN
+
+    def _watch(self, module: Any, saved: list[int] | None = None, resumed: bool = False) -> Buckets:
+        return Buckets(module, saved, resumed=resumed, rank=self._rank)
+
+    def step_ended(self) -> None:
+        for buckets in self._buckets.values():
+            if buckets.order:
+                buckets.stop_watching()
+
+    def take_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        if not isinstance(metrics, Mapping):
+            raise ConfigurationError(f"metrics={metrics!r:.100} is not a dict. Pass one, such as {{'loss': 0.5}}.")
+        self._step = step
+        self._metrics = {str(key): each.tolist() if hasattr(each, "tolist") else each for key, each in metrics.items()}
+
+    def capture(self, folder: Path, agree: Callable[..., Any]) -> None:
+        """All ranks call it. Nothing here draws from a generator after its state is taken."""
+        self.step_ended()
+        own = {
+            "objects": {name: objects.state_of(each) for name, each in self._others.items()},
+            "generators": generators.states_of(generators.global_generators()),
+            "devices": device_random.capture(),
+        }
+        with keeping_random_state():
+            for place, shared in self._shared().items():
+                own[place], self._folders[place] = shared.save(folder / place, self._rank, agree)
+        file = folder / layouts.loop_rank_file(self._rank)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(own, file)
+
+    def load(self, start: Start) -> None:
+        """All ranks call it. The generators come last, as loading may draw from them."""
+        saved, is_new = start.manifest, self._rank >= start.manifest.world_size
+        # The index of a sharded checkpoint is a plain pickle too, so weights_only would protect nothing.
+        file = start.folder / layouts.loop_rank_file(0 if is_new else self._rank)
+        own = torch.load(file, map_location="cpu", weights_only=False)
+        for place, shared in self._shared().items():
+            shared.load(start.folder / place, self._rank, own[place], saved.state["folders"][place])
+        for name, module in self._modules.items():
+            self._buckets[name].stop_watching()
+            self._buckets[name] = self._watch(module, saved.state["gradient_order"][name], saved.step > 0)
+        for name, each in self._others.items():
+            objects.load_into(each, own["objects"][name])
+        if not is_new:
+            generators.put_back(generators.global_generators(), own["generators"])
+            device_random.restore(own["devices"])
+
+    def _shared(self) -> dict[str, shared_objects.Shared]:
+        """By their folders. Modules come first, as an optimizer's state follows their weights."""
+        modules, optimizers = self._modules.items(), self._optimizers.items()
+        return {
+            **{f"{layouts.LOOP_MODULES}/{name}": shared_objects.SharedModule(each) for name, each in modules},
+            **{
+                f"{layouts.LOOP_OPTIMIZERS}/{name}": shared_objects.SharedOptimizer(each, self._modules)
+                for name, each in optimizers
+            },
+        }
+
+    def notes(self) -> dict[str, Any]:
+        return {}
+
+    def describe(self, name: str) -> Manifest:
+        orders = {name: list(buckets.order) for name, buckets in self._buckets.items()}
+        notes = {"folders": dict(self._folders), "gradient_order": orders}
+        return replace(
+            self.job, metrics=self._metrics, metric_steps=dict.fromkeys(self._metrics, self._step), state=notes
+        )
+
+    def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
+        return layouts.require_loop(draft, paths)
+
+    def size(self) -> int:
+        modules = torch.nn.ModuleList(self._modules.values())
+        return load_checks.checkpoint_bytes(modules, next(iter(self._optimizers.values()), None))
+
+    def admit(self, found: StoredCheckpoint) -> None:
+        saved, size = found.contents, self.job.world_size
+        layouts.refuse_another_layout(saved, self.job, found.uri)
+        places = {*self._shared()} ^ {*saved.state["folders"]}
+        if different := {*saved.model} ^ {*self.names} or {place.rpartition("/")[2] for place in places}:
+            raise ResumeError(
+                f"{found.uri} holds the state {sorted(saved.model)}, and this job names {self.names}: they differ in "
+                f"{some(sorted(different))}. Name the same objects, or start a new run from restore(uri, "
+                "weights_only=True)."
+            )
+        if saved.world_size == size:
+            return
+        if own := [place.rpartition("/")[2] for place, is_shared in saved.state["folders"].items() if not is_shared]:
+            raise ResumeError(
+                f"{found.uri} was saved by {saved.world_size} workers that each held their own {some(own)}, so it "
+                f"cannot be loaded on {size}. Run it with num_workers={saved.world_size}."
+            )
+        logger.warning(
+            f"The checkpoint was saved by {saved.world_size} workers and this job has {size}. Modules and optimizers "
+            f"are resharded. Each rank gets its own {some(self._others) or 'generators'} back, and a new rank gets "
+            "rank 0's, so rows may be repeated or skipped and the result will differ from an uninterrupted run's."
+        )
+
+
+def _check(state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping):
+        raise ConfigurationError(f"state is a {type(state).__name__}. Pass a dict, such as {{'model': model}}.")
+    for name, each in state.items():
+        if not names.is_safe_path(name) or "/" in name or name.startswith(".") or len(name) > 128:
+            raise ConfigurationError(
+                f"{name!r:.200} cannot name a part of the state. Use a plain name, such as 'model'."
+            )
+        objects.check(name, each)
+        if isinstance(each, torch.nn.Module | torch.optim.Optimizer):
+            shared_objects.check(name, each)

@@ -1,0 +1,78 @@
+"""The state of any object that a rank keeps for itself, and how it is put back into the same object."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ..core.errors import ConfigurationError
+from . import generators, torch_api
+
+
+def has_state_dict(value: Any) -> bool:
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+def check(name: str, value: Any) -> None:
+    if has_state_dict(value) or isinstance(value, torch.Tensor | dict | list) or generators.is_one(value):
+        return
+    remedy = "Put plain values in a dict, and give any other class state_dict and load_state_dict."
+    if isinstance(value, DataLoader):
+        remedy = "Use torchdata's StatefulDataLoader."
+    raise ConfigurationError(
+        f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. {remedy}"
+    )
+
+
+def state_of(value: Any) -> Any:
+    if isinstance(value, DataLoader):
+        position = value.state_dict()  # first, as it may start an iterator
+        epochs = [sampler.epoch for sampler in _counting_epochs(value)]
+        return {"position": position, "epochs": epochs, "generators": generators.states_of(generators.within(value))}
+    if has_state_dict(value):
+        return value.state_dict()
+    if generators.is_one(value):
+        return generators.states_of({"": value})
+    if isinstance(value, dict):  # what has state of its own is restored in place, as others may refer to it
+        return {key: state_of(item) if _is_kept(item) else item for key, item in value.items()}
+    if isinstance(value, list):
+        return [state_of(item) if _is_kept(item) else item for item in value]
+    return torch_api.local_part(value)
+
+
+def load_into(value: Any, state: Any) -> Any:
+    """Returns the object."""
+    if isinstance(value, DataLoader):
+        for sampler, epoch in zip(_counting_epochs(value), state["epochs"], strict=False):
+            sampler.set_epoch(epoch)
+        torch_api.resume_loader(value, state["position"], list(generators.parts_of(value)))
+        generators.put_back(generators.within(value), state["generators"])
+    elif has_state_dict(value):
+        value.load_state_dict(state)
+    elif generators.is_one(value):
+        generators.put_back({"": value}, state)
+    elif isinstance(value, dict):
+        items = {key: _loaded(value.get(key), item) for key, item in state.items()}
+        value.clear()
+        value.update(items)
+    elif isinstance(value, list):
+        value[:] = [_loaded(value[at] if at < len(value) else None, item) for at, item in enumerate(state)]
+    else:
+        torch_api.local_part(value).copy_(state.view_as(torch_api.local_part(value)))
+    return value
+
+
+def _is_kept(item: Any) -> bool:
+    return has_state_dict(item) or generators.is_one(item) or type(item) in (dict, list)
+
+
+def _loaded(now: Any, saved: Any) -> Any:
+    """Of an item in a dict or a list."""
+    if isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return load_into(now, torch_api.local_part(saved)) if now.shape == saved.shape else saved.to(now.device)
+    is_other_kind = type(now) in (dict, list) and type(saved) is not type(now)
+    return load_into(now, saved) if _is_kept(now) and not is_other_kind else saved
+
+
+def _counting_epochs(loader: Any) -> list[Any]:
+    return [part for part in generators.parts_of(loader) if hasattr(part, "set_epoch") and hasattr(part, "epoch")]

@@ -1,0 +1,171 @@
+"""Modules and optimizers, which the ranks hold together and which load on any number of them.
+
+`torch.distributed.checkpoint` takes every plain tensor for a replica, and stores one rank's. So the ranks compare
+theirs first. If they differ, as the stages of a pipeline do, each rank stores its own.
+"""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core import layouts
+from ..core.errors import ConfigurationError, ResumeError
+from ..core.units import some
+from . import torch_api
+
+Tensors = dict[str, Any]
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def check(name: str, value: Any) -> None:
+    kind = type(value).__name__
+    if not torch_api.CHECKPOINTS_ACROSS_RANKS:
+        raise ConfigurationError(f"Saving state[{name!r}] needs torch 2.4 or newer. Upgrade, or save it in writing().")
+    if type(value).__module__.startswith("deepspeed.") or kind == "ZeroRedundancyOptimizer":
+        raise ConfigurationError(
+            f"state[{name!r}] is a {kind}, whose state_dict does not hold its shards. Save it with its own method "
+            "in writing(), and load it from `restored`."
+        )
+
+
+class Shared(ABC):
+    _buffers: Collection[str] = ()  # may differ between ranks, as the running statistics of a batch norm do
+    _is_own = False  # whether each rank must store its own, whatever the others hold
+
+    def save(self, folder: Path, rank: int, agree: Callable[..., Any]) -> tuple[Any, bool]:
+        """All ranks call it. Returns what only this rank must keep, and whether the folder is shared."""
+        tensors, own = self._split()
+        replicas = {key: tensor for key, tensor in tensors.items() if key not in self._buffers}
+        buffers = {key: tensor for key, tensor in tensors.items() if key in self._buffers}
+        digests = [_digest(replicas), _digest(buffers)] if torch_api.is_distributed() else [0, 0]
+        is_shared, same_buffers = agree(
+            f"save {folder.name}", digests, lambda each: [len(set(kind)) == 1 for kind in zip(*each, strict=True)]
+        )
+        if is_shared := is_shared and not self._is_own:
+            torch_api.save_sharded(tensors, folder)
+        else:
+            folder.mkdir(parents=True, exist_ok=True)
+            torch.save(tensors, folder / layouts.loop_own_file(rank))
+        return {"own": own, "buffers": {} if same_buffers or not is_shared else buffers}, is_shared
+
+    def load(self, folder: Path, rank: int, kept: Any, is_shared: bool) -> None:
+        """All ranks call it, with what `save` returned."""
+        if is_shared:
+            tensors = torch_api.load_sharded(folder, self._room_for(kept["own"]))
+        else:
+            tensors = torch.load(folder / layouts.loop_own_file(rank), map_location="cpu", weights_only=False)
+        self._put_back({**tensors, **kept["buffers"]}, kept["own"], folder)
+
+    @abstractmethod
+    def _split(self) -> tuple[Tensors, Any]:
+        """The tensors by name, and all else."""
+
+    @abstractmethod
+    def _room_for(self, own: Any) -> Tensors:
+        """Tensors to load into, sharded as this rank holds them. Any other is made as it was saved."""
+
+    @abstractmethod
+    def _put_back(self, tensors: Tensors, own: Any, folder: Path) -> None: ...
+
+
+class SharedModule(Shared):
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._buffers = {torch_api.plain_name(name) for name, _ in module.named_buffers(remove_duplicate=False)}
+
+    def _split(self) -> tuple[Tensors, Any]:
+        state = torch_api.module_state(self._module)
+        tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+        return tensors, {key: value for key, value in state.items() if key not in tensors}
+
+    def _room_for(self, own: Any) -> Tensors:
+        return self._split()[0]
+
+    def _put_back(self, tensors: Tensors, own: Any, folder: Path) -> None:
+        now, saved = torch_api.module_state(self._module), {**tensors, **own}
+        reshaped = [
+            key for key in (now.keys() & tensors.keys()) - {*self._buffers} if now[key].shape != saved[key].shape
+        ]
+        if different := sorted([*(now.keys() ^ saved.keys()), *reshaped]):
+            raise ResumeError(
+                f"{folder} is a checkpoint of another model, which differs in {some(different)}. Train this model "
+                "under a new run name, or build the model as before."
+            )
+        torch_api.set_module_state(self._module, saved)
+
+
+class SharedOptimizer(Shared):
+    """Its state is stored by the names of the weights, as their order may differ in the next process."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, modules: Mapping[str, torch.nn.Module]) -> None:
+        named = {
+            id(weight): f"{title}.{torch_api.plain_name(name)}"
+            for title, module in reversed([*modules.items()])
+            for name, weight in module.named_parameters()
+        }
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        self._optimizer = optimizer
+        self._weights = {named.get(id(weight), str(index)): weight for index, weight in enumerate(weights)}
+
+    def _split(self) -> tuple[Tensors, Any]:
+        state, names = self._optimizer.state_dict(), list(self._weights)
+        tensors, rest, like_weight = {}, {}, {}
+        for index, values in state["state"].items():
+            name = names[index] if isinstance(index, int) else index
+            rest[name] = dict(values)
+            for key, value in values.items():
+                if not isinstance(value, torch.Tensor):
+                    continue
+                if name in self._weights and torch_api.is_sharded_like(value, self._weights[name]):
+                    like_weight[f"{name}/{key}"] = value.dtype
+                elif torch_api.is_sharded(value):
+                    self._is_own = True  # as Adafactor's factors are: no template could be made to load them into
+                tensors[f"{name}/{key}"] = rest[name].pop(key)
+        groups = [{**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]]
+        return tensors, {**state, "state": rest, "param_groups": groups, "like_weight": like_weight}
+
+    def _room_for(self, own: Any) -> Tensors:
+        dtypes = own["like_weight"].items()
+        weights = {path: self._weights.get(path.rpartition("/")[0]) for path, _ in dtypes}
+        return {
+            path: torch.empty_like(weights[path], dtype=dtype) for path, dtype in dtypes if weights[path] is not None
+        }
+
+    def _put_back(self, tensors: Tensors, own: Any, folder: Path) -> None:
+        indexes = {name: index for index, name in enumerate(self._weights)}
+        state = {name: dict(values) for name, values in own["state"].items()}
+        for path, tensor in tensors.items():
+            name, _, key = path.rpartition("/")
+            state[name][key] = tensor
+        names = iter(self._weights)
+        now = [[next(names) for _ in group["params"]] for group in self._optimizer.param_groups]
+        if [set(group) for group in now] != [set(group["params"]) for group in own["param_groups"]]:
+            raise ResumeError(
+                f"{folder} is the state of an optimizer with other groups of weights. Build it as it was at the save."
+            )
+        groups = [
+            {**saved, "params": [indexes[name] for name in group]}
+            for saved, group in zip(own["param_groups"], now, strict=True)
+        ]
+        rest = {key: value for key, value in own.items() if key != "like_weight"}
+        self._optimizer.load_state_dict(
+            {**rest, "state": {indexes.get(name, name): each for name, each in state.items()}, "param_groups": groups}
+        )
+        for name, values in state.items():
+            torch_api.undo_casts(self._optimizer.state[self._weights.get(name, name)], values)
+
+
+def _digest(tensors: Tensors) -> str:
+    """Of all names, and of the bits of each tensor that is not sharded."""
+    sums = []
+    for name, tensor in sorted(tensors.items()):
+        total = None
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+            bits = tensor.detach().contiguous().view(-1).view(_INTEGERS.get(tensor.element_size(), torch.int64))
+            total = sum(int(part.sum(dtype=torch.int64)) for part in bits.split(1 << 24))
+        sums.append((name, list(tensor.shape), total))
+    return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
