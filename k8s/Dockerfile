@@ -1,10 +1,12 @@
 # From the repository's root: docker build -f k8s/Dockerfile -t ray-ckpt-bridge:0.1.0 .
 FROM python:3.11-slim
 
-# KubeRay's health probes call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# torch.compile, Triton and DeepSpeed build code at run time. Before Ray 2.53, KubeRay's health probes call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
 # Ray's version must equal rayVersion in base/rayjob.yaml.
 RUN pip install --no-cache-dir "ray[default,train]==2.61.0" "torch==2.13.0" "transformers==5.27.1" "accelerate==1.16.0"
+# For lora.py and zero3.py.
+RUN pip install --no-cache-dir "peft==0.22.0" "deepspeed==0.20.3"
 
 COPY pyproject.toml README.md /src/
 COPY ray_ckpt_bridge /src/ray_ckpt_bridge

@@ -56,6 +56,8 @@ spec:
             requests: { cpu: 100m, memory: 256Mi }
   rayClusterSpec:
     rayVersion: 2.61.0
+    # Ray does not start without a token. The operator makes one, and gives it to every pod and to the submitter.
+    authOptions: { mode: token }
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"

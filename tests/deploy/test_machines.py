@@ -8,8 +8,8 @@ from harness.machines import run_among_machines
 from tests.needs import need, need_programs
 
 
-@pytest.mark.parametrize("module", ["main_job", "rehearsal"])
+@pytest.mark.parametrize("module", ["main_job", "rehearsal", "without_a_token"])
 def test_on_real_namespaces(module):
     need(os.geteuid() == 0, "root, for network namespaces")
-    need_programs("ip", "minio", "kustomize")
+    need_programs("ip", "minio", "kustomize", "weed", "wget")
     run_among_machines(f"tests.deploy.{module}")

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from contextlib import ExitStack
 from importlib.metadata import version
 
@@ -12,6 +13,7 @@ import yaml
 
 from harness.cluster import ROOT, kill_tree
 from harness.s3 import BUCKET, S3Server, free_port, wait_until
+from tests.deploy.kuberay import RayCluster
 from tests.deploy.rendering import environment, only, render
 from tests.needs import need, need_programs
 
@@ -78,6 +80,7 @@ def test_an_overlay_applies_under_strict_validation_and_a_misspelt_field_does_no
 
 def test_the_settings_keep_work(objects):
     assert only(objects, "RayJob")["spec"]["backoffLimit"] > 0
+    assert "RAY_AUTH_TOKEN" in RayCluster(objects).variables(0)
     for pod in pods(objects):
         [container] = pod["containers"]
         env = environment(objects, container)
@@ -114,6 +117,24 @@ def test_the_image_has_the_ray_that_the_job_names_and_the_tests_run(objects):
     [pinned] = re.findall(r'"ray\[[a-z,]+\]==([\d.]+)"', (ROOT / "k8s/Dockerfile").read_text())
     assert pinned == only(objects, "RayJob")["spec"]["rayClusterSpec"]["rayVersion"]
     assert pinned.split(".")[:2] == version("ray").split(".")[:2]
+
+
+def test_the_image_has_a_compiler_and_the_examples_libraries_as_the_tests_run_them():
+    dockerfile = (ROOT / "k8s/Dockerfile").read_text()
+    pinned = dict(re.findall(r'"(\w+)[^"=]*==(\d+\.\d+)', dockerfile))
+    examples = {path.stem: path.read_text() for path in (ROOT / "examples").glob("*.py")}
+    imported = set(re.findall(r"(?m)^(?:from|import) (\w+)", "\n".join(examples.values())))
+    libraries = imported - {*sys.stdlib_module_names, *examples, "ray_ckpt_bridge"}
+
+    assert {*libraries, "accelerate", "deepspeed"} <= pinned.keys()  # the Trainer imports those two
+    assert pinned == {name: ".".join(version(name).split(".")[:2]) for name in pinned}
+    assert re.search(r"apt-get install .* g\+\+ ", dockerfile)
+
+
+def test_the_s3_server_that_the_rehearsal_runs_is_the_release_in_the_overlay():
+    need_programs("kustomize", "weed")
+    [server] = only(render(ROOT / "k8s/overlays/local"), "Deployment")["spec"]["template"]["spec"]["containers"]
+    assert server["image"].partition(":")[2] in subprocess.check_output(["weed", "version"], text=True).split()
 
 
 def test_the_lifecycle_rule_is_one_that_s3_accepts(tmp_path):

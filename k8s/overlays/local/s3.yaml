@@ -33,21 +33,23 @@ spec:
         runAsUser: 1000
         fsGroup: 1000
       containers:
-        - name: minio
-          image: minio/minio:RELEASE.2025-01-20T14-49-07Z
-          # A folder in the data directory is a bucket.
-          command: [sh, -c, "mkdir -p /data/checkpoints && exec minio server --quiet --certs-dir /tmp/certs /data"]
-          env:
-            - name: MINIO_ROOT_USER
-              valueFrom:
-                secretKeyRef: { name: s3-credentials, key: AWS_ACCESS_KEY_ID }
-            - name: MINIO_ROOT_PASSWORD
-              valueFrom:
-                secretKeyRef: { name: s3-credentials, key: AWS_SECRET_ACCESS_KEY }
-            - { name: MINIO_UPDATE, value: "off" }
-            - { name: MINIO_BROWSER, value: "off" }
+        - name: seaweedfs
+          image: chrislusf/seaweedfs:4.18
+          # Only the S3 port, which checks keys, listens beyond the pod.
+          command:
+            - sh
+            - -c
+            - |
+              until wget -q --spider http://127.0.0.1:8888/buckets/checkpoints/; do
+                sleep 1
+                echo s3.bucket.create -name checkpoints | weed shell -master=127.0.0.1:9333 -filer=127.0.0.1:8888
+              done &
+              exec weed server -dir=/data -ip=127.0.0.1 -master.peers=none -master.telemetry=false \
+                -master.volumeSizeLimitMB=128 -volume.max=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port=9000 -s3.port.iceberg=0
+          envFrom:
+            - secretRef: { name: s3-credentials }
           readinessProbe:
-            httpGet: { path: /minio/health/ready, port: 9000 }
+            httpGet: { path: /healthz, port: 9000 }
           resources:
             requests: { cpu: 100m, memory: 512Mi }
           volumeMounts:
