@@ -41,6 +41,8 @@ class CheckpointStore:
     `timeout` is how long a passing fault is retried.
     """
 
+    is_export, _typed = False, ""  # on the class, as a store that the release pickled has neither
+
     def __init__(
         self,
         uri: str | os.PathLike[str],
@@ -70,7 +72,7 @@ class CheckpointStore:
 
     def _open(self, remote: Remote) -> None:
         self.only: str | None = None
-        self.remote, self.is_export, self._typed = remote, False, ""
+        self.remote = remote
         parent, last = posixpath.split(remote.backend.root)
         if not names.is_checkpoint(last) and last in (names.DEFAULT_FOLDER, names.MANIFEST):
             parent, last = posixpath.split(parent)

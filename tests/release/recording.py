@@ -48,7 +48,7 @@ def store_run(uri, source):
             run.backend.parts.begin(f"{name}/checkpoint/large")
         return name
 
-    names = [str(SaveName(claim, 9, 0)), save(1), save(2)]
+    names = [str(SaveName(claim, 0, 0)), save(1), save(2)]
     save(3, "exports/model/")
     save(4, whole=False)
     run.write(snapshot.FILE, snapshot.Snapshot.of([(name, Manifest(0)) for name in names]).dumps())

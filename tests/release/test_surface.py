@@ -18,7 +18,9 @@ def main(released):
 
 def test_every_name_parameter_method_and_attribute_remains(released):
     current = surface.of_python(surface.results_of(released["places"]["RUN"]))
-    surface.assert_kept(released["python"], current)
+    # Leaving `keep` out does what it did, and is now spelt None.
+    promised = [fact for fact in released["python"] if not fact.endswith(".fetch() has the default keep=()")]
+    surface.assert_kept(promised, current)
 
 
 def test_every_command_and_flag_remains(released, main):
