@@ -5,8 +5,8 @@ FROM python:3.11-slim
 RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
 # Ray's version must equal rayVersion in base/rayjob.yaml.
 RUN pip install --no-cache-dir "ray[default,train]==2.61.0" "torch==2.13.0" "transformers==5.27.1" "accelerate==1.16.0"
-# For lora.py and zero3.py.
-RUN pip install --no-cache-dir "peft==0.22.0" "deepspeed==0.20.3"
+# For the other examples.
+RUN pip install --no-cache-dir "peft==0.22.0" "deepspeed==0.20.3" "torchdata==0.11.0"
 
 COPY pyproject.toml README.md /src/
 COPY ray_ckpt_bridge /src/ray_ckpt_bridge
