@@ -14,6 +14,7 @@ import torch.distributed as dist
 from harness.jobs.job import run_in
 from harness.s3 import wait_until
 from ray_ckpt_bridge import CheckpointStore
+from ray_ckpt_bridge.state.torch_api import uncompiled
 
 
 def rank():
@@ -63,11 +64,13 @@ def digest(model):
     """Of all weights, gathered from their shards."""
     sha = hashlib.sha256()
     for _, tensor in sorted(whole_state(model).items()):
-        sha.update(tensor.detach().float().contiguous().numpy().tobytes())
+        sha.update(tensor.detach().cpu().float().contiguous().numpy().tobytes())
     return sha.hexdigest()
 
 
 def whole_state(model):
+    model = uncompiled(model)
+
     def named():
         return {name.replace("_fsdp_wrapped_module.", ""): p for name, p in model.named_parameters()}
 

@@ -87,6 +87,8 @@ def allow_fsdp_on_cpus():
         if kwargs.get("fsdp_plugin") and self.distributed_type == DistributedType.MULTI_CPU:
             self.distributed_type = state.PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             self.fsdp_plugin = kwargs["fsdp_plugin"]
+            if self.mixed_precision != "no":
+                self.fsdp_plugin.set_mixed_precision(self.mixed_precision)
 
     state.AcceleratorState.__init__ = as_fsdp
     # Moving gathered weights "to the CPU" frees them when they are there already.
@@ -104,7 +106,8 @@ def allow_fsdp_on_cpus():
 
 
 def fsdp(version, state_dict_type, wrap=("GPT2Block",)):
-    allow_fsdp_on_cpus()
+    if not torch.cuda.is_available():
+        allow_fsdp_on_cpus()
     config = {"version": version, "state_dict_type": state_dict_type, "transformer_layer_cls_to_wrap": list(wrap)}
     return {"fsdp": True, "fsdp_config": {**config, **({"sync_module_states": False} if version == 1 else {})}}
 
@@ -120,11 +123,24 @@ def zero(stage):
     return {"deepspeed": config, "ddp_backend": "gloo"}
 
 
-def lora(model=None, adapters=("default",)):
+def in_fp16(**changes):
+    """After two good steps its loss scale leaps out of fp16's range, so that every third step is skipped."""
+    trainer = build(fp16=torch.cuda.is_available(), **changes)
+    accelerator = trainer.accelerator
+    if not torch.cuda.is_available():  # where Accelerate would train in fp32
+        accelerator.state._mixed_precision, accelerator.native_amp = "fp16", True
+        accelerator.scaler = torch.amp.GradScaler("cpu")
+    leaping = {"scale": 2.0**12, "growth_interval": 2, "growth_factor": 2.0**16, "backoff_factor": 2.0**-16}
+    accelerator.scaler.load_state_dict({**accelerator.scaler.state_dict(), **leaping})
+    return trainer
+
+
+def lora(model=None, adapters=("default",), **options):
     from peft import LoraConfig, get_peft_model
 
     def config():
-        return LoraConfig(r=2, lora_dropout=0.1, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+        where = {"target_modules": ["c_attn"], "fan_in_fan_out": True, "task_type": "CAUSAL_LM"}
+        return LoraConfig(r=2, lora_dropout=0.1, **where, **options)
 
     model = get_peft_model(gpt2() if model is None else model, config(), adapter_name=adapters[0])
     for name in adapters[1:]:

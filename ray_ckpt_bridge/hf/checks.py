@@ -18,6 +18,14 @@ def refuse_bad_versions() -> None:
             raise ConfigurationError(str(mix))
 
 
+def refuse_a_late_writer(args: Any) -> None:
+    if setting := transformers_api.late_writer(args):
+        raise ConfigurationError(
+            f"With {setting}, DeepSpeed goes on writing after a save has returned, so a checkpoint could be stored "
+            f"unfinished. Remove {setting} from the DeepSpeed configuration; prepare_trainer uploads in the background."
+        )
+
+
 def check_callback_alone(args: Any, leaders: list[int]) -> None:
     """Faults inside the Trainer, which only `prepare_trainer` can reach."""
     installed, disks = installed_versions(), len(set(leaders))
@@ -26,6 +34,11 @@ def check_callback_alone(args: Any, leaders: list[int]) -> None:
             raise ConfigurationError(str(versions.DELETES_OTHER_NODES))
         if versions.EVERY_RANK_RENAMES.applies_to(installed) and disks < len(leaders):
             raise ConfigurationError(str(versions.EVERY_RANK_RENAMES))
+        if transformers_api.FORGETS_THE_SCALER and args.fp16 and not args.deepspeed:
+            logger.warning(
+                "This Transformers does not save fp16's loss scale, so a resume will differ from an uninterrupted "
+                "run. Call ray_ckpt_bridge.prepare_trainer(trainer), or install Transformers 4.49 or newer."
+            )
 
 
 def check_settings(args: Any, state: Any, retention: Retention, world_size: int) -> None:

@@ -28,6 +28,7 @@ class Session(TrainerCallback):
     def __init__(self, run: Run, args: Any, model: Any, dataset: Any, options: Any, trainer: Any = None) -> None:
         """`options` is the callback."""
         checks.refuse_bad_versions()
+        checks.refuse_a_late_writer(args)
         self.prepared = trainer is not None
         self.state = TrainingState(run, args, model, dataset, trainer=type(trainer) if self.prepared else None)
         self.schedule = Schedule(prepared=self.prepared)

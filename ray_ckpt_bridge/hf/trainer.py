@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray.train.huggingface import transformers as rays
@@ -14,8 +15,9 @@ from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..state import load_checks, models, torch_api
-from . import callback_state, transformers_api
+from . import callback_state, omissions, transformers_api
 from .callback import RayTrainReportCallback
+from .compiled import seeing_fsdp
 from .session import NothingToTrain, PreparedSession
 
 if TYPE_CHECKING:
@@ -139,10 +141,13 @@ class PreparedTrainer(_Base):
             self._borrow("save_total_limit", None)  # the Trainer would prune one disk only, and at the wrong time
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
+    @seeing_fsdp
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._session.writing() if self._session else nullcontext():
             super()._save_checkpoint(*args, **kwargs)
+            omissions.save(self, Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"))
 
+    @seeing_fsdp
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         self._swap_arguments()  # they are written to a file
         try:
@@ -157,6 +162,7 @@ class PreparedTrainer(_Base):
             state_dict = models.without_shared_memory(whole) or state_dict
         super()._save(output_dir, **({} if state_dict is None else {"state_dict": state_dict}))
 
+    @seeing_fsdp
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         model = models.unwrapped(self.model)
         if self.args.deepspeed:  # older releases call this, and leave the loading to DeepSpeed
@@ -176,6 +182,7 @@ class PreparedTrainer(_Base):
         if hasattr(self.model, "_keys_to_ignore_on_save"):  # the Trainer reads it, and a plain module has none
             super()._issue_warnings_after_load(load_result)
 
+    @seeing_fsdp
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if (
             checkpoint
@@ -184,12 +191,14 @@ class PreparedTrainer(_Base):
         ):
             load_checks.allocate_optimizer_state(self.optimizer)
         super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint:
+            omissions.load_scaler(self, Path(checkpoint))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         name = transformers_api.random_state_name(self.args)
         if checkpoint and not os.path.isfile(os.path.join(checkpoint, name)):
             logger.warning(f"{checkpoint} has no {name}, so dropout will differ from an uninterrupted run's.")
-        with transformers_api.reading_random_state():
+        with omissions.loading_random_state(Path(checkpoint, name)) if checkpoint else nullcontext():
             super()._load_rng_state(checkpoint)
 
     def _load_callback_state(self) -> None:
@@ -200,6 +209,7 @@ class PreparedTrainer(_Base):
         callback_state.restore_in_place(callbacks, saved)
         callback_state.admit_newcomers([*callbacks, self.control], saved)
 
+    @seeing_fsdp
     def _load_best_model(self) -> None:
         if session := self._session:
             session.engine.background.make_way()
@@ -210,4 +220,5 @@ class PreparedTrainer(_Base):
         if self._loads_plainly("_load_best_model"):
             self._load_from_checkpoint(self.state.best_model_checkpoint)  # this one is checked, and knows all adapters
         else:
-            super()._load_best_model()
+            with models.loading_adapters_in_place(self.model):
+                super()._load_best_model()

@@ -22,6 +22,8 @@ STAGES_SAVES = (4, 36) <= _VERSION < (4, 39)
 ACCUMULATES_ACROSS_EPOCHS = _VERSION >= (4, 29) and not hasattr(transformers.Trainer, "get_batch_samples")
 # Accelerate's loaders read a batch ahead, so the sampler has made its last draw by an epoch's last step.
 READS_AHEAD = _VERSION >= (4, 31)
+# Accelerate took fp16's scaler over in 4.30, and until 4.49 nothing saved it.
+FORGETS_THE_SCALER = _VERSION >= (4, 30) and not hasattr(transformers.Trainer, "_save_scaler")
 _SAVING = {
     "save_model": "weights",
     "_save": "weights",
@@ -56,11 +58,15 @@ def _distributed_type() -> str:
     return _text(_accelerator_state().get("distributed_type", ""))
 
 
+def _deepspeed_config(args: Any) -> dict[str, Any]:
+    return getattr(getattr(args, "hf_deepspeed_config", None), "config", {})
+
+
 def expected_layout(args: Any) -> str:
     """The layout that the Trainer's settings call for."""
     kind = _distributed_type()
     if kind == "DEEPSPEED" or args.deepspeed:
-        config = getattr(getattr(args, "hf_deepspeed_config", None), "config", {})
+        config = _deepspeed_config(args)
         zero = config.get("zero_optimization", {})
         # With these, a rank writes or reads other shards than its own.
         regrouped = zero.get("mics_shard_size", -1) > 0 or zero.get("elastic_checkpoint") or "tensor_parallel" in config
@@ -112,6 +118,21 @@ def converts_on_save(model: Any) -> bool:
 
     used = getattr(model, "_weight_conversions", None)
     return bool(get_model_conversion_mapping(model, add_legacy=False) if used is None else used)
+
+
+def unsaved_scaler(trainer: Any) -> Any:
+    """The fp16 scaler, if one is in use and the Trainer does not save it."""
+    return getattr(trainer.accelerator, "scaler", None) if FORGETS_THE_SCALER else None
+
+
+def late_writer(args: Any) -> str | None:
+    """The setting, if any, with which DeepSpeed returns from a save before its files are whole."""
+    config = _deepspeed_config(args)
+    if ((config.get("zero_optimization") or {}).get("offload_optimizer") or {}).get("super_offload"):
+        return None  # which makes DeepSpeed wait for its writer
+    if (writer := (config.get("checkpoint") or {}).get("writer")) is not None:
+        return "checkpoint.writer.decoupled" if writer.get("decoupled") else None
+    return "datastates_ckpt" if config.get("datastates_ckpt", False) is not False else None
 
 
 def random_state_name(args: Any) -> str:

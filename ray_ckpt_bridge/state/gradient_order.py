@@ -16,6 +16,7 @@ class Buckets:
         """All ranks call it, before the first step. `saved` is an earlier attempt's `order`."""
         self.order: list[int] = []
         self._hooks: list[Any] = []
+        model = torch_api.uncompiled(model)
         if not torch_api.rebuilds_buckets(model) or model.process_group.size() < 3:
             return
         weights = [weight for weight in model.module.parameters() if weight.requires_grad]

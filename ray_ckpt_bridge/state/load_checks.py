@@ -25,7 +25,8 @@ def every_weight_restored(model: Any, folder: str) -> Iterator[None]:
             originals[name] = first.clone()
             first.fill_(_UNSET)
     try:
-        yield
+        with every_parameter_kept(model, folder):
+            yield
     finally:
         missed = [(name, first) for name, first in _first_values(model) if name in originals and first == _UNSET]
         for name, first in missed:
@@ -41,6 +42,22 @@ def every_weight_restored(model: Any, folder: str) -> Iterator[None]:
     for name, weight in model.named_parameters():
         if weight.requires_grad != trainable.get(name, weight.requires_grad):
             weight.requires_grad_(trainable[name])
+
+
+@contextmanager
+def every_parameter_kept(model: Any, folder: str) -> Iterator[None]:
+    """Raise if the block replaces a parameter, which an optimizer would no longer train, or changes its dtype."""
+    before = {name: (weight, weight.dtype) for name, weight in model.named_parameters()}
+    with models.loading_adapters_in_place(model):
+        yield
+    after = dict(model.named_parameters())
+    changed = [name for name, (old, dtype) in before.items() if old.dtype != dtype or after.get(name) is not old]
+    if changed:
+        raise ResumeError(
+            f"Loading {folder} replaced these parameters or changed their dtype: {some(changed)}. The model would "
+            "not be the one that was saved, nor the one that an optimizer holds. Make the code that loads it copy "
+            "into the existing parameters, as load_state_dict does without assign=True."
+        )
 
 
 def _first_values(model: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,6 +1,9 @@
 """What can be told of a model without importing the library that built it."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +20,28 @@ def unwrapped(model: Any) -> Any:
 
 
 def is_adapted(model: Any) -> bool:
-    return bool(getattr(model, "_hf_peft_config_loaded", False)) or any(
-        base.__module__.startswith("peft.") for base in type(model).__mro__
-    )
+    return bool(getattr(model, "_hf_peft_config_loaded", False)) or _is_pefts(unwrapped(model))
+
+
+def _is_pefts(model: Any) -> bool:
+    return any(base.__module__.startswith("peft.") for base in type(model).__mro__)
+
+
+@contextmanager
+def loading_adapters_in_place(model: Any) -> Iterator[None]:
+    """Left to itself, PEFT's `load_adapter` replaces 16-bit parameters with new ones in fp32."""
+    model = unwrapped(model)
+    if not _is_pefts(model) or not hasattr(model, "load_adapter"):
+        yield
+        return
+    own = vars(model).get("load_adapter")
+    model.load_adapter = partial(model.load_adapter, autocast_adapter_dtype=False)
+    try:
+        yield
+    finally:
+        del model.load_adapter
+        if own:
+            model.load_adapter = own
 
 
 def zero3_is_on() -> bool:

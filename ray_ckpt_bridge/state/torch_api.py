@@ -1,5 +1,6 @@
 """All that this package knows of torch's internals."""
 
+import inspect
 import math
 import os
 import pickle
@@ -107,6 +108,20 @@ class OlderStore:
             self.set(key, value)
 
 
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` was given. Accelerate compiles last, so that may be DDP or FSDP."""
+    if type(model).__name__ != "OptimizedModule":
+        return model
+    called = inspect.unwrap(model.forward)  # Accelerate overwrites `_orig_mod` with the bare model
+    called = getattr(called, "__self__", called)
+    return called if isinstance(called, torch.nn.Module) else model._orig_mod
+
+
+def lost_its_wrapper(model: Any) -> bool:
+    """Whether a compiled module no longer holds the module that it calls."""
+    return type(model).__name__ == "OptimizedModule" and model._orig_mod is not uncompiled(model)
+
+
 def rebuilds_buckets(model: Any) -> bool:
     """Whether this is DDP of the kind that regroups its gradients after the first backward pass."""
     return isinstance(model, DistributedDataParallel) and (not model.find_unused_parameters or model.static_graph)
@@ -123,7 +138,7 @@ def replay_backward(model: Any, parameters: Sequence[torch.Tensor]) -> None:
 
 
 def is_fsdp1(model: Any) -> bool:
-    return type(model).__name__ == "FullyShardedDataParallel"
+    return type(uncompiled(model)).__name__ == "FullyShardedDataParallel"
 
 
 def local_part(parameter: Any) -> torch.Tensor:

@@ -13,7 +13,7 @@ from tests.needs import need
 CASES = {
     "transformers-4.25.1": "rotation or exact",
     "transformers-4.36.0": "shared_disk or exact",
-    "transformers-4.37.2": "swapped or early_stopping",
+    "transformers-4.37.2": "swapped or early_stopping or fp16",
     "transformers-4.38.2": "refused or exact",
     "transformers-4.57.6": "exact",
     "ray-2.9.3": "swapped or exact",
@@ -37,7 +37,7 @@ def test_a_stack(stack):
         "-q",
         "-p",
         "no:cacheprovider",
-        "tests/cluster/test_torch_api.py",
+        "tests/state/test_torch_api.py",
         "tests/stacks/cases/older.py",
         "-k",
         CASES[stack],

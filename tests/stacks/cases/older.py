@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback
 
-from harness.jobs.recipes import build, scored
+from harness.jobs.recipes import build, in_fp16, scored
 from harness.jobs.worker import On, crash_at, digest, note, note_uninterrupted, train, train_alone, wipe
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
 from tests.store.saving import save
@@ -53,6 +53,26 @@ def test_a_single_worker_resumes(job):
 
     assert done.steps == [*range(1, 10), *range(9, 13)]
     assert done.weights == done.expected
+
+
+def test_the_loss_scale_of_fp16_survives_a_restart(job):
+    def work():
+        def noting(kind, **changes):
+            trainer = in_fp16(**changes)
+            trainer.add_callback(On("step_end", None, lambda _: note(kind, trainer.accelerator.scaler.get_scale())))
+            return trainer
+
+        note_uninterrupted(lambda: noting("plain scale", save_strategy="no"))
+        wipe()
+        train(noting("scale"), crash_at(9, committed=8))
+
+    done = job.run(work, max_failures=1)
+
+    plain = done.notes("plain scale", rank=1)
+    assert plain[8:] != sorted(plain[8:]), "a step must be skipped after the resume"
+    assert done.notes("scale", rank=1) == plain[:9] + plain[8:]
+    assert done.weights == done.expected
+    assert done.lines("WARNING") == []
 
 
 def test_early_stopping_and_the_best_model_survive_a_restart(job):

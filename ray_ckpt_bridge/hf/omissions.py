@@ -1,0 +1,60 @@
+"""State that the Trainer leaves out of a checkpoint, or brings back to the wrong place.
+
+It saves the random state of all visible GPUs and restores it by index, though a restart may give a rank another
+index. Transformers 4.30 to 4.48 do not save fp16's loss scale at all.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from ..core.log import logger
+from ..state import device_random
+from . import transformers_api
+
+SCALER = "scaler.pt"
+KEY = "ray_ckpt_bridge_device"  # in each rank's random-state file, where the Trainer ignores it
+
+
+def save(trainer: Any, folder: Path) -> None:
+    """Add to what the Trainer has just written."""
+    file = folder / transformers_api.random_state_name(trainer.args)
+    if not file.is_file():  # weights only
+        return
+    if own := device_random.capture():
+        torch.save({**transformers_api.read_random_state(file), KEY: own}, file)
+    if (scaler := transformers_api.unsaved_scaler(trainer)) and trainer.args.should_save:
+        torch.save(scaler.state_dict(), folder / SCALER)
+
+
+def load_scaler(trainer: Any, folder: Path) -> None:
+    if scaler := transformers_api.unsaved_scaler(trainer):
+        if (folder / SCALER).is_file():
+            scaler.load_state_dict(torch.load(folder / SCALER))
+        elif trainer.args.process_index == 0:
+            logger.warning(
+                f"{folder} has no {SCALER}, so fp16's loss scale starts over, and other steps may be skipped than in "
+                "an uninterrupted run."
+            )
+
+
+@contextmanager
+def loading_random_state(file: Path) -> Iterator[None]:
+    """Around the Trainer's own loading of this rank's file. One without our record is left to the Trainer."""
+    own = transformers_api.read_random_state(file).get(KEY, {}) if file.is_file() else {}
+    with transformers_api.reading_random_state(), ExitStack() as patches:
+        for kind, module in device_random.available():
+            if kind in own and hasattr(module.random, "set_rng_state_all"):
+                patches.enter_context(patch.object(module.random, "set_rng_state_all", _for_present_devices(module)))
+        yield
+    device_random.restore(own)
+
+
+def _for_present_devices(module: Any) -> Callable[[list[Any]], None]:
+    """With fewer devices than at the save, the Trainer would fail, or log that the resume is inexact."""
+    set_all = module.random.set_rng_state_all
+    return lambda states: set_all(states[: module.device_count()])
