@@ -1,6 +1,7 @@
 # Each target builds the environment that it needs, under $(ENVS).
 PYTHON ?= python3
 ENVS ?= .venvs
+DEVICE ?= gpu
 MODEL ?= distilbert/distilgpt2
 TORCH := torch==2.13.0
 
@@ -9,9 +10,10 @@ STACKS := $(filter-out common no-torch,$(basename $(notdir $(wildcard tests/stac
 export UV_SYSTEM_CERTS := 1
 export DS_ACCELERATOR := cpu
 export STACKS_DIR := $(abspath $(ENVS))
+USERS_PATH := $(PATH)
 export PATH := $(abspath $(DEV))/bin:$(PATH)
 
-.PHONY: demo test lint bench chaos stacks
+.PHONY: demo test lint bench chaos gpu-test stacks
 
 demo: $(ENVS)/demo/.ready
 	$(ENVS)/demo/bin/python -m demo --model '$(MODEL)'
@@ -30,6 +32,11 @@ bench: $(DEV)/.ready
 
 chaos: $(DEV)/.ready
 	$(DEV)/bin/python -m harness.chaos $(ARGS)
+
+# This one builds nothing: it runs in the environment of $(PYTHON).
+gpu-test: PATH := $(USERS_PATH)
+gpu-test:
+	$(PYTHON) -m harness.gpu --device '$(DEVICE)'
 
 stacks: $(STACKS:%=$(ENVS)/%/.ready)
 

@@ -36,7 +36,8 @@ class Ballast(torch.nn.Module):
 
 
 def weigh_down(optimizer, size):
-    next(iter(optimizer.state.values()))["ballast"] = torch.rand(size // 4)
+    weight, state = next(iter(optimizer.state.items()))
+    state["ballast"] = torch.rand(size // 4, device=weight.device)
 
 
 class RayAsync(TrainerCallback):
@@ -82,6 +83,7 @@ def pause_job(mode, size, sharded):
     model = gpt2()
     model.ballast = Ballast(size if sharded else size // 3)
     settings = fsdp(2, "SHARDED_STATE_DICT", ["GPT2Block", "Ballast"]) if sharded else {}
+    settings["use_cpu"] = not torch.cuda.is_available()
     trainer = build(model, kind=Timed, max_steps=3 * SAVES + 2, save_steps=3, save_total_limit=1, **settings)
     idle = {"ours": lambda: wait_for_upload(trainer), "ray-async": ray.train.get_all_reported_checkpoints}
     trainer.add_callback(Clock(trainer, 0 if sharded else size * 2 // 3, idle.get(mode, lambda: time.sleep(2))))
@@ -109,9 +111,9 @@ class StopBeforeTheLastSave(TrainerCallback):
             raise Enough
 
 
-def pauses(done):
+def pauses(done, ranks=2):
     """For each save: the slowest rank's gap after that step, plus its gap after the next, where we report."""
-    by_rank = [done.notes("gap", rank) for rank in (0, 1)]
+    by_rank = [done.notes("gap", rank) for rank in range(ranks)]
     gaps, writes = ([max(pair[part] for pair in step) for step in zip(*by_rank, strict=True)] for part in (0, 1))
     whole = [gaps[at] + gaps[at + 1] for at in range(2, 3 * SAVES, 3)]
     written = writes[2 : 3 * SAVES : 3]

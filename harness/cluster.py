@@ -35,8 +35,8 @@ def kill_tree(process):
 class Cluster:
     """A head that runs no training, and the nodes 1 to `nodes`. `warm` starts workers by forking."""
 
-    def __init__(self, nodes=2, *, warm=True, env=None):
-        self.nodes, self.warm = range(1, nodes + 1), warm
+    def __init__(self, nodes=2, *, warm=True, gpus=0, env=None):
+        self.nodes, self.warm, self.gpus = range(1, nodes + 1), warm, gpus
         self.folder = Path(tempfile.mkdtemp(prefix="ckpt"))  # short, as Ray's sockets go below it
         self.address = f"{self.ip(0)}:{free_port()}"
         self.processes, self.metrics_ports = {}, {}
@@ -116,7 +116,8 @@ class Cluster:
             joining = [f"--address={self.address}", "--num-cpus=4", f'--resources={{"slot": {SLOTS}}}']
             self.metrics_ports[node] = free_port()
             command = [*RAY, "start", "--block", *(joining if node else head), *self._own_options(node)]
-            command += [f"--node-ip-address={self.ip(node)}", "--num-gpus=0", "--object-store-memory=150000000"]
+            command += [f"--node-ip-address={self.ip(node)}", "--object-store-memory=150000000"]
+            command += [f"--num-gpus={self.gpus if node else 0}"]
             command += [f"--metrics-export-port={self.metrics_ports[node]}", "--dashboard-agent-listen-port=0"]
             command += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats"]
             self.disk(node).mkdir(exist_ok=True)

@@ -34,9 +34,8 @@ def build(spec):
         from ray_ckpt_bridge import prepare_run
 
         config = prepare_run(config)
-    scaling = ray.train.ScalingConfig(
-        num_workers=spec["workers"], resources_per_worker={"CPU": 1, "slot": SLOTS // spec["per_node"]}
-    )
+    resources = {"CPU": 1, "slot": SLOTS // spec["per_node"], **({"GPU": 1} if spec["gpu"] else {})}
+    scaling = ray.train.ScalingConfig(num_workers=spec["workers"], use_gpu=spec["gpu"], resources_per_worker=resources)
     datasets = spec["datasets"] and spec["datasets"]()
     return TorchTrainer(loop, scaling_config=scaling, run_config=config, datasets=datasets)
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import cloudpickle
+from ray import cloudpickle
 
 from harness.cluster import kill_tree
 from harness.s3 import wait_until
@@ -14,6 +14,7 @@ from ray_ckpt_bridge import CheckpointStore
 DEFAULTS = {
     "workers": 2,
     "per_node": 1,
+    "gpu": False,
     "max_failures": 0,
     "retention": {},
     "prepare": False,
@@ -149,17 +150,18 @@ class Submission:
         wait_until(lambda: condition() or self.process.poll() is not None, what, 180)
         assert condition(), f"The job ended before {what}:\n{self.log[-6000:]}"
 
-    def wait(self, timeout=300):
+    def wait(self, timeout=300, quietly=False):
         try:
             self.process.wait(timeout)
         finally:
-            print(self.log)
+            if not quietly:
+                print(self.log)
         self.result = json.loads(self._spec.with_suffix(".json").read_text())
         self.error = self.result.get("error")
         return self
 
-    def succeeded(self, timeout=300):
-        assert not self.wait(timeout).error, self.error
+    def succeeded(self, timeout=300, quietly=False):
+        assert not self.wait(timeout, quietly).error, self.error
         return self
 
     def failed(self):
