@@ -1,5 +1,6 @@
 """What GPU users turn on, beyond the cases of `make gpu-test`: each resumes as a plain Trainer's run goes on."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -94,8 +95,8 @@ def trace_nothing():
     torch._dynamo.config.disable = True
 
 
-def compiled_fsdp1(state_dict_type, **changes):
-    return {"model": gpt2(layers=1), **fsdp(1, state_dict_type), **COMPILED, **changes}
+def compiled_fsdp(version, state_dict_type, **changes):
+    return {"model": gpt2(layers=1), **fsdp(version, state_dict_type), **COMPILED, **changes}
 
 
 def test_compiled_fsdp1_saves_whole_shards_and_gets_its_optimizer_back(job):
@@ -105,18 +106,21 @@ def test_compiled_fsdp1_saves_whole_shards_and_gets_its_optimizer_back(job):
         return compiled_around(trainer)
 
     folder = job.folder
-    seen = resumed_exactly(job, lambda: build(**compiled_fsdp1("SHARDED_STATE_DICT")), look)
+    seen = resumed_exactly(job, lambda: build(**compiled_fsdp(1, "SHARDED_STATE_DICT")), look)
 
     assert seen == ["FullyShardedDataParallel"] * 2
     merged = AutoModelForCausalLM.from_pretrained(restore(job.uri, folder / "w", weights_only=True))
     torch.testing.assert_close(dict(merged.named_parameters()), torch.load(folder / "final-0.pt"), rtol=0, atol=0)
 
 
-def test_compiled_fsdp1_with_full_state_resumes_and_loads_its_best_model(job):
+@pytest.mark.parametrize("version", [1, 2])
+def test_compiled_fsdp_with_full_state_resumes_and_loads_its_best_model(job, version):
     def work():
         trace_nothing()
         wipe()
-        trainer = scored({4: 1.0}, **compiled_fsdp1("FULL_STATE_DICT", load_best_model_at_end=True, max_steps=6))
+        trainer = scored(
+            {4: 1.0}, **compiled_fsdp(version, "FULL_STATE_DICT", load_best_model_at_end=True, max_steps=6)
+        )
         train(trainer, On("save", 4, lambda _: note("expected", digest(trainer.model))), crash_at(3, committed=2))
 
     done = job.run(work, max_failures=1)
@@ -129,7 +133,7 @@ def test_compiled_fsdp1_with_full_state_resumes_and_loads_its_best_model(job):
 def test_the_callback_alone_stores_nothing_of_compiled_fsdp1(job):
     def work():
         trace_nothing()
-        train_alone(build(**compiled_fsdp1("SHARDED_STATE_DICT", save_steps=1)))
+        train_alone(build(**compiled_fsdp(1, "SHARDED_STATE_DICT", save_steps=1)))
 
     assert "prepare_trainer(trainer), or use FSDP2" in job.fail(work).error
     assert job.steps() == []
