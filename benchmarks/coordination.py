@@ -1,81 +1,160 @@
-"""The cost of planning a sharded save, with threads as ranks against a real TCPStore."""
+"""All that a sharded save and its resume cost besides moving the files, with 2 GB to a rank and 8 ranks to a node.
 
-import itertools
+Threads play the ranks. They run the engine itself, against a real TCPStore and a folder as the store, on files that are
+all holes.
+Stood in for are Ray, the transfer of those files, and the manifest's reading on all nodes but two: each node has its
+own processor for that, and here they would take turns.
+"""
+
 import json
+import random
 import resource
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
+from pyarrow import fs as arrow
 from torch.distributed import TCPStore
 
-from ray_ckpt_bridge.cluster.group import Group
-from ray_ckpt_bridge.core import layouts, plan
+from ray_ckpt_bridge import CheckpointStore
+from ray_ckpt_bridge.cluster import fetch, ship
+from ray_ckpt_bridge.cluster.engine import Engine, Options
+from ray_ckpt_bridge.cluster.ray.ray_api import Worker
+from ray_ckpt_bridge.cluster.run import Run
+from ray_ckpt_bridge.core import layouts
+from ray_ckpt_bridge.core.manifest import FileEntry, Manifest, block_size_for
+from ray_ckpt_bridge.state import torch_api
+from ray_ckpt_bridge.store import catalog, commit
 
 from .report import summary
 
-PER_NODE = 8
+PER_NODE, ROUNDS = 8, 3
+SIZES = {"pytorch_model_fsdp_0/__{}_0.distcp": 660_000_000, "optimizer_0/__{}_0.distcp": 1_320_000_000}
+SHARED = ["trainer_state.json", "scheduler.pt", "pytorch_model_fsdp_0/.metadata", "optimizer_0/.metadata"]
+HASHES = [random.Random(seed).randbytes(16).hex() for seed in range(1000)]
+
+
+class Rank(Worker):
+    run_id = run_name = node = "bench"
+
+    def __init__(self, rank, size, filesystem, path):
+        self.rank, self.size, self.filesystem, self.path = rank, size, filesystem, path
+
+    def listed(self, store):
+        return []
+
+    def report(self, name, metrics):
+        pass
+
+
+class Shards:
+    reader = layouts.UNKNOWN
+
+    def __init__(self, size):
+        self.job = Manifest(0, world_size=size, layout="fsdp-sharded", resumable=True)
+
+    def notes(self):
+        return {"optimizer": 1}
+
+    def describe(self, name):
+        return self.job
+
+    def judge(self, draft, paths):
+        return layouts.require_whole(draft, paths)
+
+    def size(self):
+        return 0
+
+    def admit(self, saved):
+        pass
 
 
 class Counted:
-    def __init__(self, store):
-        self.store, self.bytes, self.requests, self.polls = store, 0, 0, 0
+    """A client of the key-value store that notes its largest value."""
+
+    largest = 0
+
+    def __init__(self, port):
+        self.store = TCPStore("127.0.0.1", port, is_master=False)
 
     def __getattr__(self, name):
         def call(*arguments):
-            self.bytes += (
-                len(arguments[1]) if name == "set" else sum(map(len, arguments[1])) if name == "multi_set" else 0
-            )
-            self.polls += name in ("check", "add")
-            self.requests += name not in ("check", "add")
+            values = [arguments[1]] if name == "set" else arguments[1] if name == "multi_set" else []
+            Counted.largest = max([Counted.largest, *map(len, values)])
             return getattr(self.store, name)(*arguments)
 
         return call
 
 
-def listing(leader):
-    patterns = ("rng_state_{}.pth", "pytorch_model_fsdp_0/__{}_0.distcp", "optimizer_0/__{}_0.distcp")
-    paths = [pattern.format(rank) for rank in range(leader, leader + PER_NODE) for pattern in patterns]
-    shared = ["trainer_state.json", "scheduler.pt", "pytorch_model_fsdp_0/.metadata", "optimizer_0/.metadata"]
-    return dict.fromkeys(paths + shared * (leader == 0), 10**9)
+def as_if_uploaded(group, to, source, share):
+    entries = [FileEntry(path, size, group.rank, block_size_for(size), None) for path, (size, _) in share.items()]
+    return [replace(entry, blocks=HASHES[: len(entry.ranges())]) for entry in entries]
 
 
-def measure(size):
-    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    stores = [Counted(TCPStore("127.0.0.1", server.port, is_master=False)) for _ in range(size)]
-    leaders = [rank - rank % PER_NODE for rank in range(size)]
-    deciding, marks = [], []
-    start = threading.Barrier(size, action=lambda: marks.append(time.monotonic()))
+def write(folder, rank):
+    sizes = {path.format(rank): size for path, size in {**SIZES, "rng_state_{}.pth": 15_000}.items()}
+    for path, size in {**sizes, **dict.fromkeys(SHARED * (rank == 0), 1000)}.items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        with open(folder / path, "wb") as file:
+            file.truncate(size)
 
-    def decide(listings):
-        began = time.thread_time()
-        uploaders = plan.assign({leader: listings[leader] for leader in set(leaders)}, leaders)
-        assert not layouts.judge(uploaders, "fsdp-sharded", size).missing
-        shares = [[] for _ in leaders]
-        for path, rank in uploaders.items():
-            shares[rank].append(path)
-        deciding.append(time.thread_time() - began)
-        return shares
+
+def measure(size, disks):
+    server, path = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), str(disks / "run")
+    filesystem = arrow.LocalFileSystem()
+    marks, read, turn, inspect = [], {}, threading.Lock(), catalog.inspect
+    lap = threading.Barrier(size, action=lambda: (marks.append(time.monotonic()), read.clear()))
+
+    def read_once(*arguments):
+        with turn:
+            if not read:
+                read["manifest"] = inspect(*arguments)
+            return read["manifest"]
 
     def rank(number):
-        group = Group(stores[number], "bench", number, size, 300, nap=0.02)
-        for _ in range(3):
-            start.wait()
-            assert len(group.scatter("plan", listing(number) if number in leaders else {}, decide)) >= 3
-        start.wait()
+        run = Run(Rank(number, size, filesystem, path))
+        engine = Engine(run, disks / str(number // PER_NODE), Shards(size), Options(False, None, 300), keep=1)
+        for step in range(1, ROUNDS + 1):
+            lap.wait()
+            with engine.writing(step) as folder:
+                lap.wait()
+                write(folder, number)
+                lap.wait()
+            engine.store(step)
+            lap.wait()
+            engine.background.make_way()
+            lap.wait()
+            assert engine.resume().manifest.step == step
+            lap.wait()
+        engine.close()
 
-    with ThreadPoolExecutor(size) as pool:
+    with ExitStack() as patches, ThreadPoolExecutor(size) as pool:
+        for target, name, stand_in in [
+            (torch_api, "connect", lambda size: Counted(server.port)),
+            (ship, "_upload", as_if_uploaded),
+            (commit, "size_problems", lambda *arguments: []),
+            (CheckpointStore, "fetch", lambda *arguments, **options: 0),
+            (fetch, "catalog", type("Catalog", (), {"inspect": staticmethod(read_once)})),
+        ]:
+            patches.enter_context(patch.object(target, name, stand_in))
         list(pool.map(rank, range(size)))
-    totals = {name: sum(getattr(store, name) for store in stores) / 3 / size for name in ("bytes", "requests", "polls")}
+    rounds = [marks[at : at + 6] for at in range(0, len(marks), 6)]
     return {
-        "deciding": summary(deciding),
-        "whole round": summary([later - earlier for earlier, later in itertools.pairwise(marks)]),
-        **{f"{name} per rank": round(total, 1) for name, total in totals.items()},
+        "terabytes": round(CheckpointStore(path).latest().size / 1e12, 2),
+        "save": summary([laps[1] - laps[0] + laps[3] - laps[2] for laps in rounds]),
+        "resume": summary([laps[5] - laps[4] for laps in rounds]),
+        "largest value through the coordinator": Counted.largest,
     }
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    Path(sys.argv[1]).write_text(json.dumps({f"{size} ranks": measure(size) for size in (128, 1024)}))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        results = {f"{size} ranks": measure(size, Path(folder, str(size))) for size in (128, 256, 512, 1024)}
+    Path(sys.argv[1]).write_text(json.dumps(results))

@@ -107,8 +107,10 @@ class Background:
         if flight is None:
             return
         if isinstance(error, Exception) and not flight.stored.done():
-            trace = "".join(traceback.format_exception(error))
-            logger.error(f"Training failed on {self.group.origin}. Raising once the pending save has ended:\n{trace}")
+            logger.error(
+                f"{type(error).__name__}: {error} [{self.group.origin}]. It is raised once the pending save has "
+                f"ended.\n{''.join(traceback.format_exception(error))}"
+            )
             with suppress(CoordinationError):
                 seen = None
                 while seen != (seen := self.group.headway()):

@@ -16,7 +16,7 @@ from ..state.torch_api import KeyValue
 
 _GLANCE = 0.25  # seconds between looks at whether another rank has failed, or is still at work
 _REMINDER = 60.0
-_POLLS = 10_000  # a second, at most, from all waiting ranks together
+_POLLS = 4_000  # a second, at most, from all waiting ranks together
 _FAILED, _MOVED, _BEAT = "failed", "moved", "ray-ckpt/beat"
 _REQUEST = 1 << 15  # bytes of answers in one request, as the store takes quadratic time to parse it
 

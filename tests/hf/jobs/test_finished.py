@@ -37,8 +37,8 @@ def test_twice_the_workers_are_refused_before_the_download_and_the_named_accumul
     done = half.run(lambda: train(by_epochs(gradient_accumulation_steps=1)))
     assert done.steps == list(range(13, 25))
     assert done.result["metrics"]["epoch"] == 2
-    [warning] = done.lines("WARNING")
-    assert "The global batch is the same" in warning
+    assert done.lines("The global batch is the same")
+    assert done.lines("repeated or skipped") == done.lines("Arguments changed") == []
 
 
 def test_every_other_way_to_miscount_the_epochs_is_refused(half):
