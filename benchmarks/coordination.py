@@ -68,6 +68,9 @@ class Shards:
     def judge(self, draft, paths):
         return layouts.require_whole(draft, paths)
 
+    def probe(self):
+        pass
+
     def size(self):
         return 0
 

@@ -1,5 +1,6 @@
 """What any test job does inside a worker: note things for the test, wait for it, and break on cue."""
 
+import gzip
 import hashlib
 import json
 import os
@@ -49,6 +50,18 @@ def wait_for_signal(name):
 def wait_for_commit(step):
     store = run_in(CheckpointStore(os.environ["JOB_RUN"]))
     wait_until(lambda: any(found.usable and found.step == step for found in store.list()), f"the commit of {step}")
+
+
+def wait_for_record(step, steps=1):
+    """Until this rank's record of the steps after the newest save of `step` is stored."""
+    store = run_in(CheckpointStore(os.environ["JOB_RUN"]))
+
+    def is_there():
+        found = store.latest()
+        data = found and found.step == step and store.remote.read(f"{found.name}/.next-steps-{rank()}.json.gz", 1 << 20)
+        return data and len(json.loads(gzip.decompress(data))) >= steps
+
+    wait_until(is_there, f"the record of the steps after {step}")
 
 
 def die():

@@ -11,6 +11,7 @@ from harness.jobs.cues import (  # noqa: F401
     note,
     rank,
     wait_for_commit,
+    wait_for_record,
     wait_for_signal,
     whole_state,
     wipe,
@@ -29,13 +30,15 @@ class On(TrainerCallback):
         setattr(self, f"on_{event}", handle)
 
 
-def crash_at(step, committed=None):
+def crash_at(step, committed=None, recorded=False):
     """Kill the last rank once, as it begins the step after `step`, when `committed` is in the store."""
 
     def crash(control):
         if rank() == dist.get_world_size() - 1 and first_time(f"crash{step}"):
             if committed:
                 wait_for_commit(committed)
+                if recorded:
+                    wait_for_record(committed)
             die()
 
     return On("step_begin", step, crash)

@@ -39,6 +39,7 @@ class Background:
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="ray-ckpt-save")
         self._flight: _Flight | None = None
         self._tidied: futures.Future[None] | None = None
+        self._stored: futures.Future[Manifest | None]
         self.duration: float | None = None  # of the last save, from its first write to its commit
 
     @property
@@ -70,8 +71,13 @@ class Background:
             finally:
                 flight.ended = time.monotonic()
 
-        flight.stored = self._thread.submit(fly)
+        self._stored = flight.stored = self._thread.submit(fly)
         self._tidied = self._thread.submit(lambda: self._disk.unpin() if flight.stored.exception() else then())
+
+    def after_the_commit(self, work: Callable[[], None]) -> None:
+        """Any rank may call it. The thread does the work if the latest save is committed, before it begins the next."""
+        stored = self._stored
+        self._thread.submit(lambda: None if stored.exception() else work())
 
     def finish(self) -> None:
         """Wait for the pending save and tell Ray of it, or raise what kept it from being committed."""

@@ -14,12 +14,14 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import Duration, human_size, seconds
+from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.choice import Choice
 from . import fetch, ship
 from .background import Background
 from .disk import Disk
+from .resume_check import ResumeCheck
 from .run import Run, keeping_random_state
 from .sources import open_source
 from .triggers import Triggers
@@ -29,14 +31,17 @@ class Options(NamedTuple):
     background: bool
     save_every: float | None
     timeout: float
+    on_divergence: str | None = "warn"  # None where no step can be seen
 
     @classmethod
-    def checked(cls, background: bool, save_every: Duration | None, timeout: Duration) -> "Options":
+    def checked(cls, background: bool, save_every: Duration | None, timeout: Duration, on_divergence: str) -> "Options":
         if not isinstance(background, bool):
             raise ConfigurationError(f"background={background!r:.100} is not understood. Pass True or False.")
+        if (reaction := str(on_divergence).strip().lower()) not in ("warn", "raise"):
+            raise ConfigurationError(f'on_divergence={on_divergence!r:.100} is not understood. Pass "warn" or "raise".')
         # A bare number could be meant as steps, seconds or minutes.
         every = None if save_every is None else seconds(save_every, "save_every", bare_number=False)
-        return cls(background, every, seconds(timeout, "timeout"))
+        return cls(background, every, seconds(timeout, "timeout"), reaction)
 
 
 class State(Protocol):
@@ -56,6 +61,9 @@ class State(Protocol):
 
     def size(self) -> int:
         """About how many bytes this rank writes."""
+
+    def probe(self) -> StepProbe:
+        """A probe of the weights and the optimizers as they are now."""
 
     def admit(self, saved: StoredCheckpoint) -> None:
         """On rank 0, before any download: raise if this job cannot go on from that checkpoint."""
@@ -89,6 +97,8 @@ class Engine:
             self.disk = Disk(self.group, folder, run.store(None).uri, run.stage)
             self.background = Background(run, self.group, self.disk)
         self._triggers = Triggers(run.worker, self.group, self.background, options.save_every)
+        self.check = ResumeCheck(run, self.group, self.background, state.probe, raises=options.on_divergence == "raise")
+        self._records = options.on_divergence is not None
         self.parent: str | None = None  # the commit that the next one follows
         self.held: int | None = None  # a step whose folder the user was given
         self.working_until = time.monotonic()  # a save's pause counts from here
@@ -128,6 +138,8 @@ class Engine:
             paused_since=self.working_until,
         )
         self.parent, run.step = name, step
+        if self._records:
+            self.check.saved(name)
         if last or self._urgent or not self._in_background:
             background.finish()
         self._urgent = False
@@ -158,6 +170,14 @@ class Engine:
             if start is None:
                 raise other.not_found()
             return replace(start, source=other.run)
+
+    def check_the_next_steps(self, start: Start, obstacle: str | None = None) -> None:
+        """Once `start` is loaded. `obstacle` is rank 0's reason why they cannot be the steps that followed its save."""
+        if start.manifest.world_size != self._state.job.world_size:
+            obstacle = "another number of workers ran its steps"
+        store = start.source or self.run.store(self.group)
+        with keeping_random_state():
+            self.check.resumed(store.remote.below(start.checkpoint.name), start.manifest.step, obstacle)
 
     def _fetch(self, store: CheckpointStore, choice: Choice, why: str) -> Start | None:
         group, began, fetched = self.group, time.monotonic(), []
@@ -201,6 +221,7 @@ class Engine:
 
     def due(self) -> bool:
         """Once in each step: report a save that has ended, and say whether a notice or the clock asks for one."""
+        self.check.step_ended()
         due = self._triggers.due()
         if due.report:
             self.background.finish()
@@ -209,6 +230,7 @@ class Engine:
         return due.save
 
     def close(self) -> None:
+        self.check.close()
         self.background.close()
         self._ended.set()
         self.run.stage += 1

@@ -21,7 +21,8 @@ class RayTrainReportCallback(TrainerCallback):
 
     By itself it commits and reports inside `on_save`. Under `prepare_trainer` it uploads while training goes
     on, unless `background` is false. `save_every` adds saves by the clock, such as "15min". `timeout` is how
-    long a storage fault is retried, and a rank waited for.
+    long a storage fault is retried, and a rank waited for. Under `prepare_trainer`, a resume whose first steps
+    differ from their first run is a warning, or an error if `on_divergence` is "raise".
     """
 
     CHECKPOINT_NAME = names.DEFAULT_FOLDER
@@ -30,12 +31,19 @@ class RayTrainReportCallback(TrainerCallback):
     background = True
     save_every: float | None = None
     timeout = DEFAULT_TIMEOUT
+    on_divergence: str | None = "warn"
     _session: Session | None = None
 
     def __init__(
-        self, *, background: bool = True, save_every: Duration | None = None, timeout: Duration = DEFAULT_TIMEOUT
+        self,
+        *,
+        background: bool = True,
+        save_every: Duration | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT,
+        on_divergence: str = "warn",
     ) -> None:
-        self.background, self.save_every, self.timeout = Options.checked(background, save_every, timeout)
+        options = Options.checked(background, save_every, timeout, on_divergence)
+        self.background, self.save_every, self.timeout, self.on_divergence = options
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_session"}

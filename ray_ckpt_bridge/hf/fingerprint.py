@@ -12,6 +12,7 @@ from ..core import layouts
 from ..core.errors import ResumeError
 from ..core.log import logger
 from ..core.manifest import Manifest, plain
+from ..core.units import some
 from ..state import models
 from . import progress, transformers_api
 
@@ -90,8 +91,17 @@ def refuse_another_job(saved: Manifest, now: Manifest, uri: str) -> None:
     layouts.refuse_another_layout(saved, now, uri)
 
 
+def _changed(saved: Manifest, now: Manifest) -> list[str]:
+    return [name for name, value in saved.arguments.items() if now.arguments.get(name, value) != value]
+
+
+def obstacle(saved: Manifest, now: Manifest) -> str | None:
+    """Why the steps after a checkpoint are not meant to repeat."""
+    return f"{some(changed)} changed" if (changed := _changed(saved, now)) else None
+
+
 def warn_of_changes(saved: Manifest, now: Manifest) -> None:
-    changed = [name for name, value in saved.arguments.items() if now.arguments.get(name, value) != value]
+    changed = _changed(saved, now)
     if saved.world_size != now.world_size:
         before, after = progress.global_batches(saved, now) or ("a size that was not recorded", "this job's")
         outcome = (

@@ -32,11 +32,14 @@ class Session(TrainerCallback):
         self.prepared = trainer is not None
         self.state = TrainingState(run, args, model, dataset, trainer=type(trainer) if self.prepared else None)
         self.schedule = Schedule(prepared=self.prepared)
+        patience = options.save_every, options.timeout
         self.engine = Engine(
             run,
             Path(args.output_dir).absolute(),
             self.state,
-            Options(self.prepared and options.background, options.save_every, options.timeout),
+            Options(options.background, *patience, options.on_divergence)
+            if trainer
+            else Options(False, *patience, None),
             keep=max(args.save_total_limit or 0, 0) or (1 if self.prepared else None),
         )
 
@@ -118,6 +121,9 @@ class PreparedSession(Session):
             checks.check_optimizer(
                 group, kwargs["optimizer"], self.start.notes if self.start else None, self.data.folder
             )
+            if self.start:
+                self.state.model, self.state.optimizer = self._trainer.model, kwargs["optimizer"]
+                self.engine.check_the_next_steps(self.start, fingerprint.obstacle(self.start.manifest, self.state.job))
             self.data.resumed(kwargs["train_dataloader"])
         self._buckets = Buckets(
             self._trainer.model_wrapped, notes.get("gradient_order"), resumed=resumed, rank=group.rank

@@ -9,6 +9,7 @@ from ..core import layouts, names, scores
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..state import load_checks
+from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions
 from . import fingerprint, progress, transformers_api
@@ -26,7 +27,7 @@ class TrainingState:
         """`trainer` is the prepared Trainer's class, or None under the callback alone."""
         self.best = Best(args)
         self.folder = names.DEFAULT_FOLDER
-        self.model = model
+        self.model, self._mixed_precision = model, bool(args.bf16 or args.fp16)
         self.shared_notes: Callable[[], dict[str, Any]] = dict  # from rank 0
         self.rank_notes: Callable[[], dict[str, Any]] = dict
         self.reader = transformers_api.reader_layout(args)
@@ -77,6 +78,9 @@ class TrainingState:
 
     def size(self) -> int:
         return load_checks.checkpoint_bytes(self.model, self.optimizer)
+
+    def probe(self) -> StepProbe:
+        return StepProbe([self.model], [self.optimizer], mixed_precision=self._mixed_precision)
 
     def admit(self, saved: StoredCheckpoint) -> None:
         fingerprint.refuse_another_job(saved.contents, self.job, saved.uri)

@@ -131,6 +131,13 @@ class PreparedTrainer(_Base):
             self._borrow("ignore_data_skip", True)
         return loader
 
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (probe := self._session and self._session.engine.check.probe):
+            return super().training_step(model, inputs, *args, **kwargs)
+        probe.see_batch(inputs)
+        probe.see_loss(loss := super().training_step(model, inputs, *args, **kwargs))
+        return loss
+
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         # Only eval_on_start skips the scheduler. After a resume it would cost early stopping its patience.
         if not (self._session and self._session.start and kwargs.get("skip_scheduler")):

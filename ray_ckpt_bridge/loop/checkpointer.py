@@ -34,8 +34,12 @@ class Checkpointer:
         background: bool = True,
         save_every: Duration | None = None,
         timeout: Duration = DEFAULT_TIMEOUT,
+        on_divergence: str = "warn",
     ) -> None:
-        options, output = Options.checked(background, save_every, timeout), arguments.local_folder(folder)
+        options, output = (
+            Options.checked(background, save_every, timeout, on_divergence),
+            arguments.local_folder(folder),
+        )
         run = current_run() or Run(LocalWorker(output))
         self._state = LoopState(run, {} if state is None else state)
         self._engine: Engine | None = Engine(run, output, self._state, options, keep=1)
@@ -55,7 +59,7 @@ class Checkpointer:
             engine.group.agree(f"resume {self._state.names}")
             if found := engine.resume(start):
                 self._state.load(found)
-                engine.group.agree("load the state")
+                engine.check_the_next_steps(found)
                 engine.held, self.restored = found.manifest.step, str(found.folder)
             elif engine.group.rank == 0:
                 logger.info(f"Starting from step 0: {engine.run.store(None).uri} has no checkpoint yet.")
@@ -104,6 +108,7 @@ class Checkpointer:
                 engine.group.agree("close the Checkpointer")
                 engine.close()
             self._engine = None
+            self._state.hooks.follow(None)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -124,9 +129,11 @@ class Checkpointer:
         except BaseException as error:
             self._abandon(error)
             raise
+        self._state.hooks.follow(self._engine.check.probe)
 
     def _abandon(self, error: BaseException) -> None:
         engine, self._engine = self._engine, None
+        self._state.hooks.follow(None)
         if engine:
             engine.abandon(error)
 

@@ -16,8 +16,10 @@ from ..core.manifest import Manifest
 from ..core.units import some
 from ..state import device_random, generators, load_checks, objects, shared_objects, torch_api
 from ..state.gradient_order import Buckets
+from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions
+from .hooks import Hooks
 
 
 class LoopState:
@@ -28,6 +30,7 @@ class LoopState:
         self._optimizers = {name: state[name] for name in self.names if isinstance(state[name], torch.optim.Optimizer)}
         self._others = {name: state[name] for name in state if name not in {*self._modules, *self._optimizers}}
         self._buckets = {name: self._watch(module) for name, module in self._modules.items()}
+        self.hooks = Hooks(self._modules.values(), self._optimizers.values())
         self._folders: dict[str, bool] = {}  # of the latest save, and whether the ranks share each
         self._metrics: dict[str, Any] = {}
         self._step = 0
@@ -118,6 +121,9 @@ class LoopState:
     def size(self) -> int:
         modules = torch.nn.ModuleList(self._modules.values())
         return load_checks.checkpoint_bytes(modules, next(iter(self._optimizers.values()), None))
+
+    def probe(self) -> StepProbe:
+        return StepProbe(self._modules.values(), self._optimizers.values())
 
     def admit(self, found: StoredCheckpoint) -> None:
         saved, size = found.contents, self.job.world_size

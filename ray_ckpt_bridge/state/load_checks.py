@@ -67,15 +67,11 @@ def _first_values(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, local[(0,) * local.dim()]
 
 
-def _innermost(optimizer: Any) -> Any:
-    while getattr(optimizer, "optimizer", None) is not None:
-        optimizer = optimizer.optimizer
-    return optimizer
-
-
 def optimizer_progress(optimizer: Any) -> int | None:
     """How many steps an optimizer's state has seen, where it counts them; None if it has no state."""
-    states = [state for state in getattr(_innermost(optimizer), "state", {}).values() if isinstance(state, dict)]
+    states = [
+        state for state in getattr(torch_api.innermost(optimizer), "state", {}).values() if isinstance(state, dict)
+    ]
     return max((int(state.get("step", 0)) for state in states if state), default=None)
 
 
@@ -83,13 +79,13 @@ def optimizer_is_lost(optimizer: Any, saved: dict[str, Any] | None) -> bool:
     """`saved` is what this rank noted at the save, if anything."""
     now = optimizer_progress(optimizer)
     if saved is None:
-        return now is None and "adam" in type(_innermost(optimizer)).__name__.lower()
+        return now is None and "adam" in type(torch_api.innermost(optimizer)).__name__.lower()
     return saved["optimizer"] is not None and now != saved["optimizer"]
 
 
 def allocate_optimizer_state(optimizer: Any) -> None:
     """Take a step that moves nothing. Sharded FSDP1 loads only the state that the optimizer already has."""
-    optimizer = _innermost(optimizer)
+    optimizer = torch_api.innermost(optimizer)
     if optimizer.state:
         return
     rates = [group["lr"] for group in optimizer.param_groups]
@@ -107,6 +103,6 @@ def checkpoint_bytes(model: Any, optimizer: Any) -> int:
     """About what this rank's weights and optimizer state take on disk."""
     adapted = models.is_adapted(model)
     tensors = [weight for weight in model.parameters() if weight.requires_grad or not adapted]
-    for state in getattr(_innermost(optimizer), "state", {}).values():
+    for state in getattr(torch_api.innermost(optimizer), "state", {}).values():
         tensors += filter(torch.is_tensor, state.values()) if isinstance(state, dict) else []
     return sum(local.numel() * local.element_size() for local in map(torch_api.local_part, tensors))

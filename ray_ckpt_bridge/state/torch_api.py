@@ -282,3 +282,14 @@ def resume_loader(loader: Any, position: dict[str, Any], parts: list[Any]) -> No
         # `StatefulDistributedSampler` would skip a whole epoch's rows in the next.
         for part in (part for part in parts if getattr(part, "next_yielded", None)):
             part.next_yielded = None
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside the wrappers of Accelerate and DeepSpeed."""
+    while getattr(optimizer, "optimizer", None) is not None:
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def is_autocasting() -> bool:
+    return torch._C._is_any_autocast_enabled() if hasattr(torch._C, "_is_any_autocast_enabled") else False

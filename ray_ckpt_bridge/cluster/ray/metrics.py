@@ -7,8 +7,8 @@ _SECONDS = [0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000]
 
 class Metrics:
     def __init__(self, run_name: str) -> None:
-        def make(kind: type, name: str, description: str, **options: object) -> Counter:
-            metric = kind(f"ckpt_{name}", description=description, tag_keys=("run",), **options)
+        def make(kind: type, name: str, description: str, *tags: str, **options: object) -> Counter:
+            metric = kind(f"ckpt_{name}", description=description, tag_keys=("run", *tags), **options)
             return metric.set_default_tags({"run": run_name})
 
         self.pause = make(Histogram, "pause_seconds", "Time that training stood still for a save", boundaries=_SECONDS)
@@ -16,4 +16,5 @@ class Metrics:
         self.bytes = make(Counter, "saved_bytes", "Bytes of committed checkpoints")
         self.retries = make(Counter, "retries", "Storage requests that were tried again")
         self.fallbacks = make(Counter, "fallbacks", "Damaged checkpoints that a resume passed over")
+        self.resume_checks = make(Counter, "resume_checks", "Resumes, by how their first steps repeated", "outcome")
         self.last_commit = make(Gauge, "last_commit_timestamp_seconds", "Unix time of the newest commit")

@@ -106,7 +106,7 @@ def test_a_killed_job_resumes_exactly(job, proxy, name):
     def work():
         note_uninterrupted(make)
         wipe()
-        trainer = train(make(), crash_at(9, committed=8))
+        trainer = train(make(), crash_at(9, committed=8, recorded=True))
         final = whole_state(trainer.model)
         if not has_plain_weights and rank() == 0:
             torch.save(final, job_folder / "final.pt")
@@ -120,6 +120,7 @@ def test_a_killed_job_resumes_exactly(job, proxy, name):
     assert job.store.get(8).contents.layout == layout
     assert stored in job.files(8)
     assert done.lines("WARNING") == []
+    assert done.lines("Step 9 repeated exactly")
     if layout.startswith("zero"):
         assert len(proxy.requests("GET", "zero_pp_rank_1_mp_rank_00_optim_states.pt")) == 1
     if not has_plain_weights:

@@ -82,6 +82,7 @@ def test_metrics_reach_rays_prometheus_endpoint(begun, proxy):
             text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read().decode()
             for name, labels, value in re.findall(r"^ray_ckpt_(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE):
                 if 'run="run"' in labels and any(f'"{worker}"' in labels for worker in running.notes("worker")):
+                    name = " ".join([name, *re.findall(r'outcome="(\w+)"', labels)])
                     found[name] = found.get(name, 0) + float(value)
         return found if found.get("pause_seconds_count") == 2 else None
 
@@ -92,5 +93,6 @@ def test_metrics_reach_rays_prometheus_endpoint(begun, proxy):
     new = begun.store.list()[-2:]
     assert found["saved_bytes_total"] == sum(each.size for each in new)
     assert found["upload_seconds_count"] == 2
+    assert found["resume_checks_total exact"] == 1
     assert found["retries_total"] == found["fallbacks_total"] == 1
     assert found["last_commit_timestamp_seconds"] == new[-1].contents.created.timestamp()

@@ -1,0 +1,146 @@
+"""Every resume checks itself: the steps after a save are recorded beside it, and compared when they are run again."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ..core import divergence
+from ..core.divergence import Difference, Step
+from ..core.errors import BridgeError, DamagedCheckpointError, ResumeError
+from ..core.log import logger
+from ..core.manifest import MIB
+from ..core.units import some
+from ..state.step_probe import StepProbe
+from ..store.transfer.remote import Remote
+from ..store.transfer.retry import Retrier
+from .background import Background
+from .group import Group
+from .run import Run
+
+STEPS = 3  # a wrong update shows in the next loss, and a wrong buffer of batches may take one more
+
+
+class ResumeCheck:
+    """All ranks call each method. A framework shows `probe` each batch and loss, for as long as there is one."""
+
+    def __init__(
+        self, run: Run, group: Group, background: Background, make_probe: Callable[[], StepProbe], *, raises: bool
+    ) -> None:
+        self._run, self._group, self._background = run, group, background
+        self._make_probe, self._raises = make_probe, raises
+        self.probe: StepProbe | None = None
+        self._key = f".next-steps-{group.rank}.json.gz"
+        self._recording: tuple[str, list[Step]] | None = None  # the latest save, and the steps since
+        self._resumed_at = 0
+        self._expected: list[Step | None] = []  # still to come; None where only other ranks have a record
+        self._compared = 0
+        self._rounding: str | None = None
+
+    def saved(self, name: str) -> None:
+        self._recording, self.probe = (name, []), self._make_probe()
+
+    def resumed(self, folder: Remote, step: int, obstacle: str | None) -> None:
+        """Just before the first step. `obstacle` is rank 0's reason why the steps are bound to differ, if any."""
+        with self._group.together():
+            mine: list[Step | None] = [*_read(folder, self._key)]
+
+        def decide(answers: list[Any]) -> int:
+            count = 0 if obstacle else max(answers)
+            if not count:
+                why = obstacle or "no step after it was recorded"
+                self._conclude("unchecked", f"The resume from step {step} has nothing to be compared with: {why}.")
+            return count
+
+        if count := self._group.agree("read the record of the next steps", len(mine), decide):
+            self._resumed_at, self._expected = step, [*mine, *[None] * (count - len(mine))]
+            self.probe = self._make_probe()
+
+    def step_ended(self) -> None:
+        if not (self.probe and self.probe.saw_work):
+            return
+        step = self.probe.end_step()
+        if self._recording:
+            name, steps = self._recording
+            steps.append(step)
+            self._background.after_the_commit(partial(self._write, name, steps, len(steps)))
+            if len(steps) == STEPS:
+                self._recording = None
+        if self._expected:
+            self._compare(self._expected.pop(0), step)
+        if not (self._recording or self._expected):
+            self.probe = None
+
+    def close(self) -> None:
+        if self._expected:
+            self._expected = []
+            self._say_they_repeated()
+
+    def _write(self, name: str, steps: list[Step], count: int) -> None:
+        if count == len(steps):  # or else a later write, with more steps, is waiting
+            remote = self._run.store(None).remote.below(name)
+            with suppress(BridgeError):
+                Remote(remote.backend, Retrier(2)).write(self._key, gzip.compress(json.dumps(steps).encode(), 1))
+
+    def _compare(self, first: Step | None, again: Step) -> None:
+        self._compared += 1
+        step = self._resumed_at + self._compared
+
+        def first_cause(found: list[Any]) -> str | None:
+            by_rank = {rank: Difference(*each) for rank, each in enumerate(found) if each}
+            if not by_rank:
+                return None
+            worst = min(by_rank.values(), key=lambda each: (each.is_rounding, divergence.KINDS.index(each.kind)))
+            ranks = [rank for rank, each in by_rank.items() if each[::2] == worst[::2]]
+            what = f"step {step}, on rank {some(ranks)}, first in its {worst.kind} ({worst.detail})"
+            if worst.is_rounding:
+                self._rounding = self._rounding or what
+                return None
+            problem = (
+                f"The resumed run diverged from the first at {what}. {divergence.CAUSES[worst.kind]} Name such state "
+                "in state=; docs/resuming.md says more."
+            )
+            self._conclude("diverged", problem)
+            return problem
+
+        if problem := self._group.agree(
+            f"compare step {step}", first and divergence.compare(first, again), first_cause
+        ):
+            self._expected = []
+            if self._raises:
+                self._run.worker.stop_retries()
+                raise ResumeError(f'{problem} To go on regardless, set on_divergence="warn".')
+        elif not self._expected:
+            self._say_they_repeated()
+
+    def _say_they_repeated(self) -> None:
+        first, last = self._resumed_at + 1, self._resumed_at + self._compared
+        steps = f"Steps {first} to {last}" if last > first else f"Step {first}"
+        if not self._compared:
+            self._conclude("unchecked", f"The resume from step {last} was not compared, as no step was seen after it.")
+        elif self._rounding:
+            self._conclude("close", f"{steps} repeated up to rounding, which began at {self._rounding}.")
+        else:
+            self._conclude("exact", f"{steps} repeated exactly.")
+
+    def _conclude(self, outcome: str, message: str) -> None:
+        if self._group.rank == 0:
+            (logger.warning if outcome == "diverged" else logger.info)(message)
+            self._run.metrics.resume_checks.inc(tags={"outcome": outcome})
+
+
+def _read(folder: Remote, key: str) -> list[Step]:
+    """A damaged record costs only the comparison."""
+
+    def parse(data: bytes, where: str) -> list[Step]:
+        try:
+            return [Step(*step) for step in json.loads(gzip.decompress(data))]
+        except (OSError, EOFError, zlib.error, ValueError, TypeError):
+            raise DamagedCheckpointError(where) from None
+
+    with suppress(DamagedCheckpointError):
+        return folder.load(key, MIB, parse) or []
+    return []
