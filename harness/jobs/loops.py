@@ -28,6 +28,22 @@ def fsdp1(model):
     return model
 
 
+class Factored(torch.optim.Optimizer):
+    """Its state has another shape than its weights, as Adafactor's has."""
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                squares = weight.grad.square()
+                squares = squares.sum(1, keepdim=True) if weight.dim() > 1 else squares
+                total = self.state[weight]["rows"] = self.state[weight].get("rows", 1e-3) + squares
+                weight -= group["lr"] * weight.grad / total.sqrt()
+
+
 def rows(count=32):
     return list(torch.randn(count, 5, generator=torch.Generator().manual_seed(1)))
 

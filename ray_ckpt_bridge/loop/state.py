@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from ..cluster.engine import Start
 from ..cluster.run import Run, keeping_random_state
@@ -89,7 +90,8 @@ class LoopState:
             self._buckets[name].stop_watching()
             self._buckets[name] = self._watch(module, saved.state["gradient_order"][name], saved.step > 0)
         for name, each in self._others.items():
-            objects.load_into(each, own["objects"][name])
+            if saved.world_size == self.job.world_size or not isinstance(each, DataLoader):
+                objects.load_into(each, own["objects"][name])
         if not is_new:
             generators.put_back(generators.global_generators(), own["generators"])
             device_random.restore(own["devices"])
@@ -144,8 +146,8 @@ class LoopState:
             )
         logger.warning(
             f"The checkpoint was saved by {saved.world_size} workers and this job has {size}. Modules and optimizers "
-            f"are resharded. Each rank gets its own {some(self._others) or 'generators'} back, and a new rank gets "
-            "rank 0's, so rows may be repeated or skipped and the result will differ from an uninterrupted run's."
+            "are resharded, a loader begins its epoch again, and a new rank gets rank 0's other state. Rows are "
+            "repeated, and the result will differ from an uninterrupted run's."
         )
 
 
