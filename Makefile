@@ -13,10 +13,13 @@ export STACKS_DIR := $(abspath $(ENVS))
 USERS_PATH := $(PATH)
 export PATH := $(abspath $(DEV))/bin:$(PATH)
 
-.PHONY: demo test lint bench chaos gpu-test stacks
+.PHONY: demo check test lint bench chaos gpu-test stacks
 
 demo: $(ENVS)/demo/.ready
 	$(ENVS)/demo/bin/python -m demo --model '$(MODEL)'
+
+check: lint
+	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m 'not cluster or quick' $(ARGS)
 
 test: $(DEV)/.ready stacks
 	$(DEV)/bin/python -m pytest $(ARGS)

@@ -23,6 +23,7 @@ FAULTS = {
     "stall": "never answer, and never pass the request on",
     "403": "answer AccessDenied",
     "400": "answer InvalidRequest, as S3 does to an upload with no checksum under Object Lock",
+    "expired": "answer ExpiredToken",
     "500": "answer InternalError",
     "503": "answer SlowDown",
     "lost_reply": "pass the request on, then reset the connection instead of answering",
@@ -34,7 +35,13 @@ FAULTS = {
 _NEEDS_MD5 = (
     "Content-MD5 OR x-amz-checksum- HTTP header is required for Put Object requests with Object Lock parameters"
 )
-_ERRORS = {"400": "InvalidRequest", "403": "AccessDenied", "500": "InternalError", "503": "SlowDown"}
+_ERRORS = {
+    "expired": "ExpiredToken",
+    "400": "InvalidRequest",
+    "403": "AccessDenied",
+    "500": "InternalError",
+    "503": "SlowDown",
+}
 
 
 @dataclass
@@ -201,7 +208,11 @@ class _Connection(socketserver.StreamRequestHandler):
         if fault in _ERRORS:
             message = _NEEDS_MD5 if fault == "400" else "injected"
             error = f"<Error><Code>{_ERRORS[fault]}</Code><Message>{message}</Message></Error>".encode()
-            status, reply_headers, reply = int(fault), [("Content-Type", "application/xml")], error
+            status, reply_headers, reply = (
+                400 if fault == "expired" else int(fault),
+                [("Content-Type", "application/xml")],
+                error,
+            )
         else:
             status, reply_headers, reply = self._forward(proxy.upstream_port, method, target, headers, body)
         request.status = status

@@ -13,3 +13,10 @@ os.environ.update(AWS_ENV)
 def s3(tmp_path_factory):
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cluster", "kubectl"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.cluster)

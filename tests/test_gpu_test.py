@@ -10,6 +10,7 @@ from harness import gpu, gpu_cases
 from harness.cluster import ROOT
 
 
+@pytest.mark.cluster
 def test_every_case_passes_on_the_cpu():
     command = ["make", "gpu-test", "DEVICE=cpu", f"PYTHON={sys.executable}"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -35,11 +35,12 @@ def run_in(store):
 class Job:
     def __init__(self, cluster, s3, folder, name="run"):
         self.cluster, self.s3, self.folder, self.name = cluster, s3, Path(folder), name
-        self.prefix = s3.new_prefix()
-        self.storage = s3.uri(self.prefix)
-        self.uri = s3.uri(f"{self.prefix}/{name}")
+        self.move_to(s3.new_prefix())
         self.submissions = []
         self.folder.mkdir(parents=True, exist_ok=True)
+
+    def move_to(self, prefix):
+        self.prefix, self.storage, self.uri = prefix, self.s3.uri(prefix), self.s3.uri(f"{prefix}/{self.name}")
 
     @property
     def store(self):

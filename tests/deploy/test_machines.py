@@ -8,6 +8,7 @@ from harness.machines import run_among_machines
 from tests.needs import need, need_programs
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("module", ["main_job", "rehearsal", "without_a_token"])
 def test_on_real_namespaces(module):
     need(os.geteuid() == 0, "root, for network namespaces")

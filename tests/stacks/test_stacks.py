@@ -10,6 +10,8 @@ import pytest
 from harness.cluster import ROOT
 from tests.needs import need
 
+pytestmark = pytest.mark.cluster
+
 CASES = {
     "transformers-4.25.1": "rotation or exact",
     "transformers-4.36.0": "shared_disk or exact",

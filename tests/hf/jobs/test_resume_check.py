@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from transformers import Trainer, default_data_collator
 
@@ -74,6 +75,7 @@ def test_a_counter_in_a_closure_is_found_out_on_its_rank_and_can_be_made_an_erro
     assert done.lines("repeated exactly") == []
 
 
+@pytest.mark.quick
 def test_an_exact_resume_says_so_and_a_record_that_cannot_be_stored_fails_nothing(job, proxy, uninterrupted):
     refusal = proxy.inject("403", "PUT", "step00000008", when=lambda request: ".next-steps" in request.path, times=None)
 

@@ -1,5 +1,6 @@
 """`Checkpointer` on real workers that share no disk, in processes that never import Transformers."""
 
+import os
 import runpy
 import sys
 import time
@@ -64,7 +65,7 @@ WAYS = {
     "ddp": ({}, 2),
     "ddp on three ranks": ({"width": 64}, 3),
     "fsdp2": ({"wrap": loops.fsdp2}, 2),
-    "fsdp2 with adafactor": ({"wrap": loops.fsdp2, "optimizer": torch.optim.Adafactor}, 2),
+    "fsdp2 with factored state": ({"wrap": loops.fsdp2, "optimizer": loops.Factored}, 2),
     "fsdp1": ({"wrap": loops.fsdp1}, 2),
     "each rank its own model": ({"wrap": lambda model: model}, 2),
 }
@@ -143,16 +144,14 @@ def test_saves_go_on_in_the_background_and_retention_ranking_fallback_and_result
     assert damaged not in job.store.listed_by_ray()
 
 
-def test_files_from_every_rank_reach_every_rank_and_two_of_one_name_must_be_equal(job):
+def test_files_from_every_rank_reach_every_rank_and_two_of_one_name_must_be_equal(job, proxy):
     def write(step, names):
         with Checkpointer("out") as checkpoints, checkpoints.writing(step) as folder:
             for name, text in names.items():
                 (folder / name).write_text(text)
 
     def work():
-        many = {
-            f"{rank()}-{number}-{hash(str(number))}": "x" for number in range(150)
-        }  # too long a list to send inline
+        many = {os.urandom(100).hex(): "x" for _ in range(12)}  # too long a list to send inline
         write(1, {f"part-{rank()}": str(rank()), "same": "same", **many})
         try:
             write(2, {"clash": str(rank())})
@@ -167,7 +166,8 @@ def test_files_from_every_rank_reach_every_rank_and_two_of_one_name_must_be_equa
     four = {"workers": 4, "per_node": 2}
     assert ["different files named clash" in error for error in job.run(work, **four).notes("error")] == [True] * 4
     assert job.steps() == [1]
-    assert len(job.s3.keys(job.key(1))) == len(job.files(1)) + 1 == 4 * 152 + 2
+    assert proxy.requests("GET", ".message-")
+    assert len(job.s3.keys(job.key(1))) == len(job.files(1)) + 1 == 4 * 14 + 2
     job.cluster.wipe()
     assert job.run(read, **four).notes("files") == [["0", "1", "2", "3", "same"]] * 4
 
