@@ -36,9 +36,10 @@ def _blanked(data: bytes) -> bytes:
     ends = [*(at for _, _, at in operations[1:]), len(data)]
     return b"".join(
         pickle.NONE
-        if code.name == "BINUNICODE" and (text in secrets or _HUB_TOKEN.fullmatch(str(text).strip()))
+        if "UNICODE" in code.name and (text in secrets or _HUB_TOKEN.fullmatch(str(text).strip()))
         else data[at:end]
         for (code, text, at), end in zip(operations, ends, strict=True)
+        if code.name != "FRAME"  # optional, and its length would no longer hold
     )
 
 
@@ -67,7 +68,10 @@ class _Inert(dict[Any, Any]):
     def extend(self, items: Any) -> None:
         self[len(self)] = items
 
-    __setstate__ = append = __call__ = extend
+    def __call__(self, *arguments: Any) -> "_Inert":
+        return _Inert(*arguments)
+
+    __setstate__ = append = extend
 
 
 class _Reader(pickle.Unpickler):

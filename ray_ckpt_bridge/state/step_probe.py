@@ -1,6 +1,7 @@
 """Note what a training step saw and did, without changing any of it."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy
@@ -76,10 +77,17 @@ def _with_values(weights: Iterable[Any]) -> list[torch.Tensor]:
 
 def _digest(value: Any, into: Any) -> None:
     """Of anything else, only the type counts: its text or its pickle may differ from one process to the next."""
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not getattr(value, "is_nested", False):
-        plain = torch_api.local_part(value).cpu().contiguous()
-        into.update(repr((plain.dtype, plain.shape)).encode())
-        into.update(plain.view(-1).view(torch.uint8).numpy() if plain.numel() else b"")
+    if isinstance(value, torch.Tensor):
+        with suppress(RuntimeError, TypeError):  # a sparse or nested one has no plain bytes, and must not stop training
+            local = torch_api.local_part(value)
+            into.update(repr((local.dtype, local.shape)).encode())
+            into.update(
+                torch.empty(local.shape, dtype=local.dtype, device="cpu")
+                .copy_(local)
+                .view(-1)
+                .view(torch.uint8)
+                .numpy()
+            )
     elif isinstance(value, Mapping):
         _digest([[str(key), value[key]] for key in sorted(value, key=str)], into)
     elif isinstance(value, list | tuple):

@@ -17,8 +17,8 @@ class Kind(enum.Enum):
     A = "a"
 
 
-def saved(value):
-    torch.save(value, file := io.BytesIO())
+def saved(value, **options):
+    torch.save(value, file := io.BytesIO(), **options)
     return file.getvalue()
 
 
@@ -45,6 +45,11 @@ def test_a_secret_goes_wherever_it_stands_and_all_else_stays(name):
 def test_a_hub_token_is_known_by_its_look_and_tensors_survive():
     found = cleaned({"login": "hf_" + "a" * 34, "weight": torch.arange(3)})
     assert (found["login"], found["weight"].tolist()) == (None, [0, 1, 2])
+
+
+def test_a_newer_protocol_is_cleaned_too():
+    clean = without_secrets(saved({"hub_token": SECRET, "seed": 1}, pickle_protocol=5))
+    assert torch.load(io.BytesIO(clean), weights_only=False) == {"hub_token": None, "seed": 1}
 
 
 def test_a_file_with_no_secret_is_left_as_it_is():
