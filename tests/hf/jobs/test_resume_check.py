@@ -15,7 +15,7 @@ from ray_ckpt_bridge import RayTrainReportCallback, ResumeError
 def in_data(count):
     def collate(rows):
         batch = default_data_collator(rows)
-        return {**batch, "input_ids": batch["input_ids"].roll(next(count) * rank(), 1)}
+        return {**batch, "input_ids": batch["input_ids"].roll(next(count) % 5 * rank(), 1)}
 
     return build(extras={"data_collator": collate}), []
 
