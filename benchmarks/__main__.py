@@ -1,10 +1,11 @@
-"""`make bench`. Needs root, and `minio`, `s5cmd` and `tc` on PATH. docs/performance.md explains each figure."""
+"""`make bench`. All parts but `seeking` need root, `minio`, `s5cmd` and `tc`. See docs/performance.md."""
 
 import argparse
 import json
 import os
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from harness.machines import run_among_machines
@@ -20,6 +21,7 @@ PARTS = {
     "uncapped": ("benchmarks.transfer", ["uncapped"], {}),
     "coordination": ("benchmarks.coordination", [], {}),
     "cli": None,
+    "seeking": None,
 }
 
 
@@ -29,7 +31,7 @@ def main():
     parts = parser.parse_args().parts or list(PARTS)
     if unknown := set(parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
-    if os.geteuid() or not all(map(shutil.which, ["minio", "s5cmd", "tc"])):
+    if parts != ["seeking"] and (os.geteuid() or not all(map(shutil.which, ["minio", "s5cmd", "tc"]))):
         sys.exit("The benchmark needs root, and minio, s5cmd and tc on PATH. conda-forge has the first two.")
     RESULTS.mkdir(exist_ok=True)
     for part in parts:
@@ -38,9 +40,7 @@ def main():
             module, arguments, links = PARTS[part]
             run_among_machines(module, path, *arguments, **links)
         else:
-            from . import cli
-
-            path.write_text(json.dumps(cli.measure()))
+            path.write_text(json.dumps(import_module(f"benchmarks.{part}").measure()))
         results = json.loads(path.read_text())
         print(f"== {part}", *(f"{name}: {json.dumps(value)}" for name, value in results.items()), sep="\n", flush=True)
         if part == "pause":

@@ -22,6 +22,7 @@ from .moved import MovedModules
 if TYPE_CHECKING:
     from .cluster.export import export
     from .cluster.ray.run_config import prepare_run
+    from .cluster.ray.shards import get_dataset_shard
     from .cluster.restore import restore
     from .hf.callback import RayTrainReportCallback
     from .hf.trainer import prepare_trainer
@@ -38,6 +39,7 @@ _HOMES = {
     "RayTrainReportCallback": ".hf.callback",
     "StoredCheckpoint": ".store.catalog",
     "export": ".cluster.export",
+    "get_dataset_shard": ".cluster.ray.shards",
     "prepare_run": ".cluster.ray.run_config",
     "prepare_trainer": ".hf.trainer",
     "restore": ".cluster.restore",
@@ -60,6 +62,7 @@ __all__ = [
     "SupersededError",
     "UnsupportedFormatError",
     "export",
+    "get_dataset_shard",
     "prepare_run",
     "prepare_trainer",
     "restore",

@@ -37,7 +37,8 @@ def build(spec):
     resources = {"CPU": 1, "slot": SLOTS // spec["per_node"], **({"GPU": 1} if spec["gpu"] else {})}
     scaling = ray.train.ScalingConfig(num_workers=spec["workers"], use_gpu=spec["gpu"], resources_per_worker=resources)
     datasets = spec["datasets"] and spec["datasets"]()
-    return TorchTrainer(loop, scaling_config=scaling, run_config=config, datasets=datasets)
+    split = spec["dataset_config"] and spec["dataset_config"]()
+    return TorchTrainer(loop, scaling_config=scaling, run_config=config, datasets=datasets, dataset_config=split)
 
 
 def main(path):

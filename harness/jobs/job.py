@@ -20,6 +20,7 @@ DEFAULTS = {
     "prepare": False,
     "filesystem": None,
     "datasets": None,
+    "dataset_config": None,
     "runtime_env": None,
     "launch": None,  # is given a function that builds the TorchTrainer
     "after": None,  # is given the Result, on the driver

@@ -21,6 +21,7 @@ from ..store.choice import Choice
 from . import fetch, ship
 from .background import Background
 from .disk import Disk
+from .ray import shards
 from .resume_check import ResumeCheck
 from .run import Run, keeping_random_state
 from .sources import open_source
@@ -116,6 +117,7 @@ class Engine:
         self.working_until = time.monotonic()
         with self.group.together(), self.disk.writing(step, self._state.size) as folder:
             yield folder
+            shards.save(self.run, folder)
 
     def store(self, step: int, *, last: bool = False) -> None:
         """Make a checkpoint of what the ranks have written for this step."""
@@ -175,6 +177,8 @@ class Engine:
         """Once `start` is loaded. `obstacle` is rank 0's reason why they cannot be the steps that followed its save."""
         if start.manifest.world_size != self._state.job.world_size:
             obstacle = "another number of workers ran its steps"
+        elif shards.are_recorded_in(start.folder):
+            obstacle = "Ray Data gives the rest of the pass in an order of its own"
         store = start.source or self.run.store(self.group)
         with keeping_random_state():
             self.check.resumed(store.remote.below(start.checkpoint.name), start.manifest.step, obstacle)

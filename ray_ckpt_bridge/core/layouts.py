@@ -15,6 +15,7 @@ FSDP_WEIGHTS = "pytorch_model_fsdp_0"
 FSDP_OPTIMIZER = "optimizer_0"
 UNKNOWN, EXPORT, LOOP = "unknown", "export", "loop"
 LOOP_MODULES, LOOP_OPTIMIZERS = "_state/modules", "_state/optimizers"
+ROW_IDS = "_state/rows"
 ZERO = ("zero1", "zero2", "zero3")
 
 _WEIGHTS = re.compile(

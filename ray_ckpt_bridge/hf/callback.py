@@ -12,7 +12,8 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
 from ..store.transfer.retry import DEFAULT_TIMEOUT
-from . import checks, compiled, data_order, progress, transformers_api
+from . import checks, compiled, progress, transformers_api
+from .data.order import warn_of_a_lost_shuffle
 from .session import Session
 
 
@@ -60,7 +61,7 @@ class RayTrainReportCallback(TrainerCallback):
             if 0 < state.global_step < state.max_steps:
                 checks.check_optimizer(group, kwargs["optimizer"], None, f"step {state.global_step}")
                 if group.rank == 0:
-                    data_order.warn_of_a_lost_shuffle(kwargs.get("train_dataloader"), state)
+                    warn_of_a_lost_shuffle(kwargs.get("train_dataloader"), state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:

@@ -13,7 +13,7 @@ from ..cluster.run import Run
 from ..core.log import logger
 from ..state.gradient_order import Buckets
 from . import callback_state, checks, fingerprint, plain_folder, progress, transformers_api
-from .data_order import DataOrder
+from .data.order import DataOrder
 from .schedule import Schedule, is_over
 from .state import TrainingState
 
@@ -78,7 +78,7 @@ class PreparedSession(Session):
         super().__init__(run, trainer.args, trainer.model, trainer.train_dataset, options, trainer)
         self._trainer = trainer
         self.start: Start | None = None
-        self.data = DataOrder(trainer, self.engine.group)
+        self.data = DataOrder(trainer, self.engine)
         self._buckets: Buckets | None = None
         self.state.rank_notes = self.data.notes
         self.state.shared_notes = lambda: {
@@ -124,7 +124,6 @@ class PreparedSession(Session):
             if self.start:
                 self.state.model, self.state.optimizer = self._trainer.model, kwargs["optimizer"]
                 self.engine.check_the_next_steps(self.start, fingerprint.obstacle(self.start.manifest, self.state.job))
-            self.data.resumed(kwargs["train_dataloader"])
         self._buckets = Buckets(
             self._trainer.model_wrapped, notes.get("gradient_order"), resumed=resumed, rank=group.rank
         )
@@ -157,6 +156,13 @@ class PreparedSession(Session):
             self._buckets.stop_watching()
         super().on_step_end(args, state, control)
         self.data.step_ended(control)
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.data.batch_trained()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.data.epoch_ended(control)
+        super().on_epoch_end(args, state, control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Early stopping may just have ended the run. If an epoch's evaluation is still to come, its save marks that.

@@ -89,7 +89,8 @@ class PreparedTrainer(_Base):
         self.callback_handler.callbacks.append(session)
         try:
             try:
-                output = super().train(session.resume(resume_from_checkpoint), *args, **kwargs)
+                with session.data.following():
+                    output = super().train(session.resume(resume_from_checkpoint), *args, **kwargs)
             except NothingToTrain:
                 output = self._end_without_a_step()
             session.engine.close()
@@ -202,6 +203,8 @@ class PreparedTrainer(_Base):
             omissions.load_scaler(self, Path(checkpoint))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._session and self._session.data.has_random_state:
+            return
         name = transformers_api.random_state_name(self.args)
         if checkpoint and not os.path.isfile(os.path.join(checkpoint, name)):
             logger.warning(f"{checkpoint} has no {name}, so dropout will differ from an uninterrupted run's.")

@@ -3,7 +3,7 @@
 import copy
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,10 @@ ACCUMULATES_ACROSS_EPOCHS = _VERSION >= (4, 29) and not hasattr(transformers.Tra
 READS_AHEAD = _VERSION >= (4, 31)
 # Accelerate took fp16's scaler over in 4.30, and until 4.49 nothing saved it.
 FORGETS_THE_SCALER = _VERSION >= (4, 30) and not hasattr(transformers.Trainer, "_save_scaler")
+# From here on the Trainer has no other way past the batches that it has trained on than `skip_first_batches`.
+SKIPS_IN_ONE_PLACE = hasattr(transformers.Trainer, "get_batch_samples")
+# Earlier, a resume that found no batch left in its epoch stopped training for good.
+ENDS_AN_EMPTY_REST = _VERSION >= (4, 57)
 _SAVING = {
     "save_model": "weights",
     "_save": "weights",
@@ -187,3 +191,73 @@ def load_converted(model: Any, folder: str) -> None:
     )
     invented = set(report["missing_keys"])  # `from_pretrained` fills these at random
     model.load_state_dict({key: value for key, value in twin.state_dict().items() if key not in invented}, strict=False)
+
+
+def inner_loader(loader: Any) -> Any:
+    """torch's loader within Accelerate's."""
+    return loader.base_dataloader if _is_accelerates(loader, "DataLoaderShard", "DataLoaderDispatcher") else loader
+
+
+def _is_accelerates(loader: Any, *kinds: str) -> bool:
+    return type(loader).__name__ in kinds and "base_dataloader" in vars(loader)
+
+
+def fetches_per_batch(loader: Any) -> int:
+    """A dispatching loader fetches for all ranks on rank 0. Either kind is one of its own batches ahead."""
+    if _is_accelerates(loader, "DataLoaderDispatcher") and not (loader.split_batches or vars(loader).get("submesh_tp")):
+        return loader.state.num_processes
+    return 1
+
+
+class Padding:
+    """A dispatching loader fills the last batch of a pass with rows of its first, which are its first slice."""
+
+    def __init__(self, loader: Any) -> None:
+        pads = _is_accelerates(loader, "DataLoaderDispatcher") and not loader._drop_last
+        self._loader, self._slice = loader, loader.slice_fn if pads else None
+        self.rows: Any = None  # set after `watch`, they stand for the first slice
+
+    def watch(self) -> None:
+        self.rows = None
+        if self._slice:
+            self._loader.slice_fn = self._first_slice
+
+    def _first_slice(self, *args: Any, **kwargs: Any) -> Any:
+        from accelerate.utils import send_to_device
+
+        assert self._slice
+        self.release()
+        rows = self._slice(*args, **kwargs) if self.rows is None else self.rows
+        self.rows = send_to_device(rows, self._loader.state.device)
+        return self.rows
+
+    def release(self) -> None:
+        if self._slice:
+            self._loader.slice_fn = self._slice
+
+
+def persistent_evaluations(trainer: Any) -> list[str | None]:
+    """What to give `get_eval_dataloader` for each loader that the Trainer keeps for its workers."""
+    named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {}
+    kept = getattr(trainer, "_eval_dataloaders", {}) if trainer.eval_dataset is not None else {}
+    return [name if named else None for name in kept if name in (named or ["eval"])]
+
+
+@contextmanager
+def skipping_by(skip: Callable[[Any, int], Any]) -> Iterator[None]:
+    """Ask `skip` for the rest of a resumed epoch. If it gives None, the Trainer skips as it would."""
+    module: Any = sys.modules["transformers.trainer"]
+    original = getattr(module, "skip_first_batches", None)
+    if not (original and SKIPS_IN_ONE_PLACE):
+        yield
+        return
+
+    def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
+        rest = skip(loader, num_batches)
+        return original(loader, num_batches) if rest is None else rest
+
+    module.skip_first_batches = skip_first_batches
+    try:
+        yield
+    finally:
+        module.skip_first_batches = original

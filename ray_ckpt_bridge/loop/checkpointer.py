@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster.engine import Engine, Options
+from ..cluster.ray import shards
 from ..cluster.run import Run, current_run
 from ..core.errors import ConfigurationError
 from ..core.log import logger
@@ -63,6 +64,7 @@ class Checkpointer:
                 engine.held, self.restored = found.manifest.step, str(found.folder)
             elif engine.group.rank == 0:
                 logger.info(f"Starting from step 0: {engine.run.store(None).uri} has no checkpoint yet.")
+            shards.load(engine.run, found.folder if found else None)
             self._step = found.manifest.step if found else 0
             return self._step
 

@@ -29,18 +29,30 @@ def global_generators() -> dict[str, Any]:
 
 
 def states_of(generators: dict[str, Any]) -> str:
-    return json.dumps({name: _state(each) for name, each in generators.items()}, default=lambda array: array.tolist())
+    return to_json({name: state(each) for name, each in generators.items()})
 
 
-def _state(generator: Any) -> Any:
+def to_json(states: Any) -> str:
+    return json.dumps(states, default=lambda array: array.tolist())
+
+
+def state(generator: Any) -> Any:
     if isinstance(generator, numpy.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
-        return generator.get_state()
+        return generator.get_state().numpy()
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def fit_for(saved: Any) -> Any:
+    """A new generator of the kind that has such a state."""
+    if not isinstance(saved, dict):
+        return random.Random() if len(saved) == 3 else torch.Generator()
+    bits = getattr(numpy.random, saved["bit_generator"])()
+    return numpy.random.RandomState(bits) if "has_gauss" in saved else numpy.random.Generator(bits)
+
+
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, numpy.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, torch.Generator):
@@ -82,4 +94,4 @@ def shuffles_by_history(loader: Any) -> bool:
 def put_back(generators: dict[str, Any], states: str) -> None:
     for name, state in json.loads(states).items():
         if name in generators:
-            _set_state(generators[name], state)
+            set_state(generators[name], state)

@@ -29,7 +29,7 @@ class StepProbe:
     def see_batch(self, batch: Any) -> None:
         self.saw_work = True
         self._mixed_precision |= torch_api.is_autocasting()
-        _digest(batch, self._data)
+        digest_into(batch, self._data)
 
     def see_loss(self, loss: Any) -> None:
         if isinstance(loss, torch.Tensor):
@@ -75,7 +75,7 @@ def _with_values(weights: Iterable[Any]) -> list[torch.Tensor]:
     ]
 
 
-def _digest(value: Any, into: Any) -> None:
+def digest_into(value: Any, into: Any) -> None:
     """Of anything else, only the type counts: its text or its pickle may differ from one process to the next."""
     if isinstance(value, torch.Tensor):
         with suppress(RuntimeError, TypeError):  # a sparse or nested one has no plain bytes, and must not stop training
@@ -89,15 +89,15 @@ def _digest(value: Any, into: Any) -> None:
                 .numpy()
             )
     elif isinstance(value, Mapping):
-        _digest([[str(key), value[key]] for key in sorted(value, key=str)], into)
+        digest_into([[str(key), value[key]] for key in sorted(value, key=str)], into)
     elif isinstance(value, list | tuple):
         into.update(b"[%d" % len(value))
         for item in value:
-            _digest(item, into)
+            digest_into(item, into)
     elif isinstance(value, str | bytes | int | float):
         into.update(ascii(value).encode())
     elif hasattr(value, "__array_interface__"):
         array = numpy.asarray(value)
-        _digest(array.tolist(), into) if array.dtype.hasobject else into.update(array.tobytes())
+        digest_into(array.tolist(), into) if array.dtype.hasobject else into.update(array.tobytes())
     else:
         into.update(type(value).__name__.encode())

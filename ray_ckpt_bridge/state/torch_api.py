@@ -6,8 +6,8 @@ import os
 import pickle
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, IterDataPipe, dataloader
 
 from ..core.errors import ConfigurationError
 
@@ -272,6 +273,70 @@ def undo_casts(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
             loaded[key] = value
         elif isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor) and now.dtype != value.dtype:
             loaded[key] = value.to(now.device)
+
+
+def can_follow(loader: Any) -> bool:
+    """Whether this is torch's own loader, with no workers yet, and gives its batches in order."""
+    is_plain = Version(torch.__version__).release >= (2, 1) and type(loader) is DataLoader
+    is_piped = is_plain and isinstance(loader.dataset, IterDataPipe)
+    return is_plain and not is_piped and loader._iterator is None and getattr(loader, "in_order", True)
+
+
+def follow_loader(loader: Any, begin: Callable[[], Any], begin_again: Callable[[], None]) -> None:
+    """Have `begin` give the loader's iterators, unless it gives None. Persistent workers' is kept for `begin_again`."""
+
+    def get_iterator() -> Any:
+        if (iterator := begin()) is None:
+            return DataLoader._get_iterator(loader)
+        iterator._reset = lambda loader: begin_again()
+        return iterator
+
+    loader._get_iterator = get_iterator
+
+
+def release_loader(loader: Any) -> None:
+    del loader._get_iterator
+    loader._iterator = None
+
+
+def start_loader(loader: Any, collate: Any, start_worker: Any, *, skip: int, turn: int, seed: int | None) -> Any:
+    """An iterator that passes over `skip` batches of the sampler, and gives its first batch to the worker `turn`.
+
+    With a `seed`, the workers get that one, and none is drawn.
+    """
+    twin = object.__new__(DataLoader)
+    vars(twin).update(vars(loader), collate_fn=collate, worker_init_fn=start_worker)
+
+    def pass_over(iterator: Any) -> Any:
+        with suppress(StopIteration):
+            for _ in range(skip):
+                iterator._next_index()
+        return iterator
+
+    class Placed(dataloader._MultiProcessingDataLoaderIter):
+        is_placed = False
+
+        def _try_put_index(self) -> None:
+            if not self.is_placed:
+                self.is_placed = True
+                pass_over(self)
+                for _ in range(turn):
+                    next(self._worker_queue_idx_cycle)
+            super()._try_put_index()
+
+    if not loader.num_workers:
+        return pass_over(DataLoader._get_iterator(twin))
+    if seed is not None:
+        twin.generator, Placed._base_seed = torch.Generator(), property(lambda self: seed, lambda self, drawn: None)
+    return Placed(twin)
+
+
+def restart_workers(iterator: Any, loader: Any) -> None:
+    iterator._reset(loader)
+
+
+def workers_seed(iterator: Any) -> int:
+    return iterator._base_seed
 
 
 def resume_loader(loader: Any, position: dict[str, Any], parts: list[Any]) -> None:

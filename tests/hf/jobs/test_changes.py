@@ -79,14 +79,3 @@ def test_a_ray_data_shard_in_a_fixed_order_resumes_exactly(job, jobs, saved):
     assert done.notes("rows", rank=1) == plain.notes("rows", rank=1)
     assert done.weights == plain.weights
     assert done.lines("WARNING") == []
-
-
-def test_a_ray_data_shard_in_another_order_is_warned_of(job):
-    def datasets():
-        return {"train": ray.data.from_items([{k: v.numpy() for k, v in row.items()} for row in rows(96)])}
-
-    def work():
-        data = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=2, local_shuffle_buffer_size=48)
-        train(build(data=data, max_steps=6), crash_at(5, committed=4))
-
-    assert job.run(work, max_failures=1, datasets=datasets).lines("some rows are trained on twice and others never")

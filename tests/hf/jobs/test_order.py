@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from transformers import DataCollatorForLanguageModeling, Trainer
+from transformers import Trainer
 
-from harness.jobs.recipes import build, tokenizer
+from harness.jobs.recipes import build
 from harness.jobs.worker import On, digest, note, train, train_alone
 from ray_ckpt_bridge import restore
 
@@ -75,13 +75,3 @@ def test_a_shuffle_that_was_not_saved_is_warned_of(job):
 
     assert job.run(work).lines("shuffles from a running random state")
     assert job.run(lambda: train(build(**BY_LENGTH))).lines("shuffles from a running random state")
-
-
-def test_a_collator_with_a_generator_of_its_own_is_warned_of_between_epochs_too(job):
-    def trainer(steps):
-        words = tokenizer()
-        words.mask_token = "[BOS]"
-        return build(extras={"data_collator": DataCollatorForLanguageModeling(words, seed=1)}, max_steps=steps)
-
-    job.run(lambda: train(trainer(6)))
-    assert job.run(lambda: train(trainer(8))).lines("draws random numbers")

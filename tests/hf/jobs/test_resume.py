@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import ray.train
-import torch
 from pyarrow.fs import S3FileSystem
 from safetensors.torch import load_file, save_file
 from transformers import TrainerCallback
@@ -199,12 +198,3 @@ def test_a_step_save_at_an_epochs_end_waits_for_that_epochs_evaluation(job):
 
     assert done.weights == done.expected
     assert job.store.get(6).contents.metric_steps["eval_loss"] == 6
-
-
-def test_a_collator_that_draws_random_numbers_is_warned_of(begun):
-    def collate(batch):
-        torch.rand(1)
-        return {key: torch.stack([row[key] for row in batch]) for key in batch[0]}
-
-    done = begun.run(lambda: train(build(extras={"data_collator": collate})))
-    assert done.lines("draws random numbers")

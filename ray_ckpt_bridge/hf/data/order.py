@@ -1,0 +1,225 @@
+"""Bring back the order of an epoch and the place in it, and say so where that cannot be done.
+
+The Trainer saves the random state of the moment, but a sampler shuffled with the one of the epoch's start, and may
+keep a generator of its own. `group_by_length` does, and so does the default sampler before Transformers 4.38.
+What is missing goes under more keys of each rank's random-state file, which the Trainer ignores.
+"""
+
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.trainer_utils import get_last_checkpoint
+
+from ...cluster.engine import Engine, Start
+from ...cluster.ray import shards
+from ...core.log import logger
+from ...state import generators, torch_api
+from ...state.data_position import ShardReader
+from .. import transformers_api
+from ..schedule import is_between_epochs
+from .place import Place
+
+KEY, PLACE_KEY = "ray_ckpt_bridge", "ray_ckpt_bridge_place"
+_DIFFERS = "so the result will differ from an uninterrupted run's."
+
+
+class DataOrder:
+    def __init__(self, trainer: Any, engine: Engine) -> None:
+        self._trainer, self._run, self._group = trainer, engine.run, engine.group
+        self.folder = ""  # that training resumes from
+        self.passes = 0  # that have begun
+        self.reader: ShardReader | None = None
+        self.seeks = False  # whether the reader finds its place, so that the Trainer must skip nothing
+        self._start: Start | None = None
+        self._asked_ray = self._left_out = False
+        self._watch: DrawWatch | None = None
+        self._loader: Any = None
+        self._place: Place | None = None
+        self._loading = False
+        self._epoch_start: str | None = None  # the generators, as this epoch found them
+
+    def resume_from(self, folder: str | bool | None, start: Start | None) -> None:
+        self.folder = get_last_checkpoint(self._trainer.args.output_dir) if folder is True else str(folder)
+        self._start = start
+
+    def notes(self) -> dict[str, Any]:
+        return {"data": self.reader.position()} if self.reader else {}
+
+    def read_shard(self, shard: Any) -> Any:
+        self.reader, start, args = ShardReader(shard), self._start, self._trainer.args
+        ours = getattr(shard, "shard", None)
+        if not ours and self._run.worker.took_a_shard():
+            shards.warn_of_untracked_rows(self._run)
+        position = start and (start.notes or (start.manifest.state.get("ranks") or [{}])[0]).get("data")
+        seeks = bool(position) and (self.seeks or not args.ignore_data_skip)
+        if ours and not self._asked_ray:
+            self._asked_ray = True
+            self._left_out = ours.load(Path(self.folder) if seeks else None, first_stage=self._run.stage == 0)
+        if position and seeks:
+            self.seeks = True
+            by_epoch = transformers_api.eval_strategy(args) == "epoch"
+            self.reader.resume_at(
+                position["batches"], self._load_random_state, left_out=self._left_out, evaluates_epochs=by_epoch
+            )
+        return self.reader.loader()
+
+    def _load_random_state(self) -> None:
+        self._loading = True
+        self._trainer._load_rng_state(self.folder)
+        self._loading = False
+
+    @property
+    def has_random_state(self) -> bool:
+        """Whether it was loaded before the first batches were made, which the Trainer would now undo."""
+        return bool(self._place and self._place.has_random_state) and not self._loading
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Around the Trainer's loop."""
+        try:
+            with transformers_api.skipping_by(lambda *rest: self._place and self._place.skipping(*rest)):
+                yield
+        finally:
+            self._follow(None)
+
+    def _follow(self, loader: Any) -> None:
+        if self._place:
+            self._place.close()
+        can = transformers_api.SKIPS_IN_ONE_PLACE and torch_api.can_follow(transformers_api.inner_loader(loader))
+        self._place = Place(self._trainer, self._group, loader, self._load_random_state) if can else None
+
+    def epoch_began(self, loader: Any) -> None:
+        trainer, is_first, self._loader = self._trainer, loader is not self._loader, loader
+        is_ours = not self.reader and self._group.size == trainer.args.world_size
+        if is_first and is_ours:
+            self._follow(loader)
+            if self._group.rank == 0 and any(shard.is_used for shard in shards.tracked(self._run).values()):
+                logger.warning(
+                    "train_dataset is not what iter_torch_batches() of get_dataset_shard() returned, so a resume does "
+                    "not leave out the rows that were given. Pass that itself, with any changes in its collate_fn."
+                )
+        if self._place:
+            self._place.epoch_began()
+        if is_first and trainer.state.global_step:
+            self._resume(loader, is_ours)
+        if self._watch:
+            self._watch.epoch_began()
+        self.passes += 1
+        if is_ours:
+            self._epoch_start = generators.states_of(generators.behind(loader))
+
+    def _resume(self, loader: Any, is_ours: bool) -> None:
+        trainer, notes = self._trainer, self._start.manifest.state if self._start else {}
+        self.passes = max(0, notes.get("passes", 2) - 1)
+        is_placed = self._restore(loader) if is_ours else self.seeks
+        if self._group.rank == 0 and not is_placed:
+            _warn_of_data_order(trainer.args, loader, notes.get("passes", 0))
+            self._watch = DrawWatch(trainer, within_epoch=not is_between_epochs(trainer.state))
+
+    def _restore(self, loader: Any) -> bool:
+        """Whether the place is restored, and not only the order."""
+        trainer, place = self._trainer, self._place
+        file = Path(self.folder, transformers_api.random_state_name(trainer.args))
+        saved = transformers_api.read_random_state(file) if file.is_file() else {}
+        fits = bool(place and place.fits(saved.get(PLACE_KEY))) and not trainer.args.ignore_data_skip
+        # On all ranks or on none: each takes its share of what must be the same order.
+        has_order, fits = self._group.agree(
+            "restore the order of the data", [KEY in saved, fits], lambda ranks: [*map(all, zip(*ranks, strict=True))]
+        )
+        if has_order:
+            generators.put_back(generators.behind(loader), saved[KEY])
+        else:
+            if self._group.rank == 0:
+                warn_of_a_lost_shuffle(loader, trainer.state)
+            if is_between_epochs(trainer.state):
+                self._load_random_state()  # the Trainer is about to, and this epoch starts from there
+        if place and fits:
+            place.resume(saved[PLACE_KEY])
+        return fits
+
+    def step_began(self) -> None:
+        if self._watch:
+            self._watch.step_began()
+
+    def batch_trained(self) -> None:
+        if self._place:
+            self._place.batch_trained()
+
+    def step_ended(self, control: Any) -> None:
+        self.batch_trained()
+        if self._watch:
+            self._watch.step_ended(control)
+
+    def epoch_ended(self, control: Any) -> None:
+        if self._place:
+            self._place.epoch_ended(control)
+
+    def save(self, folder: Path) -> None:
+        file, states = folder / transformers_api.random_state_name(self._trainer.args), self._epoch_start
+        if states and is_between_epochs(self._trainer.state):
+            states = generators.states_of(generators.behind(self._loader)) if transformers_api.READS_AHEAD else None
+        if states and file.is_file():
+            place = self._place and self._place.record()
+            torch.save({**transformers_api.read_random_state(file), KEY: states, PLACE_KEY: place}, file)
+
+
+def _warn_of_data_order(args: Any, loader: Any, passes: int) -> None:
+    """For a resume that leaves the skipping to the Trainer. `passes` had begun by the save."""
+    sized = isinstance(getattr(loader, "dataset", None), Sized)
+    if args.ignore_data_skip:
+        logger.warning(f"With ignore_data_skip=True the epoch starts over and repeats rows, {_DIFFERS}")
+    elif not sized and passes != 1:
+        logger.warning(
+            "The dataset has no length. If training had gone through it once already, the Trainer starts the "
+            f"current pass over and repeats rows, {_DIFFERS}"
+        )
+    elif sized and transformers_api.ACCUMULATES_ACROSS_EPOCHS and len(loader) % args.gradient_accumulation_steps:
+        logger.warning(
+            "gradient_accumulation_steps does not divide the batches of an epoch. After the first epoch, this "
+            f"Transformers then resumes at another batch, {_DIFFERS} Transformers 4.46 mends that."
+        )
+
+
+def warn_of_a_lost_shuffle(loader: Any, state: Any) -> None:
+    """For a resume that has no record of the epoch's generators."""
+    if (state.epoch or 0) >= 1 and generators.shuffles_by_history(loader):
+        logger.warning(
+            "The sampler shuffles from a running random state, which only a prepared Trainer saves and restores. This "
+            "epoch may come in another order and repeat rows, and the result may differ from an uninterrupted run's."
+        )
+
+
+class DrawWatch:
+    """Notices a dataset or collator that draws random numbers, between the first steps of a resume with no `Place`.
+
+    The Trainer restores the global generators only after it has fetched a batch, and no others at all.
+    """
+
+    def __init__(self, trainer: Any, *, within_epoch: bool) -> None:
+        self._holders = [trainer.data_collator, trainer.train_dataset]
+        self._global = generators.global_generators() if within_epoch else {}
+        self._before: str | None = None
+        self.done = False
+
+    def _random_state(self) -> str:
+        own = {name: each for holder in self._holders for name, each in generators.own_generators(holder).items()}
+        return generators.states_of({**self._global, **own})
+
+    def step_ended(self, control: Any) -> None:
+        if not self.done:
+            self._before = None if control.should_evaluate else self._random_state()
+
+    def epoch_began(self) -> None:
+        self._before = None
+
+    def step_began(self) -> None:
+        if self._before is not None and not self.done:
+            self.done = True
+            if self._before != self._random_state():
+                logger.warning(
+                    "The dataset or collator draws random numbers, as masking or augmentation does. The checkpoint has "
+                    "no record of those draws that fits this job, so the result may differ from an uninterrupted run's."
+                )
