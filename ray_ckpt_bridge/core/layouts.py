@@ -16,6 +16,8 @@ FSDP_OPTIMIZER = "optimizer_0"
 UNKNOWN, EXPORT, LOOP = "unknown", "export", "loop"
 LOOP_MODULES, LOOP_OPTIMIZERS = "_state/modules", "_state/optimizers"
 ROW_IDS = "_state/rows"
+EXTRA_STATE = "extra_state"  # in a Trainer's manifest: whether each rank has a file of what the Trainer leaves out
+PICKLED_STATE = ("optimizer.pt", "optimizer.bin", "scheduler.pt")
 ZERO = ("zero1", "zero2", "zero3")
 
 _WEIGHTS = re.compile(
@@ -164,6 +166,13 @@ def require_usual(draft: Manifest, paths: Collection[str]) -> Manifest:
     return draft
 
 
+def require_extra_state(draft: Manifest, paths: Collection[str]) -> list[str]:
+    """The Trainer's own files, if each rank's file of the other state is there too."""
+    ours = [loop_rank_file(rank) for rank in range(len(draft.state["ranks"])) if draft.state.get(EXTRA_STATE)]
+    _refuse(draft, [path for path in ours if path not in paths])
+    return sorted({*paths}.difference(ours))
+
+
 def loop_rank_file(rank: int) -> str:
     return f"_state/{loop_own_file(rank)}"
 
@@ -214,13 +223,10 @@ def missing_weights(paths: Collection[str]) -> list[str]:
 
 def for_ranks(paths: Iterable[str], layout: str, ranks: Collection[int]) -> list[str]:
     """What these ranks read on a resume. A ZeRO rank opens only its own shards; a loop's new rank reads rank 0's."""
-    if layout == LOOP:
-        return [
-            path
-            for path in paths
-            if not re.fullmatch(_LOOP_OWN, path) or owner(path) in ranks or path == loop_rank_file(0)
-        ]
-    return [path for path in paths if layout not in ZERO or not re.fullmatch(_ZERO_SHARD, path) or owner(path) in ranks]
+    if layout != LOOP and layout not in ZERO:
+        return list(paths)
+    own = re.compile(f"{_LOOP_OWN}|{_ZERO_SHARD}")
+    return [path for path in paths if not own.fullmatch(path) or owner(path) in ranks or path == loop_rank_file(0)]
 
 
 def shard_indexes(paths: Iterable[str], layout: str) -> list[str]:

@@ -1,7 +1,7 @@
 """One `train()` call: the Trainer's events, turned into the engine's calls."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from transformers import TrainerCallback
 
 from ..cluster.engine import Engine, Options, Start
 from ..cluster.run import Run
+from ..core import layouts
 from ..core.log import logger
 from ..state.gradient_order import Buckets
 from . import callback_state, checks, fingerprint, plain_folder, progress, transformers_api
 from .data.order import DataOrder
+from .extra_state.keeper import Keeper
 from .schedule import Schedule, is_over
 from .state import TrainingState
 
@@ -74,17 +76,19 @@ class Session(TrainerCallback):
 class PreparedSession(Session):
     """Adds the resume, and a say in how each step is written. It is the last of the Trainer's callbacks."""
 
-    def __init__(self, run: Run, trainer: Any, options: Any) -> None:
+    def __init__(self, run: Run, trainer: Any, options: Any, named: Mapping[str, Any]) -> None:
         super().__init__(run, trainer.args, trainer.model, trainer.train_dataset, options, trainer)
         self._trainer = trainer
         self.start: Start | None = None
         self.data = DataOrder(trainer, self.engine)
         self._buckets: Buckets | None = None
-        self.state.rank_notes = self.data.notes
+        self.extra = Keeper(trainer, named, self.engine.group)
+        self.state.rank_notes = lambda: {**self.data.notes(), **self.extra.notes()}
         self.state.shared_notes = lambda: {
             "passes": self.data.passes,
             "patience": callback_state.patience_counters(trainer.callback_handler.callbacks),
             "gradient_order": self._buckets.order if self._buckets else [],
+            layouts.EXTRA_STATE: self.extra.has_files,
         }
 
     def resume(self, given: Any) -> str | bool | None:
@@ -114,6 +118,7 @@ class PreparedSession(Session):
         notes = saved.state if saved else {}
         self.check_settings(args, state)
         self.state.best.point_to(state)
+        self.extra.set_up(Path(self.data.folder) if state.global_step else None, self.start)
         if resumed := state.global_step > 0:
             callback_state.restore_patience(self._trainer.callback_handler.callbacks, notes.get("patience", []))
             if group.decide("check the progress", lambda: self._has_ended(args, state, kwargs["train_dataloader"])):
@@ -121,6 +126,7 @@ class PreparedSession(Session):
             checks.check_optimizer(
                 group, kwargs["optimizer"], self.start.notes if self.start else None, self.data.folder
             )
+            self.extra.go_on()
             if self.start:
                 self.state.model, self.state.optimizer = self._trainer.model, kwargs["optimizer"]
                 self.engine.check_the_next_steps(self.start, fingerprint.obstacle(self.start.manifest, self.state.job))
@@ -146,6 +152,7 @@ class PreparedSession(Session):
         return True
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.extra.epoch_began()
         self.data.epoch_began(kwargs["train_dataloader"])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -168,6 +175,10 @@ class PreparedSession(Session):
         # Early stopping may just have ended the run. If an epoch's evaluation is still to come, its save marks that.
         if control.should_training_stop and state.global_step < state.max_steps:
             self.schedule.mark_the_end(args, state, control)
+
+    def store(self, folder: str, state: Any, control: Any, optimizer: Any) -> None:
+        self.extra.save(self.engine.disk.folder(state.global_step))
+        super().store(folder, state, control, optimizer)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

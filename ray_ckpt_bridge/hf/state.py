@@ -65,6 +65,7 @@ class TrainingState:
         return self.best.noted_in(draft, name, self.trainer_state)
 
     def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
+        paths = layouts.require_extra_state(draft, paths)
         if self._stored_as == draft.layout != layouts.UNKNOWN:  # the job has shown that it writes the usual files
             return layouts.require_usual(draft, paths)
         manifest = layouts.require_whole(draft, paths, own_way=self._own_way)

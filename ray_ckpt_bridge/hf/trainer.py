@@ -1,6 +1,7 @@
 """`prepare_trainer`, and every change that it makes to a Trainer: each is a method of `PreparedTrainer`."""
 
 import os
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,6 +19,7 @@ from ..state import load_checks, models, torch_api
 from . import callback_state, omissions, transformers_api
 from .callback import RayTrainReportCallback
 from .compiled import seeing_fsdp
+from .extra_state import keeper
 from .session import NothingToTrain, PreparedSession
 
 if TYPE_CHECKING:
@@ -28,20 +30,25 @@ else:
 T = TypeVar("T", bound=Trainer)
 
 
-def prepare_trainer(trainer: T) -> T:
+def prepare_trainer(trainer: T, state: Mapping[str, Any] | None = None) -> T:
     """Do all that Ray's `prepare_trainer` does, and add background saves, resuming and the best model.
 
     It changes this one instance and returns it. `RayTrainReportCallback` is added if it is absent, and takes the
     place of Ray's. Outside a Ray Train worker the Trainer stays as it is.
+
+    `state` names what must be saved and restored but does not hang on the Trainer, its loss or a callback.
     """
     if not isinstance(trainer, Trainer):
         raise ConfigurationError(
             f"prepare_trainer takes a transformers.Trainer, not a {type(trainer).__module__}.{type(trainer).__name__}. "
             "For any other training loop, use ray_ckpt_bridge.Checkpointer."
         )
+    named = keeper.checked({} if state is None else state)
     if current_run() is None:
         warn_outside_ray()
-    elif not isinstance(trainer, PreparedTrainer):
+        return trainer
+    vars(trainer).setdefault("_named_state", {}).update(named)
+    if not isinstance(trainer, PreparedTrainer):
         _put_our_callback_last(trainer)
         name = type(trainer).__name__
         rays.prepare_trainer(trainer)
@@ -73,6 +80,7 @@ class PreparedTrainer(_Base):
     """Goes before the user's own class. All that we rely on of the Trainer's private methods is here."""
 
     _session: PreparedSession | None = None  # set during train()
+    _named_state: dict[str, Any]
     _borrowed: dict[str, Any]  # the user's values of the arguments that have ours for now
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -84,8 +92,9 @@ class PreparedTrainer(_Base):
             )
         callback = _put_our_callback_last(self)
         callback._folder_name()
-        session = callback._session = self._session = PreparedSession(run, self, callback)
+        session = callback._session = self._session = PreparedSession(run, self, callback, self._named_state)
         self._borrowed = {}
+        self.callback_handler.callbacks.insert(0, session.extra)
         self.callback_handler.callbacks.append(session)
         try:
             try:
@@ -100,6 +109,7 @@ class PreparedTrainer(_Base):
         finally:
             self._swap_arguments()
             self.callback_handler.remove_callback(session)
+            self.callback_handler.remove_callback(session.extra)
             callback._session = self._session = None
         return output
 
@@ -165,7 +175,7 @@ class PreparedTrainer(_Base):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         model = models.unwrapped(self.model)
-        if self.args.should_save and not isinstance(model, PreTrainedModel) and not models.is_adapted(model):
+        if self.args.should_save and not isinstance(model, PreTrainedModel) and not models.saves_an_adapter(model):
             whole = self.model.state_dict() if state_dict is None else state_dict
             state_dict = models.without_shared_memory(whole) or state_dict
         super()._save(output_dir, **({} if state_dict is None else {"state_dict": state_dict}))
@@ -175,6 +185,9 @@ class PreparedTrainer(_Base):
         model = models.unwrapped(self.model)
         if self.args.deepspeed:  # older releases call this, and leave the loading to DeepSpeed
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+            return
+        extra = self._session and self._loads_plainly("_load_from_checkpoint") and self._session.extra
+        if extra and extra.load_adapter(Path(resume_from_checkpoint)):
             return
         with load_checks.every_weight_restored(self.model, resume_from_checkpoint):
             if self._loads_plainly("_load_from_checkpoint") and transformers_api.converts_on_save(model):
@@ -198,7 +211,9 @@ class PreparedTrainer(_Base):
             and os.path.isdir(os.path.join(checkpoint, layouts.FSDP_OPTIMIZER))
         ):
             load_checks.allocate_optimizer_state(self.optimizer)
-        super()._load_optimizer_and_scheduler(checkpoint)
+        extra = self._session and self._session.extra
+        with extra.loading_optimizer(Path(checkpoint)) if extra and checkpoint else nullcontext():
+            super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint:
             omissions.load_scaler(self, Path(checkpoint))
 
@@ -227,7 +242,7 @@ class PreparedTrainer(_Base):
             session.state.best.point_to(self.state)
             if not self.state.best_model_checkpoint:
                 return
-        if self._loads_plainly("_load_best_model"):
+        if self._loads_plainly("_load_best_model") and (not session or session.extra.loads_the_best_as_saved()):
             self._load_from_checkpoint(self.state.best_model_checkpoint)  # this one is checked, and knows all adapters
         else:
             with models.loading_adapters_in_place(self.model):

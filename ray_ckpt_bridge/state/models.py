@@ -23,6 +23,11 @@ def is_adapted(model: Any) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False)) or _is_pefts(unwrapped(model))
 
 
+def saves_an_adapter(model: Any) -> bool:
+    """A mix of adapter types cannot, so the Trainer saves it whole, as it does any module."""
+    return is_adapted(model) and all(base.__name__ != "PeftMixedModel" for base in type(model).__mro__)
+
+
 def _is_pefts(model: Any) -> bool:
     return any(base.__module__.startswith("peft.") for base in type(model).__mro__)
 

@@ -358,3 +358,50 @@ def innermost(optimizer: Any) -> Any:
 
 def is_autocasting() -> bool:
     return torch._C._is_any_autocast_enabled() if hasattr(torch._C, "_is_any_autocast_enabled") else False
+
+
+def load_safely(file: Path) -> Any:
+    """With `weights_only`, and with tensors read only when they are used, as far as this torch can."""
+    is_able = "mmap" in inspect.signature(torch.load).parameters
+    return torch.load(file, map_location="cpu", **({"weights_only": True, "mmap": True} if is_able else {}))
+
+
+_MODULES_OWN = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {"_non_persistent_buffers_set"}
+_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "OptimizedModule", "DeepSpeedEngine"}
+
+
+def members(module: Any) -> dict[Any, Any]:
+    """A module's weights, buffers and children under `(table, name)`, and its other attributes under their names."""
+    own = vars(module)
+    tables = ("_parameters", "_buffers", "_modules")
+    found: dict[Any, Any] = {(table, name): each for table in tables for name, each in dict.items(own[table])}
+    if type(module).__name__ not in _WRAPPERS:
+        return found | {name: each for name, each in own.items() if name not in _MODULES_OWN}
+    flat = getattr(own.get("_handle"), "flat_param", None)
+    return found if flat is None else {"flat_param": flat, **found}
+
+
+def is_flat_shard(tensor: Any) -> bool:
+    return hasattr(tensor, "_is_flat_param")
+
+
+def own_shard(tensor: Any) -> torch.Tensor:
+    """As `local_part`, also under ZeRO-3 and FSDP1, whether or not the whole is gathered just now."""
+    for name in ("ds_tensor", "_local_shard"):
+        if isinstance(shard := getattr(tensor, name, None), torch.Tensor):
+            return shard.data
+    return local_part(tensor)
+
+
+def shard_kind(tensor: Any) -> str:
+    """Empty for a whole tensor, and "rows" if its rows are split evenly over all ranks in their order."""
+    if is_sharded(tensor):
+        in_order = tensor.device_mesh.mesh.tolist() == list(range(dist.get_world_size()))
+        return "rows" if in_order and getattr(tensor.placements[0], "dim", None) == 0 else "other"
+    return "other" if is_flat_shard(tensor) or hasattr(tensor, "ds_tensor") else ""
+
+
+def reshard(module: Any) -> None:
+    """FSDP2 leaves gathered copies in the place of the root's weights after a forward pass with no backward one."""
+    if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
+        module.reshard()

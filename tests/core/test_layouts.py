@@ -118,3 +118,13 @@ def test_nothing_excuses_a_checkpoint_without_weights_or_without_one_ranks_files
 
 def test_deepspeeds_scripts_are_no_part_of_the_weights():
     assert layouts.for_inference(["zero_to_fp32.py", "zero_to_torch.py", "modeling.py"]) == ["modeling.py"]
+
+
+def test_each_ranks_extra_state_is_required_is_training_state_and_stands_in_for_nothing():
+    draft = Manifest(step=4, world_size=2, layout="zero3", state={"ranks": [{}, {}], layouts.EXTRA_STATE: True})
+    files = [f"_state/rank_{rank}.pt" for rank in range(3)]
+    assert layouts.require_extra_state(draft, [*files[:2], "optimizer.pt"]) == ["optimizer.pt"]
+    with pytest.raises(IncompleteCheckpointError, match=r"rank_1\.pt"):
+        layouts.require_extra_state(draft, files[:1])
+    assert layouts.for_inference(files) == []
+    assert layouts.for_ranks(files, "zero3", [2]) == [files[0], files[2]]

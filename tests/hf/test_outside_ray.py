@@ -50,3 +50,9 @@ def test_prepare_run_warns_of_a_generated_name_and_leaves_nothing_behind(tmp_pat
     assert "no name of its own" in caplog.text
     assert config.storage_path == str(tmp_path)
     assert read_tree(tmp_path) == {}
+
+
+@pytest.mark.parametrize(("state", "cause"), [([1], "not a dict"), ({"count": 3}, "cannot be restored in place")])
+def test_state_that_could_not_come_back_is_refused_at_once(tmp_path, state, cause):
+    with pytest.raises(bridge.ConfigurationError, match=cause):
+        bridge.prepare_trainer(build(output_dir=str(tmp_path)), state=state)

@@ -1,0 +1,1 @@
+"""The state that the Trainer's own checkpoint leaves out."""

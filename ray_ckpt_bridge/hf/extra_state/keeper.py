@@ -1,0 +1,230 @@
+"""Save and restore whatever changes in training and hangs on the Trainer, its model, its loss or a callback."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from ...cluster.engine import Start
+from ...cluster.group import Group
+from ...cluster.run import keeping_random_state
+from ...core import layouts
+from ...core.errors import ConfigurationError, ResumeError
+from ...core.log import logger
+from ...core.units import some
+from ...state import objects, optimizer_loading, torch_api
+from ...state.tracking import changes, files, graph, tensors
+from ...state.tracking.restoring import Restoring
+from ...store.transfer.local_disk import disk_errors
+from .. import transformers_api
+from ..schedule import is_between_epochs
+from . import roots
+
+_DIFFERS = "so the result may differ from an uninterrupted run's."
+
+
+def checked(state: Any) -> dict[str, Any]:
+    """The argument of `prepare_trainer`."""
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+        raise ConfigurationError(f"state={state!r:.100} is not a dict of names. Pass one, such as {{'ema': ema}}.")
+    for name, value in state.items():
+        objects.check(name, value)
+    return dict(state)
+
+
+class Keeper(TrainerCallback):
+    """It is the first of the Trainer's callbacks, to see the others before they set themselves up."""
+
+    def __init__(self, trainer: Any, named: Mapping[str, Any], group: Group) -> None:
+        self._trainer, self._named, self._group = trainer, named, group
+        self._changes = changes.Changes(self._walk())
+        self._saved: files.Saved | None = None  # until the resume is complete
+        self._said: set[str] = set()
+        self._is_in_epoch = self._has_checked = self._has_begun = self._lacked_state = False
+        self.adapter_is_whole = True  # whether PEFT's own files hold every weight that is trained, as it is
+        self.has_files = False  # at the latest save
+        self._constants: dict[str, str] = {}
+
+    def _walk(self) -> changes.Nodes:
+        with keeping_random_state():
+            return roots.walk(self._trainer, self._named)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._has_begun = True
+        self._changes.begin(self._walk(), (roots.MODEL,))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_in_epoch = False
+
+    # The save.
+
+    def notes(self) -> dict[str, Any]:
+        return {"constants": self._constants} if self._constants else {}
+
+    def save(self, folder: Path) -> None:
+        """All ranks call it, after the other callbacks' `on_save`."""
+        trainer, group = self._trainer, self._group
+        if getattr(trainer.args, "save_only_model", False):
+            return
+        has_adapter = roots.holds_the_adapter(trainer)
+        with group.together(), disk_errors(folder, 0, "write a checkpoint"):
+            places, shapes = (
+                group.decide("read the adapter", lambda: files.weights_in(folder)) if has_adapter else ({}, [])
+            )
+
+            def is_wanted(path: graph.Path, node: graph.Node) -> bool:
+                if path[0] != roots.MODEL or node.kind != graph.TENSOR or not has_adapter:
+                    return path[0].startswith(f"{roots.NAMED}[")
+                local = torch_api.own_shard(node.value)
+                return node.value.requires_grad or (list(local.shape) in shapes and tensors.key(local) in places)
+
+            record = self._changes.record(self._walk(), is_wanted, group.agree)
+            self.adapter_is_whole = not has_adapter or all(
+                entry["key"] in places
+                for path, entry in record.entries.items()
+                if path[0] == roots.MODEL and entry.get("weight") and entry["trained"]
+            )
+            facts = {
+                "world_size": group.size,
+                "max_steps": trainer.state.max_steps,
+                "in_epoch": self._is_in_epoch,
+                "has_adapter": has_adapter,
+                "adapter_is_whole": self.adapter_is_whole,
+            }
+            self.has_files = files.write(folder, group.rank, record, facts, places, group.agree)
+        self._constants = {name: digest for name, digest in record.constants.items() if not _is_models(name)}
+        if record.lost:
+            self._warn(
+                f"A resume will not bring back {some(sorted(record.lost))}: training made or changed it, and it holds "
+                "something that cannot be saved. Create it in __init__ or on_train_begin, and keep only tensors and "
+                "plain values in its state_dict."
+            )
+        if group.rank == 0 and not self._has_checked:
+            self._has_checked = True
+            self._check_optimizer_files(folder)
+            self._warn_of_an_older_start(record, places)
+
+    def _warn_of_an_older_start(self, record: changes.Record, places: files.Places) -> None:
+        """Only now is it known what changes."""
+        kept = [path for path, entry in record.entries.items() if "key" in entry and entry["key"] not in places]
+        if self._lacked_state and kept:
+            logger.warning(
+                f"{some(sorted({graph.text(path[:2]) for path in kept}))} is saved from now on, but the checkpoint "
+                f"that this run resumed from did not hold it, {_DIFFERS}"
+            )
+
+    def _check_optimizer_files(self, folder: Path) -> None:
+        is_read_its_own_way = transformers_api.overrides(type(self._trainer), "_load_optimizer_and_scheduler")
+        for file in () if is_read_its_own_way else _pickles(folder):
+            if problem := optimizer_loading.why_unreadable(file, self._owners()):
+                logger.warning(
+                    f"This checkpoint cannot be resumed as the job stands: torch.load will refuse {file.name} for "
+                    f"{problem}. If you trust that, pass it to torch.serialization.add_safe_globals before train()."
+                )
+
+    def _owners(self) -> list[Any]:
+        return [self._trainer.optimizer, self._trainer.lr_scheduler]
+
+    # The resume.
+
+    @contextmanager
+    def loading_optimizer(self, folder: Path) -> Iterator[None]:
+        with (
+            optimizer_loading.allowing_classes(_pickles(folder), self._owners()),
+            optimizer_loading.keeping_dtypes(self._trainer.optimizer),
+        ):
+            yield
+
+    def load_adapter(self, folder: Path) -> bool:
+        """In the place of PEFT's loading, which renames, resizes and casts. False if the checkpoint has no record."""
+        saved = None if self._has_begun else self._open(folder)
+        if not (saved and saved.facts["has_adapter"] and roots.holds_the_adapter(self._trainer)):
+            return False
+        nodes = self._walk()
+        weights = [path for path, node in nodes.items() if path[0] == roots.MODEL and node.kind == graph.TENSOR]
+        entries = {path: saved.entries[path] for path in weights if path in saved.entries}
+        if missed := [path for path in weights if nodes[path].value.requires_grad and path not in entries]:
+            raise ResumeError(
+                f"{folder} did not restore these trainable weights: {some(graph.text(path[1:]) for path in missed)}. "
+                "Build the model as it was when saved."
+            )
+        # Which weights are trained comes back later: the optimizer must first be built over the same ones.
+        entries = {path: {**entry, "trained": nodes[path].value.requires_grad} for path, entry in entries.items()}
+        Restoring(nodes, entries, saved.read, self._trainer.args.device).run()
+        return True
+
+    def loads_the_best_as_saved(self) -> bool:
+        if not self.adapter_is_whole and self._group.rank == 0:
+            logger.info("PEFT saves this adapter in a form for inference, in which the best model is loaded.")
+        return self.adapter_is_whole
+
+    def _open(self, folder: Path) -> files.Saved | None:
+        return files.Saved(folder, self._group.rank, self._group.size) if files.Saved.exists(folder) else None
+
+    def set_up(self, folder: Path | None, start: Start | None) -> None:
+        """After the other callbacks' `on_train_begin`, which may create what is restored into."""
+        nodes = self._walk()
+        self._changes.set_up(nodes)
+        if folder is None:
+            return
+        if saved := self._open(folder):
+            self._saved, self.adapter_is_whole = saved, saved.facts["adapter_is_whole"]
+            self._restore(saved, nodes)
+            self._changes.always |= saved.entries.keys()
+            is_resized = saved.facts["world_size"] != self._group.size
+            if is_resized and self._group.rank == 0 and (own := saved.own_to_ranks()):
+                self._warn(f"Each worker had its own {some(own)}. A new rank gets rank 0's, {_DIFFERS}")
+        elif not (start and layouts.EXTRA_STATE in start.manifest.state):
+            self._lacked_state = True
+        if before := ((start and start.notes) or {}).get("constants"):
+            nodes = {path: node for path, node in self._walk().items() if path[0] != roots.MODEL}
+            now = changes.constants(nodes, saved.entries if saved else ())
+            if other := sorted(name for name in before if now.get(name, before[name]) != before[name]):
+                self._warn(
+                    f"{some(other)} never changed in training and was not saved, but holds other values than before, "
+                    f"{_DIFFERS} Build it the same way each time, or name it in prepare_trainer(state=...)."
+                )
+
+    def _restore(self, saved: files.Saved, nodes: changes.Nodes) -> None:
+        facts, entries = saved.facts, dict(saved.entries)
+        is_same_job = (facts["world_size"], facts["max_steps"]) == (self._group.size, self._trainer.state.max_steps)
+        # What on_train_begin works out from the job, such as a total or a rank, stays as it is now.
+        for path in self._changes.settings.keys() & entries.keys():
+            if entries[path].get("setting") and not is_same_job:
+                del entries[path]
+        restoring = Restoring(nodes, entries, saved.read, self._trainer.args.device)
+        with keeping_random_state(), torch.no_grad():
+            restoring.run()
+        if restoring.unfit:
+            self._warn(f"The checkpoint holds {some(restoring.unfit)}, for which this job has no place, {_DIFFERS}")
+
+    def go_on(self) -> None:
+        """Before more steps. The Trainer does not end an epoch whose last step was saved, so that is made up for."""
+        trainer = self._trainer
+        if self._saved and self._saved.facts["in_epoch"] and is_between_epochs(trainer.state):
+            handler = copy.copy(trainer.callback_handler)
+            handler.callbacks = [*roots.callbacks(trainer).values()]
+            handler.on_epoch_end(trainer.args, trainer.state, copy.copy(trainer.control))
+
+    def epoch_began(self) -> None:
+        """The Trainer begins a resumed epoch a second time, which must leave no trace."""
+        saved, self._saved, self._is_in_epoch = self._saved, None, True
+        if saved and saved.facts["in_epoch"] and not is_between_epochs(self._trainer.state):
+            self._restore(saved, self._walk())
+
+
+def _is_models(name: str) -> bool:
+    return name.partition(".")[0] == roots.MODEL
+
+
+def _pickles(folder: Path) -> list[Path]:
+    return [folder / name for name in layouts.PICKLED_STATE if (folder / name).is_file()]

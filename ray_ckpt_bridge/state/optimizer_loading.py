@@ -1,0 +1,87 @@
+"""Have an optimizer's state come back as it was saved, whatever classes and dtypes it holds."""
+
+import pickle
+import re
+import sys
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from . import torch_api
+from .tracking import classes
+
+_NUMBERS = [numpy.dtype(code) for code in "?bhilBHILefd"]
+_NUMPY = [numpy.float64().__reduce__()[0], numpy.zeros(1).__reduce__()[0], numpy.ndarray, numpy.dtype]
+
+
+def layers(optimizer: Any) -> list[Any]:
+    """An optimizer or scheduler, and those that it wraps."""
+    inner = getattr(optimizer, "optimizer", None)
+    return [] if optimizer is None else [optimizer, *layers(inner)]
+
+
+@contextmanager
+def keeping_dtypes(optimizer: Any) -> Iterator[None]:
+    """`load_state_dict` casts each tensor to its weight's dtype, though Adafactor keeps fp32 for 16-bit weights."""
+    inner = torch_api.innermost(optimizer)
+    if not hasattr(inner, "register_load_state_dict_pre_hook"):
+        yield
+        return
+    given: dict[str, Any] = {}
+
+    def undo(loaded: Any) -> None:
+        for group, saved in zip(loaded.param_groups, given["param_groups"], strict=True):
+            for weight, index in zip(group["params"], saved["params"], strict=True):
+                if isinstance(state := given["state"].get(index), dict):
+                    torch_api.undo_casts(loaded.state[weight], state)
+
+    with (
+        inner.register_load_state_dict_pre_hook(lambda _, state: given.update(state)),
+        inner.register_load_state_dict_post_hook(undo, prepend=True),
+    ):
+        yield
+
+
+def allowing_classes(files: Iterable[Path], owners: Iterable[Any]) -> AbstractContextManager[Any]:
+    """For this block only, let `weights_only` read NumPy's numbers and the classes that come with these owners."""
+    if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+        return nullcontext()
+    names = {name for file in files for name in _refused(file)}
+    kinds = [base for owner in owners for each in layers(owner) for base in type(each).__mro__]
+    packages = {classes.package(kind) for kind in kinds if not classes.is_framework(kind)} - sys.stdlib_module_names
+    allowed: list[Any] = []
+    for module, _, name in (name.rpartition(".") for name in names):
+        found = getattr(sys.modules.get(module), name, None)  # nothing is imported for a file's sake
+        if any(found is each for each in _NUMPY):
+            allowed += [found, *map(type, _NUMBERS)]
+        elif isinstance(found, type) and classes.package(found) in packages:
+            allowed.append(found)
+    already = torch.serialization.get_safe_globals()  # the block's end would take the user's own away
+    return torch.serialization.safe_globals([each for each in allowed if each not in already])
+
+
+def _refused(file: Path) -> list[str]:
+    try:
+        return torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    except (ValueError, RuntimeError, pickle.UnpicklingError):  # another format, which its reader will judge
+        return []
+
+
+def why_unreadable(file: Path, owners: Iterable[Any]) -> str | None:
+    """What a resume would stumble over. No tensor's bytes are read."""
+    if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+        return None
+    with allowing_classes([file], owners):
+        if names := _refused(file):
+            return ", ".join(sorted(names))
+        try:
+            if zipfile.is_zipfile(file):
+                torch_api.load_safely(file)
+        except pickle.UnpicklingError as error:
+            return re.split(r"WeightsUnpickler error:\s*", str(error))[-1].splitlines()[0]
+    return None

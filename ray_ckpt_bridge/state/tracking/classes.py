@@ -1,0 +1,50 @@
+"""Whose code a class is, which decides whether its instances are looked into and whether a checkpoint may name it."""
+
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+# Their objects are machinery, or are saved by the framework. Their modules are still modules.
+_FRAMEWORKS = {"accelerate", "datasets", "deepspeed", "ray", "ray_ckpt_bridge", "torch", "transformers"}
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+@cache
+def _is_installed(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_standard = name.partition(".")[0] in sys.stdlib_module_names or file.startswith(sysconfig.get_path("stdlib"))
+    return name != "__main__" and (is_standard or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts))
+
+
+def is_framework(kind: type) -> bool:
+    return package(kind) in _FRAMEWORKS
+
+
+def belongs(kind: type, packages: frozenset[str]) -> bool:
+    """Whether it is the job's own code, or of one of these packages. Clients, bars and files are neither."""
+    return not is_framework(kind) and (package(kind) in packages or not _is_installed(str(kind.__module__)))
+
+
+def packages_of(kind: type) -> frozenset[str]:
+    """Those that define it and its bases."""
+    return frozenset(map(package, kind.__mro__)) - sys.stdlib_module_names
+
+
+def loaded(name: str) -> type | None:
+    """The newest class of this name. Nothing is imported, and a class that came by value from the driver is found."""
+    found, seen, waiting = None, set(), [object]
+    while waiting:
+        for kind in type.__subclasses__(waiting.pop()):
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                waiting.append(kind)
+                found = kind if name_of(kind) == name else found
+    return found

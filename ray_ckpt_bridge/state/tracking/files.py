@@ -1,0 +1,102 @@
+"""The ranks' records in a checkpoint's folder. A tensor that rank 0 or the weights' own files hold is stored once."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ...core import layouts
+from ...core.errors import ResumeError
+from .. import torch_api
+from . import graph, tensors
+from .changes import Entries, Record
+
+Places = dict[str, tuple[str, str]]  # a file and a name in it, by the key of the contents
+
+
+def weights_in(folder: Path) -> tuple[Places, list[list[int]]]:
+    """The tensors of a checkpoint's weight files, and their shapes."""
+    places, shapes = {}, set()
+    for path in filter(
+        layouts.is_weights, (path.relative_to(folder).as_posix() for path in folder.rglob("*.safetensors"))
+    ):
+        with safe_open(folder / path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_tensor(name)
+                places[tensors.key(tensor)] = (path, name)
+                shapes.add(tuple(tensor.shape))
+    return places, [*map(list, shapes)]
+
+
+def write(folder: Path, rank: int, record: Record, facts: dict[str, Any], places: Places, agree: Any) -> bool:
+    """All ranks call it; `places` and `facts` count on rank 0. Returns whether any had something to write."""
+    offer = [bool(record.entries), [*record.tensors, *places] if rank == 0 else []]
+    is_needed, first = agree("save the rest of the state", offer, lambda all: [any(e[0] for e in all), all[0][1]])
+    if is_needed:
+        elsewhere = set(first) if rank else places
+        own = {key: tensors.alone(local) for key, local in record.tensors.items() if key not in elsewhere}
+        file = folder / layouts.loop_rank_file(rank)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save({**facts, "entries": record.entries, "tensors": own, "places": places}, file)
+    return bool(is_needed)
+
+
+class Saved:
+    """What one rank reads. A rank that the save did not have takes rank 0's place."""
+
+    def __init__(self, folder: Path, rank: int, size: int) -> None:
+        self._folder, self._file = folder, cache(lambda rank: torch_api.load_safely(self._path(rank)))
+        self.facts = self._file(0)
+        self._rank, self._size = rank, size
+        self._source = rank if rank < self.facts["world_size"] else 0
+        self.entries: Entries = self._file(self._source)["entries"]
+
+    def _path(self, rank: int) -> Path:
+        if not (file := self._folder / layouts.loop_rank_file(rank)).is_file():
+            raise ResumeError(f"{file} is missing. Copy the whole checkpoint to every node, or pass its s3:// URI.")
+        return file
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / layouts.loop_rank_file(0)).is_file()
+
+    def read(self, path: graph.Path, now: Any) -> torch.Tensor:
+        entry, before = self.entries[path], self.facts["world_size"]
+        if not entry.get("shard") or before == self._size:
+            return self._tensor(self._source, path)
+        if entry["shard"] != "rows" or torch_api.shard_kind(now) != "rows":
+            raise ResumeError(
+                f"{self._folder} holds {graph.text(path)} in shards for {before} workers, which cannot be split for "
+                f"{self._size}. Run it with num_workers={before}."
+            )
+        return _rows(lambda rank: self._tensor(rank, path), before, self._rank, self._size)
+
+    def _tensor(self, rank: int, path: graph.Path) -> torch.Tensor:
+        key = self._file(rank)["entries"][path]["key"]
+        for file in (self._file(rank), self.facts):
+            if key in file["tensors"]:
+                return file["tensors"][key]
+        name, inner = self.facts["places"][key]
+        with safe_open(self._folder / name, "pt") as weights:
+            return weights.get_tensor(inner)
+
+    def own_to_ranks(self) -> list[str]:
+        """What differed between the ranks that saved, shards apart."""
+        first, others = self.facts["entries"], (self._file(rank) for rank in range(1, self.facts["world_size"]))
+        return sorted(
+            {
+                graph.text(path[:2])
+                for other in others
+                for path, entry in other["entries"].items()
+                if repr(entry) != repr(first.get(path)) and not entry.get("shard") and not entry.get("setting")
+            }
+        )
+
+
+def _rows(piece: Callable[[int], torch.Tensor], before: int, rank: int, size: int) -> torch.Tensor:
+    whole = torch.cat([piece(each) for each in range(before)])
+    share = -(-len(whole) // size)
+    return whole[rank * share : (rank + 1) * share]

@@ -1,0 +1,230 @@
+"""Put a record back into the objects of a new process. Whatever exists there keeps its identity."""
+
+import copy
+import enum
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
+from functools import partial
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import numpy
+import torch
+
+from .. import objects, optimizer_loading, torch_api
+from . import classes, graph
+from .changes import Entries, Nodes
+from .graph import ALIAS, ARRAY, CONTAINER, MEMBER, OBJECT, OPAQUE, PLAIN, STATEFUL, TENSOR, WEIGHT, Path
+
+_ABSENT: Any = object()
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, deque)}
+_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
+_COMMON = {classes.name_of(kind): kind for kind in (*_FACTORIES.values(), tuple, *_GENERATORS)}
+
+
+class Unfit(Exception):
+    """The job has no place for something that was saved."""
+
+
+class Restoring:
+    def __init__(self, nodes: Nodes, entries: Entries, read: Callable[[Path, Any], torch.Tensor], device: Any) -> None:
+        """`read` gives the saved tensor of a path, and is told of the live one."""
+        self._nodes, self._entries, self._read, self._device = nodes, entries, read, device
+        self._done: dict[Path, Any] = {}
+        self._ways: dict[Path, dict[Any, None]] = defaultdict(dict)  # the keys that lead to an entry
+        for path in entries:
+            for end in range(len(path)):
+                self._ways[path[:end]][path[end]] = None
+        self.unfit: list[str] = []
+
+    def run(self) -> None:
+        for key in self._ways[()]:
+            if (key,) in self._nodes:
+                self._child((key,), self._nodes[(key,)].value)
+            else:
+                self.unfit.append(str(key))
+
+    def _child(self, path: Path, now: Any) -> Any:
+        try:
+            done = self._done[path] = self._put(path, now)
+        except Unfit:
+            if now is _ABSENT and path[:-1] not in self._nodes:
+                raise
+            self.unfit.append(graph.text(path))
+            return now
+        return done
+
+    def _put(self, path: Path, now: Any) -> Any:
+        entry, node = self._entries.get(path), self._nodes.get(path)
+        if entry is None:
+            if path not in self._ways:
+                return now
+            if node is None or node.keys is None:
+                raise Unfit
+            return self._fill(path, now, node.keys if node.kind == CONTAINER else None)
+        kind = entry["kind"]
+        if node and node.kind in (ALIAS, OPAQUE) and kind != STATEFUL:
+            now = _ABSENT  # it is another's, such as a view of the weights, and must not be written to
+        if kind == PLAIN:
+            return entry["value"]
+        if kind == ALIAS:
+            target = entry["value"]
+            if target not in self._done and target not in self._nodes:
+                raise Unfit
+            return self._done[target] if target in self._done else self._nodes[target].value
+        if kind == WEIGHT:
+            if not isinstance(now, torch.Tensor):
+                raise Unfit
+            return now.requires_grad_(entry["trained"])
+        if kind == TENSOR:
+            now = self._tensor(entry, now, self._read(path, now))
+            if (*path, "grad") in self._entries:
+                now.grad = self._put((*path, "grad"), torch.empty_like(now))
+            return now
+        if kind == ARRAY:
+            return _array(entry, now, self._read(path, None))
+        if kind == MEMBER:
+            return _class(entry, now, lambda found: issubclass(found, enum.Enum))[entry["name"]]
+        if kind == STATEFUL:
+            return self._stateful(path, entry, now)
+        if kind == OBJECT:
+            self._done[path] = now = now if _is_of(entry, now) else self._made(path, entry)
+            return self._fill(path, now, None)
+        now = now if _is_of(entry, now) else _container(entry)
+        if entry["items"] is not None:
+            return _refilled(now, entry["items"])
+        self._done[path] = now
+        return self._fill(path, now, entry["keys"])
+
+    def _fill(self, path: Path, holder: Any, keys: Collection[Any] | None) -> Any:
+        """`keys` are all of a container's. An object keeps the attributes that the record does not name."""
+        now, ways = graph.children_of(holder), self._ways.get(path, {})
+        new = {key: self._child((*path, key), now.get(key, _ABSENT)) for key in ways}
+        if keys is None:
+            for key, value in new.items():
+                if value is not now.get(key, _ABSENT) and not isinstance(holder, MethodType | partial):
+                    _set(holder, key, value)
+            return holder
+        items = {key: new.get(key, now.get(key, _ABSENT)) for key in keys}
+        if isinstance(holder, dict):
+            return _refilled(holder, [(key, value) for key, value in items.items() if value is not _ABSENT])
+        if any(value is _ABSENT for value in items.values()):
+            raise Unfit
+        return _refilled(holder, [*items.values()])
+
+    def _tensor(self, entry: dict[str, Any], now: Any, saved: torch.Tensor) -> Any:
+        if isinstance(now, torch.Tensor) and not now.is_inference() and now.is_leaf:
+            local, is_weight = torch_api.own_shard(now), isinstance(now, torch.nn.Parameter)
+            fits = (local.shape, local.dtype) == (saved.shape, saved.dtype) and 0 not in local.stride()
+            if bool(entry["shard"]) == bool(torch_api.shard_kind(now)) and is_weight == entry["weight"]:
+                if fits and (is_weight or entry["host"] == (local.device.type == "cpu")):
+                    local.copy_(saved)
+                    return now.requires_grad_(entry["trained"])
+                if is_weight and not entry["shard"]:
+                    now.requires_grad_(False).data = saved.to(now.device, copy=True)
+                    return now.requires_grad_(entry["trained"])
+        if entry["shard"]:
+            raise Unfit
+        made = saved.to("cpu" if entry["host"] else self._device, copy=True)
+        return torch.nn.Parameter(made, entry["trained"]) if entry["weight"] else made.requires_grad_(entry["trained"])
+
+    def _stateful(self, path: Path, entry: dict[str, Any], now: Any) -> Any:
+        if not _is_of(entry, now):
+            kind = _class(entry, now, _GENERATORS.__contains__)
+            made = {numpy.random.Generator: numpy.random.default_rng}.get(kind, kind)
+            now = made() if entry["host"] else made(self._device)
+        inner = (*path, "")
+        sharded = {key: node.value for key, node in self._nodes.items() if key[: len(inner)] == inner}
+        part = {key: each for key, each in self._entries.items() if key[: len(inner)] == inner}
+        copied = _Copying({}, part, self._read, self._device)
+        copied.live = sharded
+        state = copied._put(inner, _ABSENT)
+        with optimizer_loading.keeping_dtypes(now):
+            return objects.load_into(now, state)
+
+    def _made(self, path: Path, entry: dict[str, Any]) -> Any:
+        """An object that training created. No code of its class runs, except to copy a module of that class."""
+        if self._lacks_more(path):
+            for node in self._nodes.values():
+                if isinstance(node.value, torch.nn.Module) and _is_of(entry, node.value):
+                    return copy.deepcopy(node.value)
+            raise Unfit
+        held = frozenset().union(*(classes.packages_of(type(node.value)) for node in self._nodes.values()))
+
+        def is_allowed(found: type) -> bool:
+            return found is SimpleNamespace or issubclass(found, torch.nn.Module) or classes.belongs(found, held)
+
+        kind = _class(entry, None, is_allowed)
+        made = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+        if isinstance(made, torch.nn.Module):
+            torch.nn.Module.__init__(made)
+        return made
+
+    def _lacks_more(self, path: Path) -> bool:
+        """Whether anything below was not saved."""
+        entry = self._entries.get(path)
+        return entry is None or any(self._lacks_more((*path, key)) for key in entry.get("keys") or ())
+
+
+class _Copying(Restoring):
+    """Builds the argument of a `load_state_dict`, which shares nothing with the live state but its shards."""
+
+    live: dict[Path, Any]
+
+    def _put(self, path: Path, now: Any) -> Any:
+        is_shard = self._entries.get(path, {}).get("shard")
+        return super()._put(path, self.live.get(path, _ABSENT) if is_shard else now)
+
+
+def _is_of(entry: dict[str, Any], value: Any) -> bool:
+    return classes.name_of(type(value)) == entry["class"]
+
+
+def _class(entry: dict[str, Any], now: Any, is_allowed: Callable[[type], bool]) -> Any:
+    found = type(now) if _is_of(entry, now) else _COMMON.get(entry["class"]) or classes.loaded(entry["class"])
+    if found is None or not is_allowed(found):
+        raise Unfit
+    return found
+
+
+def _container(entry: dict[str, Any]) -> Any:
+    kind = _class(entry, None, lambda found: issubclass(found, dict | list | tuple | deque | set | frozenset))
+    if issubclass(kind, tuple):
+        return torch.Size() if kind is torch.Size else tuple.__new__(kind)
+    if kind is defaultdict:
+        return defaultdict(_FACTORIES.get(entry["option"]))
+    return deque(maxlen=entry["option"]) if kind is deque else kind.__new__(kind)
+
+
+def _refilled(container: Any, items: list[Any]) -> Any:
+    if isinstance(container, tuple | frozenset):
+        kind: Any = type(container)
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in items:
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
+    return container
+
+
+def _array(entry: dict[str, Any], now: Any, saved: torch.Tensor) -> Any:
+    array = saved.numpy().view(entry["dtype"]).copy()
+    if entry["shape"] is None:
+        return array[0]
+    array = array.reshape(entry["shape"])
+    if isinstance(now, numpy.ndarray) and now.flags.writeable and (now.shape, now.dtype) == (array.shape, array.dtype):
+        now[...] = array
+        return now
+    return array
+
+
+def _set(holder: Any, key: Any, value: Any) -> None:
+    if isinstance(key, tuple):  # a module's weight, buffer or child
+        vars(holder)[key[0]][key[1]] = value
+    else:
+        object.__setattr__(holder, key, value)
