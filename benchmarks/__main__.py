@@ -1,4 +1,4 @@
-"""`make bench`. All parts but `seeking` need root, `minio`, `s5cmd` and `tc`. See docs/performance.md."""
+"""`make bench`. Most parts need root, `minio`, `s5cmd` and `tc`. See docs/performance.md."""
 
 import argparse
 import json
@@ -22,6 +22,7 @@ PARTS = {
     "coordination": ("benchmarks.coordination", [], {}),
     "cli": None,
     "seeking": None,
+    "resume_check": None,
 }
 
 
@@ -31,7 +32,9 @@ def main():
     parts = parser.parse_args().parts or list(PARTS)
     if unknown := set(parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
-    if parts != ["seeking"] and (os.geteuid() or not all(map(shutil.which, ["minio", "s5cmd", "tc"]))):
+    if set(parts) - {"seeking", "resume_check"} and (
+        os.geteuid() or not all(map(shutil.which, ["minio", "s5cmd", "tc"]))
+    ):
         sys.exit("The benchmark needs root, and minio, s5cmd and tc on PATH. conda-forge has the first two.")
     RESULTS.mkdir(exist_ok=True)
     for part in parts:

@@ -1,12 +1,9 @@
 """What recording the steps after a save costs the training thread, in one process with no Ray."""
 
-import json
 import logging
 import statistics
-import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 
@@ -18,11 +15,11 @@ from .report import summary
 SAVES, STEPS = 10, 8
 
 
-def main(path):
+def measure():
     """A step's time varies by more than the cost, so the clock runs around the hooks and `due()` alone."""
     torch.set_num_threads(1)
     logging.getLogger("ray_ckpt_bridge").setLevel(logging.WARNING)
-    model, batch = gpt2(256), torch.stack([row["input_ids"] for row in rows(256)])
+    model, batch = gpt2(256), torch.stack([row["input_ids"] for row in rows(64)])
     optimizer, marks = torch.optim.AdamW(model.parameters()), {}
     forward = model.forward
 
@@ -52,8 +49,4 @@ def main(path):
                 checkpoints.wait()
     usual = statistics.median(steps)
     shares = {f"{kind} steps, % of a step": summary([100 * each / usual for each in costs[kind]]) for kind in costs}
-    Path(path).write_text(json.dumps({"step": summary(steps), **shares}))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+    return {"step": summary(steps), **shares}
