@@ -7,6 +7,7 @@ own processor for that, and here they would take turns.
 """
 
 import json
+import multiprocessing
 import random
 import resource
 import sys
@@ -14,23 +15,24 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
+from types import SimpleNamespace
 
 from pyarrow import fs as arrow
 from torch.distributed import TCPStore
 
+from harness.s3 import free_port
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.cluster import fetch, ship
 from ray_ckpt_bridge.cluster.engine import Engine, Options
 from ray_ckpt_bridge.cluster.ray.ray_api import Worker
 from ray_ckpt_bridge.cluster.run import Run
-from ray_ckpt_bridge.core import layouts
+from ray_ckpt_bridge.core import layouts, names
 from ray_ckpt_bridge.core.manifest import FileEntry, Manifest, block_size_for
 from ray_ckpt_bridge.state import torch_api
 from ray_ckpt_bridge.store import catalog, commit
+from ray_ckpt_bridge.store.catalog import StoredCheckpoint
 
 from .report import summary
 
@@ -43,8 +45,8 @@ HASHES = [random.Random(seed).randbytes(16).hex() for seed in range(1000)]
 class Rank(Worker):
     run_id = run_name = node = "bench"
 
-    def __init__(self, rank, size, filesystem, path):
-        self.rank, self.size, self.filesystem, self.path = rank, size, filesystem, path
+    def __init__(self, rank, size, path):
+        self.rank, self.size, self.filesystem, self.path = rank, size, arrow.LocalFileSystem(), path
 
     def listed(self, store):
         return []
@@ -108,21 +110,20 @@ def write(folder, rank):
             file.truncate(size)
 
 
-def measure(size, disks):
-    server, path = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), str(disks / "run")
-    filesystem = arrow.LocalFileSystem()
-    marks, read, turn, inspect = [], {}, threading.Lock(), catalog.inspect
-    lap = threading.Barrier(size, action=lambda: (marks.append(time.monotonic()), read.clear()))
+def play(ranks, size, port, disks, across):
+    """In a process of its own. Returns when each lap began, and the largest value that it sent."""
+    marks, inspect = [], catalog.inspect
+    lap = threading.Barrier(len(ranks), action=lambda: (across.wait(), marks.append(time.monotonic())))
 
-    def read_once(*arguments):
-        with turn:
-            if not read:
-                read["manifest"] = inspect(*arguments)
-            return read["manifest"]
+    def read(remote, name, listed):
+        if threading.current_thread().name == str(PER_NODE):
+            return inspect(remote, name, listed)
+        return StoredCheckpoint(name, "", "committed", names.parse(name).step, Manifest(names.parse(name).step))
 
     def rank(number):
-        run = Run(Rank(number, size, filesystem, path))
-        engine = Engine(run, disks / str(number // PER_NODE), Shards(size), Options(False, None, 300), keep=1)
+        threading.current_thread().name = str(number)
+        run = Run(Rank(number, size, str(disks / "run")))
+        engine = Engine(run, disks / str(number // PER_NODE), Shards(size), Options(False, None, 300, None), keep=1)
         for step in range(1, ROUNDS + 1):
             lap.wait()
             with engine.writing(step) as folder:
@@ -137,22 +138,39 @@ def measure(size, disks):
             lap.wait()
         engine.close()
 
-    with ExitStack() as patches, ThreadPoolExecutor(size) as pool:
-        for target, name, stand_in in [
-            (torch_api, "connect", lambda size: Counted(server.port)),
-            (ship, "_upload", as_if_uploaded),
-            (commit, "size_problems", lambda *arguments: []),
-            (CheckpointStore, "fetch", lambda *arguments, **options: 0),
-            (fetch, "catalog", type("Catalog", (), {"inspect": staticmethod(read_once)})),
-        ]:
-            patches.enter_context(patch.object(target, name, stand_in))
-        list(pool.map(rank, range(size)))
+    torch_api.connect = lambda size: Counted(port)
+    ship._upload = as_if_uploaded
+    commit.size_problems = lambda *arguments: []
+    CheckpointStore.fetch = lambda *arguments, **options: 0
+    fetch.catalog = SimpleNamespace(inspect=read)
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        list(pool.map(rank, ranks))
+    return marks, Counted.largest
+
+
+def measure(size, disks):
+    """Hundreds of threads in one process would spend their time on the interpreter lock. Rank 0's node has its own."""
+    shares = [range(PER_NODE), *(range(at, min(size, at + 32)) for at in range(PER_NODE, size, 32))]
+    forking, port = multiprocessing.get_context("fork"), free_port()
+    serving, results = forking.Barrier(len(shares) + 1), forking.SimpleQueue()
+    laps = forking.Barrier(len(shares))
+
+    def process(ranks):
+        serving.wait()
+        results.put((ranks[0], *play(ranks, size, port, disks, laps)))
+
+    for ranks in shares:
+        forking.Process(target=process, args=(ranks,), daemon=True).start()
+    server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    serving.wait()
+    (_, marks, _), *_ = outcomes = sorted(results.get() for _ in shares)
+    del server
     rounds = [marks[at : at + 6] for at in range(0, len(marks), 6)]
     return {
-        "terabytes": round(CheckpointStore(path).latest().size / 1e12, 2),
+        "terabytes": round(CheckpointStore(disks / "run").latest().size / 1e12, 2),
         "save": summary([laps[1] - laps[0] + laps[3] - laps[2] for laps in rounds]),
         "resume": summary([laps[5] - laps[4] for laps in rounds]),
-        "largest value through the coordinator": Counted.largest,
+        "largest value through the coordinator": max(largest for _, _, largest in outcomes),
     }
 
 
