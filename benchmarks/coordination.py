@@ -24,7 +24,7 @@ from torch.distributed import TCPStore
 
 from harness.s3 import free_port
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.cluster import fetch, ship
+from ray_ckpt_bridge.cluster.disks import fetch, ship
 from ray_ckpt_bridge.cluster.engine import Engine, Options
 from ray_ckpt_bridge.cluster.ray.ray_api import Worker
 from ray_ckpt_bridge.cluster.run import Run

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from ray.train.huggingface import transformers as rays
 from transformers import Trainer, TrainerCallback
 
+from harness.jobs.cues import note
 from harness.jobs.job import Job
 from harness.jobs.recipes import build, fsdp, gpt2
-from harness.jobs.worker import note
 from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
 

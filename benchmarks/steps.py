@@ -12,9 +12,9 @@ from pathlib import Path
 
 from transformers import TrainerCallback
 
+from harness.jobs.cues import note
 from harness.jobs.job import Job
 from harness.jobs.recipes import build, gpt2, rows
-from harness.jobs.worker import note
 from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
 from ray_ckpt_bridge.hf.session import PreparedSession

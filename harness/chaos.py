@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.cluster import Cluster
-from harness.jobs import data_recipes
+from harness.jobs import data_recipes, stateful_recipes
 from harness.jobs.cues import node_number, note, wait_for_signal
 from harness.jobs.job import Job
 from harness.jobs.recipes import scored
@@ -46,7 +46,7 @@ def main_job(max_steps, save_steps):
     )
 
 
-JOBS = {"main": main_job, **data_recipes.RECIPES}
+JOBS = {"main": main_job, **data_recipes.RECIPES, **stateful_recipes.RECIPES}
 
 
 def make(name, steps):

@@ -14,9 +14,10 @@ import torch
 
 from benchmarks import pause
 from harness.cluster import ROOT, Cluster
+from harness.jobs.cues import note, wipe
 from harness.jobs.job import Job
 from harness.jobs.recipes import build, fsdp, in_fp16, lora
-from harness.jobs.worker import On, crash_at, note, note_uninterrupted, train, wipe
+from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 
 PATIENCE = 240  # seconds for one job
 

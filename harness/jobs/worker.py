@@ -3,17 +3,14 @@
 import torch.distributed as dist
 from transformers import TrainerCallback
 
-from harness.jobs.cues import (  # noqa: F401
+from harness.jobs.cues import (
     die,
     digest,
     first_time,
-    node_number,
     note,
     rank,
     wait_for_commit,
     wait_for_record,
-    wait_for_signal,
-    whole_state,
     wipe,
 )
 from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from ..core.errors import BridgeError
 from ..core.log import logger
-from ..core.redaction import redacted
+from ..core.secrets.redaction import redacted
 from . import output
 from .app import app
 from .exits import Exit, code_for

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TextIO
 
 from ..core.manifest import plain
-from ..core.redaction import redacted
+from ..core.secrets.redaction import redacted
 
 NOT_APPLIED = "Nothing was changed. Add --yes to carry out this plan."
 

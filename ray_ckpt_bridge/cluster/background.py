@@ -12,7 +12,7 @@ from ..core.errors import BridgeError, CoordinationError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size
-from .disk import Disk
+from .disks.disk import Disk
 from .group import Group
 from .run import Run
 

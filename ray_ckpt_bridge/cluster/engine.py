@@ -18,9 +18,9 @@ from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.choice import Choice
-from . import fetch, ship
 from .background import Background
-from .disk import Disk
+from .disks import fetch, ship
+from .disks.disk import Disk
 from .ray import shards
 from .resume_check import ResumeCheck
 from .run import Run, keeping_random_state

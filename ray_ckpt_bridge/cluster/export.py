@@ -13,9 +13,9 @@ from ..core.manifest import Manifest
 from ..core.units import human_size, some
 from ..store.backends.backend import join
 from ..store.installed import installed_versions
-from .disk import ASIDE, PRIVATE, STEP_FOLDER, files_below, find_leaders
+from .disks.disk import ASIDE, PRIVATE, STEP_FOLDER, files_below, find_leaders
+from .disks.ship import upload_and_commit
 from .run import current_run, keeping_random_state
-from .ship import upload_and_commit
 
 
 def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:

@@ -10,7 +10,7 @@ from ..core import layouts, names, versions
 from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
 from ..state import models
-from ..state.shards import download_weights
+from ..state.sharding.shards import download_weights
 from ..store import arguments, cache, catalog
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore, is_run
@@ -18,8 +18,8 @@ from ..store.choice import Choice, exactly
 from ..store.installed import installed_versions
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
-from .disk import Signature, find_leaders, ranks_beside
-from .fetch import first_intact, for_ranks, on_every_disk
+from .disks.disk import Signature, find_leaders, ranks_beside
+from .disks.fetch import first_intact, for_ranks, on_every_disk
 from .group import Group
 from .run import Run, current_run, keeping_random_state
 from .sources import open_source

@@ -4,8 +4,8 @@ import os
 import re
 from typing import Any
 
-from ..core import redaction
 from ..core.errors import ConfigurationError
+from ..core.secrets import redaction
 from ..store.checkpoints import CheckpointStore, as_typed
 from ..store.transfer.remote import Remote
 from .group import Group

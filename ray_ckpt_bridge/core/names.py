@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .errors import ConfigurationError
-from .redaction import redacted
+from .secrets.redaction import redacted
 
 MANIFEST = "manifest.json"
 ATTEMPTS = "attempts"

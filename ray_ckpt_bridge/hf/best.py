@@ -8,8 +8,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..cluster import fetch
-from ..cluster.disk import files_below
+from ..cluster.disks import fetch
+from ..cluster.disks.disk import files_below
 from ..cluster.engine import Engine, Start
 from ..cluster.ray.ray_api import Retention
 from ..cluster.sources import open_source

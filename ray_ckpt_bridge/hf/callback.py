@@ -12,8 +12,9 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
 from ..store.transfer.retry import DEFAULT_TIMEOUT
-from . import checks, compiled, progress, transformers_api
+from . import checks, compiled, transformers_api
 from .data.order import warn_of_a_lost_shuffle
+from .resume import progress
 from .session import Session
 
 

@@ -13,9 +13,10 @@ from ..cluster.run import Run
 from ..core import layouts
 from ..core.log import logger
 from ..state.gradient_order import Buckets
-from . import callback_state, checks, fingerprint, plain_folder, progress, transformers_api
+from . import checks, transformers_api
 from .data.order import DataOrder
 from .extra_state.keeper import Keeper
+from .resume import callback_state, fingerprint, plain_folder, progress
 from .schedule import Schedule, is_over
 from .state import TrainingState
 

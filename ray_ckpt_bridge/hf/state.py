@@ -12,8 +12,9 @@ from ..state import load_checks
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions
-from . import fingerprint, progress, transformers_api
+from . import transformers_api
 from .best import Best
+from .resume import fingerprint, progress
 from .schedule import is_over
 
 

@@ -16,10 +16,11 @@ from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..state import load_checks, models, torch_api
-from . import callback_state, omissions, transformers_api
+from . import transformers_api
 from .callback import RayTrainReportCallback
 from .compiled import seeing_fsdp
 from .extra_state import keeper
+from .resume import callback_state, omissions
 from .session import NothingToTrain, PreparedSession
 
 if TYPE_CHECKING:

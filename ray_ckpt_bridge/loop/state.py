@@ -15,8 +15,9 @@ from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import some
-from ..state import device_random, generators, load_checks, objects, shared_objects, torch_api
+from ..state import load_checks, objects, shared_objects, torch_api
 from ..state.gradient_order import Buckets
+from ..state.randomness import device_random, generators
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions

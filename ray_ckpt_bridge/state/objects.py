@@ -6,7 +6,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..core.errors import ConfigurationError
-from . import generators, torch_api
+from . import torch_api
+from .randomness import generators
 
 
 def has_state_dict(value: Any) -> bool:

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..core import redaction
 from ..core.errors import ConfigurationError
+from ..core.secrets import redaction
 
 
 def switch(value: Any, name: str) -> bool:

@@ -4,7 +4,7 @@ import pytest
 from torch.distributed import HashStore
 
 from ray_ckpt_bridge import IncompleteCheckpointError, LocalDiskError, SupersededError
-from ray_ckpt_bridge.cluster.disk import Disk, files_below
+from ray_ckpt_bridge.cluster.disks.disk import Disk, files_below
 from ray_ckpt_bridge.cluster.group import Group
 from tests.store.saving import read_tree, write_tree
 

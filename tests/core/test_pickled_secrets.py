@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ray_ckpt_bridge.core.pickled_secrets import without_secrets
+from ray_ckpt_bridge.core.secrets.pickled_secrets import without_secrets
 
 SECRET = "s3cr3t-value"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ray_ckpt_bridge.core.redaction import parse, redacted
+from ray_ckpt_bridge.core.secrets.redaction import parse, redacted
 
 
 def test_redaction_keeps_the_place():

@@ -2,18 +2,10 @@
 
 import tempfile
 
+from harness.jobs.cues import first_time, node_number, note, wait_for_commit, wait_for_signal
 from harness.jobs.job import Job
 from harness.jobs.recipes import build
-from harness.jobs.worker import (
-    On,
-    first_time,
-    node_number,
-    note,
-    note_uninterrupted,
-    train,
-    wait_for_commit,
-    wait_for_signal,
-)
+from harness.jobs.worker import On, note_uninterrupted, train
 from harness.machines import Machines, store
 
 

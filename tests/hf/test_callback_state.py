@@ -6,7 +6,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from harness.cluster import ROOT
-from ray_ckpt_bridge.hf.callback_state import restore_in_place
+from ray_ckpt_bridge.hf.resume.callback_state import restore_in_place
 
 
 def test_the_manuals_callback_carries_a_privacy_accountant_across_a_resume():

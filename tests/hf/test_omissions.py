@@ -8,9 +8,10 @@ import torch
 from transformers import Trainer
 from transformers.training_args import ParallelMode
 
-from ray_ckpt_bridge.hf import omissions, transformers_api
+from ray_ckpt_bridge.hf import transformers_api
+from ray_ckpt_bridge.hf.resume import omissions
 from ray_ckpt_bridge.hf.trainer import PreparedTrainer
-from ray_ckpt_bridge.state import device_random
+from ray_ckpt_bridge.state.randomness import device_random
 
 
 @pytest.fixture

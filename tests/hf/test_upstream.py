@@ -6,7 +6,8 @@ import pytest
 from transformers import Trainer
 
 from harness.jobs.recipes import arguments, gpt2
-from ray_ckpt_bridge.hf import fingerprint, transformers_api
+from ray_ckpt_bridge.hf import transformers_api
+from ray_ckpt_bridge.hf.resume import fingerprint
 from ray_ckpt_bridge.hf.trainer import PreparedTrainer
 
 OUR_OWN = {"_end_without_a_step", "_loads_plainly", "_borrow", "_swap_arguments", "train"}

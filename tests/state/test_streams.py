@@ -6,7 +6,7 @@ import datasets
 import datasets.distributed
 import pytest
 
-from ray_ckpt_bridge.state import streams
+from ray_ckpt_bridge.state.data import streams
 
 
 def generated(first=0):

@@ -20,7 +20,7 @@ def pull(
     try:
         with bars.bar(f"Pulling {found.label}", size) as progress:
             if shards:
-                from ...state.shards import download_weights  # imports torch
+                from ...state.sharding.shards import download_weights  # imports torch
 
                 download_weights(store, found, to, overwrite=force, progress=progress)
             else:

@@ -9,9 +9,10 @@ from typing import Any
 
 from pyarrow import fs as arrow
 
-from ...core import names, redaction
+from ...core import names
 from ...core.errors import ConfigurationError
 from ...core.log import logger
+from ...core.secrets import redaction
 from ...core.units import Duration, seconds
 from ...store import probe, upkeep
 from ...store.backends import location

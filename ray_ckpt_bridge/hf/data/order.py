@@ -16,8 +16,9 @@ from transformers.trainer_utils import get_last_checkpoint
 from ...cluster.engine import Engine, Start
 from ...cluster.ray import shards
 from ...core.log import logger
-from ...state import generators, torch_api
-from ...state.data_position import ShardReader
+from ...state import torch_api
+from ...state.data.data_position import ShardReader
+from ...state.randomness import generators
 from .. import transformers_api
 from ..schedule import is_between_epochs
 from .place import Place

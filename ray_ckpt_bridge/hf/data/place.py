@@ -12,9 +12,11 @@ import torch
 from transformers.trainer_utils import has_length
 
 from ...cluster.group import Group
-from ...state import generators, streams, torch_api
-from ...state.draws import Draws
-from ...state.reading import Position, Reading
+from ...state import torch_api
+from ...state.data import streams
+from ...state.data.loader_position import Position, Reading
+from ...state.randomness import generators
+from ...state.randomness.draws import Draws
 from .. import transformers_api
 
 

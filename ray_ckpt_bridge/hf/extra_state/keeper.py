@@ -18,7 +18,7 @@ from ...core.log import logger
 from ...core.units import some
 from ...state import objects, optimizer_loading, torch_api
 from ...state.tracking import changes, files, graph, tensors
-from ...state.tracking.restoring import Restoring
+from ...state.tracking.restorer import Restoring
 from ...store.transfer.local_disk import disk_errors
 from .. import transformers_api
 from ..schedule import is_between_epochs

@@ -8,7 +8,8 @@ import numpy
 import torch
 import xxhash
 
-from .. import generators, torch_api
+from .. import torch_api
+from ..randomness import generators
 from . import classes, graph, tensors
 from .graph import ALIAS, ARRAY, CONTAINER, MEMBER, OBJECT, OPAQUE, PLAIN, STATEFUL, TENSOR, WEIGHT, Node, Path
 

@@ -13,7 +13,8 @@ import numpy
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from .. import generators, objects, torch_api
+from .. import objects, torch_api
+from ..randomness import generators
 from . import classes, tensors
 
 Path = tuple[Any, ...]

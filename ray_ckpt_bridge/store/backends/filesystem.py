@@ -11,7 +11,7 @@ from typing import Any
 from pyarrow import fs as arrow
 
 from ...core.errors import BridgeError, StorageCode, StorageError
-from ...core.redaction import redacted
+from ...core.secrets.redaction import redacted
 from .backend import CHUNK, Body, Missing, Stat, Transient, join
 from .uris import uri_of
 

@@ -14,8 +14,8 @@ from threading import Event
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
-from ...core import redaction
 from ...core.errors import ConfigurationError
+from ...core.secrets import redaction
 from .backend import Backend, join
 
 MAX_URI = 4096

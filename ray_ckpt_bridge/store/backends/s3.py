@@ -18,7 +18,7 @@ from botocore.parsers import ResponseParserError
 from botocore.utils import get_environ_proxies
 
 from ...core.errors import StorageCode, StorageError
-from ...core.redaction import check_endpoint, redacted
+from ...core.secrets.redaction import check_endpoint, redacted
 from .backend import Body, Missing, OpenUpload, Stat, Transient, join
 from .s3_client import CONNECTIONS, S3Settings, connect
 

@@ -15,10 +15,11 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 
 from harness.jobs import stateful_recipes
+from harness.jobs.cues import digest, first_time, note, rank, wipe
 from harness.jobs.job import Job
 from harness.jobs.recipes import build, gpt2, lora, rows, scored
 from harness.jobs.stateful_recipes import RECIPES, Projecting, with_callback
-from harness.jobs.worker import On, crash_at, digest, first_time, note, note_uninterrupted, rank, train, wipe
+from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.loop.local_worker import LocalWorker

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import ray.train
 
+from harness.jobs.cues import note, wait_for_commit, wait_for_signal
 from harness.jobs.recipes import build
-from harness.jobs.worker import On, note, train, wait_for_commit, wait_for_signal
+from harness.jobs.worker import On, train
 from ray_ckpt_bridge import RayTrainReportCallback
 
 

@@ -3,8 +3,9 @@
 import pytest
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback
 
+from harness.jobs.cues import digest, note, wipe
 from harness.jobs.recipes import build, fsdp, scored, zero
-from harness.jobs.worker import On, crash_at, digest, note, train, wipe
+from harness.jobs.worker import On, crash_at, train
 from ray_ckpt_bridge import export, restore
 from tests.needs import need_programs
 

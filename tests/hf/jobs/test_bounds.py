@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
+from harness.jobs.cues import note
 from harness.jobs.recipes import build, gpt2
-from harness.jobs.worker import On, note, train
+from harness.jobs.worker import On, train
 from tests.needs import need
 
 

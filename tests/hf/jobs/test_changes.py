@@ -6,8 +6,9 @@ import ray.train
 import torch
 from transformers import Trainer
 
+from harness.jobs.cues import note, wipe
 from harness.jobs.recipes import build, gpt2, lora, rows, zero
-from harness.jobs.worker import crash_at, note, train, wipe
+from harness.jobs.worker import crash_at, train
 from tests.needs import need_programs
 
 

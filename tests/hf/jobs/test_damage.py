@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.jobs.cues import note
 from harness.jobs.recipes import build
-from harness.jobs.worker import On, note, train
+from harness.jobs.worker import On, train
 
 SNAPSHOT = "checkpoint_manager_snapshot.json"
 

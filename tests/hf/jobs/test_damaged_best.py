@@ -4,9 +4,10 @@ import pytest
 import ray.train
 from transformers import AutoModelForCausalLM
 
+from harness.jobs.cues import digest, note, wait_for_signal
 from harness.jobs.job import Job
 from harness.jobs.recipes import scored
-from harness.jobs.worker import On, digest, note, train, wait_for_signal
+from harness.jobs.worker import On, train
 from ray_ckpt_bridge import RayTrainReportCallback, restore
 from tests.hf.jobs.test_damage import flip, remove, truncate
 

@@ -6,8 +6,9 @@ import pickle
 import ray.train
 from ray.train.huggingface import transformers as rays
 
+from harness.jobs.cues import note, rank, wipe
 from harness.jobs.recipes import build, scored
-from harness.jobs.worker import On, crash_at, note, rank, train, train_alone, wipe
+from harness.jobs.worker import On, crash_at, train, train_alone
 from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer, restore
 
 

@@ -6,8 +6,9 @@ import time
 
 import pytest
 
+from harness.jobs.cues import node_number, note, wait_for_signal
 from harness.jobs.recipes import build
-from harness.jobs.worker import On, node_number, note, train, wait_for_signal
+from harness.jobs.worker import On, train
 from harness.s3 import BUCKET
 from ray_ckpt_bridge import RayTrainReportCallback
 

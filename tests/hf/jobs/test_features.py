@@ -4,19 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from harness.jobs.cues import digest, note, rank, whole_state, wipe
 from harness.jobs.recipes import build, fsdp, gpt2, lora, scored, zero
-from harness.jobs.worker import (
-    On,
-    crash_at,
-    digest,
-    note,
-    note_uninterrupted,
-    rank,
-    train,
-    train_alone,
-    whole_state,
-    wipe,
-)
+from harness.jobs.worker import On, crash_at, note_uninterrupted, train, train_alone
 from ray_ckpt_bridge import restore
 
 COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}

@@ -2,9 +2,10 @@
 
 import pytest
 
+from harness.jobs.cues import die, note
 from harness.jobs.job import Job
 from harness.jobs.recipes import build, rows
-from harness.jobs.worker import On, crash_at, die, note, train, train_alone
+from harness.jobs.worker import On, crash_at, train, train_alone
 from ray_ckpt_bridge import RayTrainReportCallback, ResumeError, restore
 
 

@@ -5,8 +5,9 @@ import torch
 import transformers
 
 from harness.jobs import recipes
+from harness.jobs.cues import digest, note, rank, whole_state, wipe
 from harness.jobs.recipes import build, fsdp, gpt2, lora, zero
-from harness.jobs.worker import crash_at, digest, note, note_uninterrupted, rank, train, whole_state, wipe
+from harness.jobs.worker import crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import export, restore
 from tests.needs import need_programs
 

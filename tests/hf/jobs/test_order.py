@@ -6,8 +6,9 @@ import pytest
 import torch
 from transformers import Trainer
 
+from harness.jobs.cues import digest, note
 from harness.jobs.recipes import build
-from harness.jobs.worker import On, digest, note, train, train_alone
+from harness.jobs.worker import On, train, train_alone
 from ray_ckpt_bridge import restore
 
 BY_LENGTH = {"train_sampling_strategy": "group_by_length"}

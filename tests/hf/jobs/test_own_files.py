@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from huggingface_hub.utils import filter_repo_objects
 
+from harness.jobs.cues import note
 from harness.jobs.recipes import build
-from harness.jobs.worker import On, note, train, train_alone
+from harness.jobs.worker import On, train, train_alone
 from ray_ckpt_bridge import export
 from tests.store.saving import read_tree, write_tree
 

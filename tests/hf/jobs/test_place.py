@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness.jobs.cues import digest, note
 from harness.jobs.data_recipes import RECIPES, masking, recipe, stream
-from harness.jobs.worker import On, digest, note, train
-from ray_ckpt_bridge.state import reading
+from harness.jobs.worker import On, train
+from ray_ckpt_bridge.state.data import loader_position
 
 
 def in_stages(name, make, stops, edit=lambda folder: None):
@@ -93,7 +94,7 @@ def test_a_stream_reads_no_more_rows_at_ten_times_the_position_unless_it_is_shuf
         in_stages(f"{name}{position}", trainer, (position, position + 1))
 
     def work():
-        reading._PROGRESS_EVERY = 0
+        loader_position._PROGRESS_EVERY = 0
         rows_until_the_first_step("plain", 4, shuffle=False)
         rows_until_the_first_step("plain", 40, shuffle=False)
         rows_until_the_first_step("shuffled", 40, shuffle=True)

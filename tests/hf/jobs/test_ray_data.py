@@ -5,9 +5,10 @@ import ray.data
 import ray.train
 from transformers import Trainer
 
+from harness.jobs.cues import note
 from harness.jobs.ray_data import RECORDED, ROWS, batches, datasets
 from harness.jobs.recipes import build
-from harness.jobs.worker import crash_at, note, train
+from harness.jobs.worker import crash_at, train
 from ray_ckpt_bridge import get_dataset_shard
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import ray.train
 
+from harness.jobs.cues import note
 from harness.jobs.recipes import build
-from harness.jobs.worker import note, train
+from harness.jobs.worker import train
 from ray_ckpt_bridge import CheckpointNotFoundError, CheckpointStore, restore
 from tests.store.saving import read_tree, save, trainer_files, write_tree
 

@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from harness.jobs.cues import note, wipe
 from harness.jobs.recipes import build, gpt2, rows
-from harness.jobs.worker import crash_at, note, note_uninterrupted, train, train_alone, wipe
+from harness.jobs.worker import crash_at, note_uninterrupted, train, train_alone
 from ray_ckpt_bridge import restore
 
 FOUR = {"workers": 4, "per_node": 2}

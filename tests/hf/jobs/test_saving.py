@@ -9,8 +9,9 @@ import pytest
 from pyarrow import fs as arrow
 from transformers import Trainer
 
+from harness.jobs.cues import note, rank
 from harness.jobs.recipes import build
-from harness.jobs.worker import On, note, rank, train, train_alone
+from harness.jobs.worker import On, train, train_alone
 from harness.s3 import BUCKET, KEY, SECRET
 from ray_ckpt_bridge import CheckpointStore, IncompleteCheckpointError, RayTrainReportCallback
 

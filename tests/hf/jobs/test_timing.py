@@ -6,8 +6,9 @@ import urllib.request
 
 import ray
 
+from harness.jobs.cues import node_number, note, rank, wait_for_signal
 from harness.jobs.recipes import build
-from harness.jobs.worker import On, node_number, note, note_uninterrupted, rank, train, wait_for_signal
+from harness.jobs.worker import On, note_uninterrupted, train
 from harness.s3 import wait_until
 from ray_ckpt_bridge import RayTrainReportCallback
 

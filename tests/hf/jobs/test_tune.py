@@ -2,8 +2,9 @@
 
 import ray.tune
 
+from harness.jobs.cues import wipe
 from harness.jobs.recipes import build
-from harness.jobs.worker import crash_at, train, wipe
+from harness.jobs.worker import crash_at, train
 
 
 def test_a_trial_saves_and_resumes(job, uninterrupted):

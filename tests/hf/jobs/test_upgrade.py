@@ -6,8 +6,9 @@ from transformers import AutoModelForCausalLM
 
 import ray_ckpt_bridge
 from harness.cluster import ROOT
+from harness.jobs.cues import digest, note, wait_for_commit
 from harness.jobs.recipes import scored
-from harness.jobs.worker import On, digest, note, note_uninterrupted, train, wait_for_commit
+from harness.jobs.worker import On, note_uninterrupted, train
 from tests.release.installing import install_release
 
 SCORES = {2: 2.0, 4: 1.0}

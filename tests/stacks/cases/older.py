@@ -10,8 +10,9 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback
 
+from harness.jobs.cues import digest, note, wipe
 from harness.jobs.recipes import build, in_fp16, scored
-from harness.jobs.worker import On, crash_at, digest, note, note_uninterrupted, train, train_alone, wipe
+from harness.jobs.worker import On, crash_at, note_uninterrupted, train, train_alone
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
 from tests.store.saving import save
 

@@ -11,13 +11,13 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from ..core import names
-from ..core.errors import IncompleteCheckpointError, SupersededError
-from ..core.log import logger
-from ..core.units import human_size, some
-from ..store.transfer.download import PARTIAL
-from ..store.transfer.local_disk import disk_errors, disk_full, free_bytes, require_room
-from .group import Group
+from ...core import names
+from ...core.errors import IncompleteCheckpointError, SupersededError
+from ...core.log import logger
+from ...core.units import human_size, some
+from ...store.transfer.download import PARTIAL
+from ...store.transfer.local_disk import disk_errors, disk_full, free_bytes, require_room
+from ..group import Group
 from .ledger import Ledger, Marks, marks_of
 
 PRIVATE, ASIDE = "_ray-ckpt", "_moved-aside"  # push_to_hub leaves out names that begin with an underscore

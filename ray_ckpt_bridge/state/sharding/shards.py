@@ -7,14 +7,14 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from ..core import layouts
-from ..core.errors import ConfigurationError, LocalDiskError
-from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore
-from ..store.transfer.local_disk import disk_errors, require_room
-from ..store.transfer.remote import Progress, no_progress
-from . import torch_api
-from .models import without_shared_memory
+from ...core import layouts
+from ...core.errors import ConfigurationError, LocalDiskError
+from ...store.catalog import StoredCheckpoint
+from ...store.checkpoints import CheckpointStore
+from ...store.transfer.local_disk import disk_errors, require_room
+from ...store.transfer.remote import Progress, no_progress
+from .. import torch_api
+from ..models import without_shared_memory
 
 _SHARDS = ".ray-ckpt-shards"
 

@@ -7,7 +7,7 @@ beyond doubt, and any other is refused without being quoted. `redacted` is for t
 import re
 from dataclasses import dataclass, field
 
-from .errors import ConfigurationError
+from ..errors import ConfigurationError
 
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
 _S3_LOGIN = re.compile(r"/*(?:([^/:@?]+:(?!//)[^@]*)@)?(.*)", re.DOTALL)

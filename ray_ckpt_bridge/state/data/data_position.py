@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..core.log import logger
+from ...core.log import logger
 
 
 class ShardReader(IterableDataset):

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from ..core.errors import ResumeError
-from ..core.log import logger
-from ..core.manifest import Manifest
+from ...core.errors import ResumeError
+from ...core.log import logger
+from ...core.manifest import Manifest
 
 _OR_BY_STEPS = "To go on regardless, with some rows skipped or repeated, set max_steps."
 

@@ -13,16 +13,17 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from ..core import layouts, names, pickled_secrets, plan
-from ..core.errors import DamagedCheckpointError, IncompleteCheckpointError, StorageError
-from ..core.manifest import MAX_BYTES, FileEntry, Manifest
-from ..store import commit
-from ..store.backends.backend import join
-from ..store.transfer.remote import Remote, in_parallel
-from ..store.transfer.upload import block_hashes, upload
+from ...core import layouts, names, plan
+from ...core.errors import DamagedCheckpointError, IncompleteCheckpointError, StorageError
+from ...core.manifest import MAX_BYTES, FileEntry, Manifest
+from ...core.secrets import pickled_secrets
+from ...store import commit
+from ...store.backends.backend import join
+from ...store.transfer.remote import Remote, in_parallel
+from ...store.transfer.upload import block_hashes, upload
+from ..group import Group
+from ..run import Run
 from .disk import Signature
-from .group import Group
-from .run import Run
 
 # Given the paths of all disks, on rank 0: the manifest without its files, or an error if they are not enough.
 Judge = Callable[[Collection[str]], Manifest]

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from ..core import layouts
-from ..core.errors import ResumeError
-from ..core.log import logger
-from ..core.manifest import Manifest, plain
-from ..core.units import some
-from ..state import models
-from . import progress, transformers_api
+from ...core import layouts
+from ...core.errors import ResumeError
+from ...core.log import logger
+from ...core.manifest import Manifest, plain
+from ...core.units import some
+from ...state import models
+from .. import transformers_api
+from . import progress
 
 # The training arguments that shape the final weights.
 ARGUMENTS = (

@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 import torch
 
-from ..core.log import logger
-from ..state import device_random
-from . import transformers_api
+from ...core.log import logger
+from ...state.randomness import device_random
+from .. import transformers_api
 
 SCALER = "scaler.pt"
 KEY = "ray_ckpt_bridge_device"  # in each rank's random-state file, where the Trainer ignores it

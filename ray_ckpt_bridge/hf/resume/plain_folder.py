@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..cluster.group import Group
-from ..core import layouts, names
-from ..core.errors import ResumeError
-from ..core.log import logger
-from .best import Best
+from ...cluster.group import Group
+from ...core import layouts, names
+from ...core.errors import ResumeError
+from ...core.log import logger
+from ..best import Best
 
 
 def is_one(given: Any, group: Group) -> bool:

@@ -7,8 +7,8 @@ import posixpath
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from ..store.transfer.download import Spans
-from . import torch_api
+from ...store.transfer.download import Spans
+from .. import torch_api
 
 
 def spans(folder: Path, indexes: Iterable[str], saved_size: int, ranks: Collection[int], size: int) -> Spans:

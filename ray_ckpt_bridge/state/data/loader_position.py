@@ -17,10 +17,11 @@ from typing import Any
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ..core.log import logger
-from . import streams, torch_api
-from .draws import Draws
-from .step_probe import digest_into
+from ...core.log import logger
+from .. import torch_api
+from ..randomness.draws import Draws
+from ..step_probe import digest_into
+from . import streams
 
 Position = dict[str, Any]  # `generators.to_json` can write it
 _PROGRESS_EVERY = 10  # seconds

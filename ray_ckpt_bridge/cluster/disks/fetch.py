@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from ..core import layouts
-from ..core.errors import DamagedCheckpointError
-from ..core.manifest import Manifest
-from ..state import sharded_reads
-from ..store import catalog
-from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore
-from ..store.transfer.download import PARTIAL
-from ..store.transfer.local_disk import disk_errors
+from ...core import layouts
+from ...core.errors import DamagedCheckpointError
+from ...core.manifest import Manifest
+from ...state.sharding import sharded_reads
+from ...store import catalog
+from ...store.catalog import StoredCheckpoint
+from ...store.checkpoints import CheckpointStore
+from ...store.transfer.download import PARTIAL
+from ...store.transfer.local_disk import disk_errors
+from ..group import Group
 from .disk import Disk
-from .group import Group
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""What a Trainer's resume must check, or bring back beside its own files."""

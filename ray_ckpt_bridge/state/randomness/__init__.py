@@ -1,0 +1,1 @@
+"""Random generators, wherever they hang."""
