@@ -1,9 +1,8 @@
 """All that a sharded save and its resume cost besides moving the files, with 2 GB to a rank and 8 ranks to a node.
 
-Threads play the ranks. They run the engine itself, against a real TCPStore and a folder as the store, on files that are
-all holes.
-Stood in for are Ray, the transfer of those files, and the manifest's reading on all nodes but two: each node has its
-own processor for that, and here they would take turns.
+Threads in a few processes play the ranks. They run the engine itself, against a real TCPStore and a folder as the
+store, on files that are all holes. Stood in for are Ray, the transfer of those files, and the manifest's reading on all
+nodes but two: each node has its own processor for that, and here they would take turns.
 """
 
 import json
@@ -14,7 +13,8 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -84,9 +84,11 @@ class Counted:
     """A client of the key-value store that notes its largest value."""
 
     largest = 0
+    turn = multiprocessing.get_context("fork").Lock()  # the server's queue of new connections is short
 
     def __init__(self, port):
-        self.store = TCPStore("127.0.0.1", port, is_master=False)
+        with self.turn:
+            self.store = TCPStore("127.0.0.1", port, is_master=False)
 
     def __getattr__(self, name):
         def call(*arguments):
@@ -143,8 +145,9 @@ def play(ranks, size, port, disks, across):
     commit.size_problems = lambda *arguments: []
     CheckpointStore.fetch = lambda *arguments, **options: 0
     fetch.catalog = SimpleNamespace(inspect=read)
-    with ThreadPoolExecutor(len(ranks)) as pool:
-        list(pool.map(rank, ranks))
+    pool = ThreadPoolExecutor(len(ranks))
+    for done in as_completed([pool.submit(rank, number) for number in ranks]):
+        done.result()
     return marks, Counted.largest
 
 
@@ -157,13 +160,19 @@ def measure(size, disks):
 
     def process(ranks):
         serving.wait()
-        results.put((ranks[0], *play(ranks, size, port, disks, laps)))
+        try:
+            results.put((ranks[0], *play(ranks, size, port, disks, laps)))
+        except Exception:
+            results.put(traceback.format_exc())
+
+    def result():
+        return sys.exit(outcome) if isinstance(outcome := results.get(), str) else outcome
 
     for ranks in shares:
         forking.Process(target=process, args=(ranks,), daemon=True).start()
     server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     serving.wait()
-    (_, marks, _), *_ = outcomes = sorted(results.get() for _ in shares)
+    (_, marks, _), *_ = outcomes = sorted(result() for _ in shares)
     del server
     rounds = [marks[at : at + 6] for at in range(0, len(marks), 6)]
     return {

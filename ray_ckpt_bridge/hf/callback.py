@@ -12,7 +12,7 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
 from ..store.transfer.retry import DEFAULT_TIMEOUT
-from . import checks, compiled, transformers_api
+from . import checks, transformers_api
 from .data.order import warn_of_a_lost_shuffle
 from .resume import progress
 from .session import Session
@@ -81,7 +81,7 @@ class RayTrainReportCallback(TrainerCallback):
         if session is None:
             return
         if not session.prepared:
-            compiled.refuse_a_broken_save(kwargs.get("model"), args.world_size)
+            checks.refuse_a_broken_save(kwargs.get("model"), args.world_size)
             session.on_save(args, state, control)
         session.store(self._folder_name(), state, control, kwargs.get("optimizer"))
 

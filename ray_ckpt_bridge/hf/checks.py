@@ -7,7 +7,7 @@ from ..cluster.ray.ray_api import Retention
 from ..core import versions
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
-from ..state import load_checks
+from ..state import load_checks, torch_api
 from ..store.installed import installed_versions
 from . import transformers_api
 
@@ -23,6 +23,15 @@ def refuse_a_late_writer(args: Any) -> None:
         raise ConfigurationError(
             f"With {setting}, DeepSpeed goes on writing after a save has returned, so a checkpoint could be stored "
             f"unfinished. Remove {setting} from the DeepSpeed configuration; prepare_trainer uploads in the background."
+        )
+
+
+def refuse_a_broken_save(model: Any, world_size: int) -> None:
+    """For the callback alone, which hears of a save only afterwards."""
+    if world_size > 1 and torch_api.is_fsdp1(model) and torch_api.lost_its_wrapper(model):
+        raise ConfigurationError(
+            "With torch_compile and FSDP1, the Trainer saves only a part of the weights outside the wrapped layers, so "
+            "this step was not stored. Call ray_ckpt_bridge.prepare_trainer(trainer), or use FSDP2."
         )
 
 

@@ -1,8 +1,9 @@
 """`prepare_trainer`, and every change that it makes to a Trainer: each is a method of `PreparedTrainer`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,7 +19,6 @@ from ..core.log import logger
 from ..state import load_checks, models, torch_api
 from . import transformers_api
 from .callback import RayTrainReportCallback
-from .compiled import seeing_fsdp
 from .extra_state import keeper
 from .resume import callback_state, omissions
 from .session import NothingToTrain, PreparedSession
@@ -75,6 +75,27 @@ def _put_our_callback_last(trainer: Any) -> RayTrainReportCallback:
     last = chosen[0] if chosen else trainer._default_callback
     trainer.callback_handler.callbacks = [*(callback for callback in callbacks if callback not in ours), last]
     return last
+
+
+def _seeing_fsdp(method: Callable[..., None]) -> Callable[..., None]:
+    """Have a Trainer's method save or load through the FSDP wrapper itself.
+
+    Accelerate compiles last. When it later looks inside the compiled module, as it does in every save, it takes the
+    root FSDP1 wrapper out of it for good. The root's weights, such as the embeddings, are then saved as one flat shard.
+    """
+
+    @wraps(method)
+    def call(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        outer = trainer.model
+        if not torch_api.is_fsdp1(outer):
+            return method(trainer, *args, **kwargs)
+        inner = trainer.model = torch_api.uncompiled(outer)
+        try:
+            return method(trainer, *(inner if each is outer else each for each in args), **kwargs)
+        finally:
+            trainer.model = outer
+
+    return call
 
 
 class PreparedTrainer(_Base):
@@ -160,13 +181,13 @@ class PreparedTrainer(_Base):
             self._borrow("save_total_limit", None)  # the Trainer would prune one disk only, and at the wrong time
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
-    @seeing_fsdp
+    @_seeing_fsdp
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._session.writing() if self._session else nullcontext():
             super()._save_checkpoint(*args, **kwargs)
             omissions.save(self, Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"))
 
-    @seeing_fsdp
+    @_seeing_fsdp
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         self._swap_arguments()  # they are written to a file
         try:
@@ -181,7 +202,7 @@ class PreparedTrainer(_Base):
             state_dict = models.without_shared_memory(whole) or state_dict
         super()._save(output_dir, **({} if state_dict is None else {"state_dict": state_dict}))
 
-    @seeing_fsdp
+    @_seeing_fsdp
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         model = models.unwrapped(self.model)
         if self.args.deepspeed:  # older releases call this, and leave the loading to DeepSpeed
@@ -204,7 +225,7 @@ class PreparedTrainer(_Base):
         if hasattr(self.model, "_keys_to_ignore_on_save"):  # the Trainer reads it, and a plain module has none
             super()._issue_warnings_after_load(load_result)
 
-    @seeing_fsdp
+    @_seeing_fsdp
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if (
             checkpoint
@@ -235,7 +256,7 @@ class PreparedTrainer(_Base):
         callback_state.restore_in_place(callbacks, saved)
         callback_state.admit_newcomers([*callbacks, self.control], saved)
 
-    @seeing_fsdp
+    @_seeing_fsdp
     def _load_best_model(self) -> None:
         if session := self._session:
             session.engine.background.make_way()

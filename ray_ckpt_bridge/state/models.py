@@ -28,6 +28,15 @@ def saves_an_adapter(model: Any) -> bool:
     return is_adapted(model) and all(base.__name__ != "PeftMixedModel" for base in type(model).__mro__)
 
 
+def lossy_adapters(model: Any) -> list[str]:
+    """Those that PEFT saves in a form for inference: without their prompt encoder, or with their ranks pruned."""
+    return [
+        name
+        for name, config in getattr(unwrapped(model), "peft_config", {}).items()
+        if config.peft_type in ("P_TUNING", "ADALORA") or getattr(config, "prefix_projection", False)
+    ]
+
+
 def _is_pefts(model: Any) -> bool:
     return any(base.__module__.startswith("peft.") for base in type(model).__mro__)
 

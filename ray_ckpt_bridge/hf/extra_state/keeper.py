@@ -16,7 +16,7 @@ from ...core import layouts
 from ...core.errors import ConfigurationError, ResumeError
 from ...core.log import logger
 from ...core.units import some
-from ...state import objects, optimizer_loading, torch_api
+from ...state import models, objects, optimizer_loading, torch_api
 from ...state.tracking import changes, files, graph, tensors
 from ...state.tracking.restorer import Restoring
 from ...store.transfer.local_disk import disk_errors
@@ -111,6 +111,7 @@ class Keeper(TrainerCallback):
         if group.rank == 0 and not self._has_checked:
             self._has_checked = True
             self._check_optimizer_files(folder)
+            self._check_adapters()
             self._warn_of_an_older_start(record, places)
 
     def _warn_of_an_older_start(self, record: changes.Record, places: files.Places) -> None:
@@ -130,6 +131,13 @@ class Keeper(TrainerCallback):
                     f"This checkpoint cannot be resumed as the job stands: torch.load will refuse {file.name} for "
                     f"{problem}. If you trust that, pass it to torch.serialization.add_safe_globals before train()."
                 )
+
+    def _check_adapters(self) -> None:
+        if self._trainer.args.fsdp and (lossy := models.lossy_adapters(self._trainer.model)):
+            logger.warning(
+                f"This checkpoint may not resume: under FSDP it holds the adapter {some(lossy)} only in PEFT's form "
+                "for inference. Train that adapter without FSDP."
+            )
 
     def _owners(self) -> list[Any]:
         return [self._trainer.optimizer, self._trainer.lr_scheduler]

@@ -17,7 +17,7 @@ from transformers import TrainerCallback
 from harness.jobs import stateful_recipes
 from harness.jobs.cues import digest, first_time, note, rank, wipe
 from harness.jobs.job import Job
-from harness.jobs.recipes import build, gpt2, lora, rows, scored
+from harness.jobs.recipes import build, fsdp, gpt2, lora, rows, scored
 from harness.jobs.stateful_recipes import RECIPES, Projecting, with_callback
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
@@ -280,3 +280,11 @@ def test_the_log_names_just_what_will_not_or_did_not_come_back(alone):
     assert [len(alone.lines(text)) for text in expected] == [1] * 5
     assert len(alone.lines("may differ")) == 3
     assert len(alone.lines("will not bring back")) == len(alone.lines("cannot be resumed")) == 1
+
+
+def test_the_first_save_under_fsdp_warns_of_an_adapter_that_peft_saves_only_in_part(job):
+    def work():
+        for name, make in {"whole": partial(build, lora()), "lossy": RECIPES["p-tuning"]}.items():
+            attempt(name, partial(make, **fsdp(2, "SHARDED_STATE_DICT")))
+
+    assert len(job.run(work).lines("only in PEFT's form for inference")) == 1
