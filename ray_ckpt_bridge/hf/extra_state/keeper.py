@@ -1,7 +1,7 @@
 """Save and restore whatever changes in training and hangs on the Trainer, its model, its loss or a callback."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -76,10 +76,12 @@ class Keeper(TrainerCallback):
         if getattr(trainer.args, "save_only_model", False):
             return
         has_adapter = roots.holds_the_adapter(trainer)
+
+        def agree(part: str, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
+            return group.agree(f"store step {trainer.state.global_step} ({part})", value, decide)
+
         with group.together(), disk_errors(folder, 0, "write a checkpoint"):
-            places, shapes = (
-                group.decide("read the adapter", lambda: files.weights_in(folder)) if has_adapter else ({}, [])
-            )
+            places, shapes = agree("the adapter", None, lambda _: files.weights_in(folder)) if has_adapter else ({}, [])
 
             def is_wanted(path: graph.Path, node: graph.Node) -> bool:
                 if path[0] != roots.MODEL or node.kind != graph.TENSOR or not has_adapter:
@@ -87,7 +89,7 @@ class Keeper(TrainerCallback):
                 local = torch_api.own_shard(node.value)
                 return node.value.requires_grad or (list(local.shape) in shapes and tensors.key(local) in places)
 
-            record = self._changes.record(self._walk(), is_wanted, group.agree)
+            record = self._changes.record(self._walk(), is_wanted, agree)
             self.adapter_is_whole = not has_adapter or all(
                 entry["key"] in places
                 for path, entry in record.entries.items()
@@ -100,7 +102,7 @@ class Keeper(TrainerCallback):
                 "has_adapter": has_adapter,
                 "adapter_is_whole": self.adapter_is_whole,
             }
-            self.has_files = files.write(folder, group.rank, record, facts, places, group.agree)
+            self.has_files = files.write(folder, group.rank, record, facts, places, agree)
         self._constants = {name: digest for name, digest in record.constants.items() if not _is_models(name)}
         if record.lost:
             self._warn(

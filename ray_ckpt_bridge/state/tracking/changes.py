@@ -63,7 +63,7 @@ class Changes:
         # If one shard is stored, all are, as another number of workers splits them anew.
         shards = [path for path, node in nodes.items() if node.kind == TENSOR and torch_api.shard_kind(node.value)]
         mine = [graph.text(path) for path in shards if path in changed]
-        anyones = set(agree("compare the shards", mine, lambda each: [*set().union(*each)]))
+        anyones = set(agree("what changed", mine, lambda each: [*set().union(*each)]))
         changed.update(path for path in shards if graph.text(path) in anyones)
         for path in [path for path, node in nodes.items() if node.kind in (STATEFUL, TENSOR) and node.keys]:
             if not changed.isdisjoint(whole := [*below(nodes, path)]):

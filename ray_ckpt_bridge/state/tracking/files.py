@@ -34,7 +34,7 @@ def weights_in(folder: Path) -> tuple[Places, list[list[int]]]:
 def write(folder: Path, rank: int, record: Record, facts: dict[str, Any], places: Places, agree: Any) -> bool:
     """All ranks call it; `places` and `facts` count on rank 0. Returns whether any had something to write."""
     offer = [bool(record.entries), [*record.tensors, *places] if rank == 0 else []]
-    is_needed, first = agree("save the rest of the state", offer, lambda all: [any(e[0] for e in all), all[0][1]])
+    is_needed, first = agree("the rest of the state", offer, lambda all: [any(e[0] for e in all), all[0][1]])
     if is_needed:
         elsewhere = set(first) if rank else places
         own = {key: tensors.alone(local) for key, local in record.tensors.items() if key not in elsewhere}
