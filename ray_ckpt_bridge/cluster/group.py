@@ -18,6 +18,7 @@ _GLANCE = 0.25  # seconds between looks at whether another rank has failed, or i
 _REMINDER = 60.0
 _POLLS = 4_000  # a second, at most, from all waiting ranks together
 _FAILED, _MOVED, _BEAT = "failed", "moved", "ray-ckpt/beat"
+_CHECKED = 64  # keys in one look, so that a look costs no more for a thousand ranks
 _REQUEST = 1 << 15  # bytes of answers in one request, as the store takes quadratic time to parse it
 
 
@@ -136,7 +137,7 @@ class Group:
                 batch, size = {}, 0
 
     def _collect(self, purpose: str) -> list[Any]:
-        """The other ranks' values. Rank 0 makes as few requests for a thousand ranks as for two."""
+        """The other ranks' values."""
         keys = {rank: self._key("in", rank) for rank in range(1, self.size)}
 
         def absent() -> list[int]:
@@ -156,7 +157,10 @@ class Group:
     def _wait(self, keys: list[str], purpose: str, absent: Callable[[], list[int]], timeout: float) -> None:
         began = glanced = alive = reminded = time.monotonic()
         beats = None
-        while not self._call("check", keys):
+        while keys:
+            if self._call("check", keys[:_CHECKED]):
+                keys = keys[_CHECKED:]
+                continue
             now = time.monotonic()
             if now - glanced > max(_GLANCE, 10 * self._least_nap):
                 glanced = now
