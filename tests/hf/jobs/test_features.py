@@ -64,8 +64,8 @@ def test_gradient_checkpointing_draws_the_same_dropout_again(job):
         first.register_forward_pre_hook(lambda *_: trainer.passes.append(torch.is_autocast_enabled("cpu")))
         return trainer
 
-    # Four steps of two batches, each computed twice.
-    assert resumed_exactly(job, make, lambda trainer: trainer.passes) == [[True] * 16] * 2
+    # Twelve steps of two batches, each computed twice. The list hangs on the Trainer, so it was resumed too.
+    assert resumed_exactly(job, make, lambda trainer: trainer.passes) == [[True] * 48] * 2
 
 
 def compiled_around(trainer):
