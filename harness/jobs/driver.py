@@ -35,7 +35,9 @@ def build(spec):
 
         config = prepare_run(config)
     resources = {"CPU": 1, "slot": SLOTS // spec["per_node"], **({"GPU": 1} if spec["gpu"] else {})}
-    scaling = ray.train.ScalingConfig(num_workers=spec["workers"], use_gpu=spec["gpu"], resources_per_worker=resources)
+    scaling = ray.train.ScalingConfig(
+        num_workers=spec["workers"], use_gpu=spec["gpu"], resources_per_worker=resources, **spec["scaling"]
+    )
     datasets = spec["datasets"] and spec["datasets"]()
     split = spec["dataset_config"] and spec["dataset_config"]()
     return TorchTrainer(loop, scaling_config=scaling, run_config=config, datasets=datasets, dataset_config=split)

@@ -14,6 +14,7 @@ from ray_ckpt_bridge import CheckpointStore
 DEFAULTS = {
     "workers": 2,
     "per_node": 1,
+    "scaling": {},
     "gpu": False,
     "max_failures": 0,
     "retention": {},

@@ -21,7 +21,7 @@ from ..store.choice import Choice
 from .background import Background
 from .disks import fetch, ship
 from .disks.disk import Disk
-from .ray import shards
+from .ray import resizing, shards
 from .resume_check import ResumeCheck
 from .run import Run, keeping_random_state
 from .sources import open_source
@@ -33,16 +33,31 @@ class Options(NamedTuple):
     save_every: float | None
     timeout: float
     on_divergence: str | None = "warn"  # None where no step can be seen
+    staged: bool = True
+    keep_every: int | None = None
 
     @classmethod
-    def checked(cls, background: bool, save_every: Duration | None, timeout: Duration, on_divergence: str) -> "Options":
-        if not isinstance(background, bool):
-            raise ConfigurationError(f"background={background!r:.100} is not understood. Pass True or False.")
+    def checked(
+        cls,
+        background: bool,
+        save_every: Duration | None,
+        timeout: Duration,
+        on_divergence: str,
+        staged: bool,
+        keep_every: int | None,
+    ) -> "Options":
+        for name, value in (("background", background), ("staged", staged)):
+            if not isinstance(value, bool):
+                raise ConfigurationError(f"{name}={value!r:.100} is not understood. Pass True or False.")
+        if keep_every is not None and not (str(keep_every).strip().isdecimal() and (keep_every := int(keep_every))):
+            raise ConfigurationError(
+                f"keep_every={keep_every!r:.100} is not a number of steps. Pass one, such as 5000."
+            )
         if (reaction := str(on_divergence).strip().lower()) not in ("warn", "raise"):
             raise ConfigurationError(f'on_divergence={on_divergence!r:.100} is not understood. Pass "warn" or "raise".')
         # A bare number could be meant as steps, seconds or minutes.
         every = None if save_every is None else seconds(save_every, "save_every", bare_number=False)
-        return cls(background, every, seconds(timeout, "timeout"), reaction)
+        return cls(background, every, seconds(timeout, "timeout"), reaction, staged, keep_every)
 
 
 class State(Protocol):
@@ -95,7 +110,8 @@ class Engine:
         with keeping_random_state():
             self.group = run.group()
             run.join(self.group)
-            self.disk = Disk(self.group, folder, run.store(None).uri, run.stage)
+            run.show_life("running")
+            self.disk = Disk(self.group, folder, run.store(None).uri, run.stage, run.worker.neighbours)
             self.background = Background(run, self.group, self.disk)
         self._triggers = Triggers(run.worker, self.group, self.background, options.save_every)
         self.check = ResumeCheck(run, self.group, self.background, state.probe, raises=options.on_divergence == "raise")
@@ -103,7 +119,7 @@ class Engine:
         self.parent: str | None = None  # the commit that the next one follows
         self.held: int | None = None  # a step whose folder the user was given
         self.working_until = time.monotonic()  # a save's pause counts from here
-        self._urgent = False
+        self._urgent = self._resizing = False
         self._ended = threading.Event()
         if self.disk.leads:
             self.group.pulse_while_changing(self.disk.newest_writes, self._ended)
@@ -144,7 +160,9 @@ class Engine:
             self.check.saved(name)
         if last or self._urgent or not self._in_background:
             background.finish()
-        self._urgent = False
+        if self._resizing and not last:
+            resizing.stand_by()
+        self._urgent = self._resizing = False
         self._triggers.saved()
 
     # The resume.
@@ -230,20 +248,26 @@ class Engine:
         if due.report:
             self.background.finish()
         self._urgent |= due.urgent
+        self._resizing |= due.resize
         self.working_until = time.monotonic()
         return due.save
 
     def close(self) -> None:
         self.check.close()
         self.background.close()
+        resizing.unsaved.clear()
         self._ended.set()
         self.run.stage += 1
+        with keeping_random_state():
+            self.run.show_life("idle" if self.run.worker.goes_on else "ended")
 
     def abandon(self, error: BaseException) -> None:
         """For a rank that is about to raise. No other rank need call it."""
         self.group.fail(error)
         self._ended.set()
         self.background.abandon(error)
+        self.run.show_life(None)
+        resizing.unsaved.clear()
 
 
 def _refuse_a_second_stage(run: Run) -> None:

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from itertools import count
 from typing import Any
@@ -17,6 +17,7 @@ from ..state import torch_api
 from ..store import claims, probe
 from ..store.backends import location
 from ..store.checkpoints import CheckpointStore, patience_for
+from ..store.heartbeat import Heart
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
 from .group import Group
@@ -56,10 +57,12 @@ class Run:
         self.timeout = DEFAULT_TIMEOUT
         self.stage = 0  # how many train() calls have ended in this start of the function
         self.step = 0
+        self.meant_for: int | None = None  # the replicas that the job's arguments are for, once it has been resized
         self.reported: str | None = None
         self.requests: dict[str, int] = {}  # how often each restore() has been asked for
         self._conversations, self._saves = count(), count(1)
         self._translate: bool | None = None
+        self._heart: Heart | None = None
         self._backend = location.opener(worker.filesystem, worker.path)
         # Ray prints every library's INFO lines, and this one would come from each rank, several times.
         credentials_log = logging.getLogger("botocore.credentials")
@@ -114,6 +117,16 @@ class Run:
 
         return Remote(self._backend(patience_for(timeout), translate), Retrier(timeout, on_retry))
 
+    def show_life(self, state: str | None) -> None:
+        """Rank 0 tells the store how the job stands, from now on. With None it falls silent."""
+        if state is None and self._heart:
+            self._heart.stop()
+            self._heart = None
+        elif state and self._heart:
+            self._heart.set(state)
+        elif state and self.worker.rank == 0:
+            self._heart = Heart(self._remote(QUICK_TIMEOUT, self._translate is not False, None))
+
     def next_name(self, step: int) -> str:
         return str(SaveName(self.claim, next(self._saves), step))
 
@@ -134,11 +147,15 @@ class Run:
         with suppress(StorageError):
             claims.check(Remote(backend, Retrier(0)), self.claim)
 
+    def stopping_if_superseded(self) -> AbstractContextManager[None]:
+        return self.giving_up_on(SupersededError)
+
     @contextmanager
-    def stopping_if_superseded(self) -> Iterator[None]:
+    def giving_up_on(self, kind: type[BridgeError]) -> Iterator[None]:
+        """For an error that every retry would meet again."""
         try:
             yield
-        except SupersededError:
+        except kind:
             self.worker.stop_retries()
             raise
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..core.log import logger
 from .background import Background
 from .group import Group
+from .ray import resizing
 from .ray.ray_api import Notice, Worker
 
 _ASK_EVERY = 0.5  # seconds, while no save is pending
@@ -16,6 +17,7 @@ class Due(NamedTuple):
     report: bool = False
     save: bool = False
     urgent: bool = False
+    resize: bool = False
 
 
 class Triggers:
@@ -31,6 +33,7 @@ class Triggers:
     def due(self) -> Due:
         """All ranks call it once in each step, and get the same answer. None waits for another."""
         self._calls += 1
+        resizing.unsaved.set()
         if self._calls < self._ask_at and not self._background.pending:
             return Due()
         now = time.monotonic()
@@ -40,14 +43,18 @@ class Triggers:
             self._background.landed,
             self._save_every is not None and now - self._saved >= self._save_every,
             notice if notice and not self._warned_nodes.issuperset(notice.nodes) else None,
+            resizing.asked.is_set(),
             max(1, min(_MAX_STRIDE, int(_ASK_EVERY / max(step_time, 1e-6)))),
         )
-        landed, overdue, agreed, stride = self._group.first_answer(str(self._calls), proposal)
+        landed, overdue, agreed, resize, stride = self._group.first_answer(str(self._calls), proposal)
         self._asked, self._asked_at, self._ask_at = now, self._calls, self._calls + stride
         if agreed:
             self._announce(Notice(*agreed))
+        if resize and self._group.rank == 0:
+            logger.info("Ray is about to change the number of workers: saving now.")
         # A save by the clock that found the last one still in flight would only make training wait.
-        return Due(landed, bool(agreed) or (overdue and (landed or not self._background.pending)), bool(agreed))
+        urgent = bool(agreed) or resize
+        return Due(landed, urgent or (overdue and (landed or not self._background.pending)), urgent, resize)
 
     def _announce(self, notice: Notice) -> None:
         self._warned_nodes.update(notice.nodes)

@@ -270,11 +270,11 @@ def refuse_another_layout(saved: Manifest, now: Manifest, uri: str) -> None:
             f"{uri} was saved as {saved.layout}, and this job runs as {now.layout}, which cannot read its optimizer "
             "state. Go back to that setting, or start a new run from restore(uri, weights_only=True)."
         )
-    if saved.layout in ZERO and saved.world_size != now.world_size:
-        raise ResumeError(
-            f"{uri} holds ZeRO shards for {saved.world_size} workers, and this job has {now.world_size}. Run it with "
-            f"num_workers={saved.world_size}, or start a new run from restore(uri, weights_only=True)."
-        )
+
+
+def must_be_converted(saved: Manifest, world_size: int) -> bool:
+    """Whether that many ranks cannot read the shards as they are."""
+    return saved.layout in ZERO and saved.world_size != world_size
 
 
 def _family(layout: str, other: str) -> str:

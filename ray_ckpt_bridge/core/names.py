@@ -10,6 +10,8 @@ from .secrets.redaction import redacted
 MANIFEST = "manifest.json"
 ATTEMPTS = "attempts"
 EXPORTS = "exports"
+KEPT = "kept"
+HEARTBEAT = ".heartbeat"
 DEFAULT_FOLDER = "checkpoint"
 OUTRANKED = ".outranked"  # the suffix of an empty file beside a copied-in checkpoint that later saves go before
 RAY_MARKER = ".validate_storage_marker"  # the first thing that Ray writes into a run's folder

@@ -24,7 +24,9 @@ class RayTrainReportCallback(TrainerCallback):
     By itself it commits and reports inside `on_save`. Under `prepare_trainer` it uploads while training goes
     on, unless `background` is false. `save_every` adds saves by the clock, such as "15min". `timeout` is how
     long a storage fault is retried, and a rank waited for. Under `prepare_trainer`, a resume whose first steps
-    differ from their first run is a warning, or an error if `on_divergence` is "raise".
+    differ from their first run is a warning, or an error if `on_divergence` is "raise". There a save also pauses
+    only for a copy to memory, unless `staged` is false. `keep_every` puts a checkpoint beyond retention every so many
+    steps.
     """
 
     CHECKPOINT_NAME = names.DEFAULT_FOLDER
@@ -34,6 +36,8 @@ class RayTrainReportCallback(TrainerCallback):
     save_every: float | None = None
     timeout = DEFAULT_TIMEOUT
     on_divergence: str | None = "warn"
+    staged = True
+    keep_every: int | None = None
     _session: Session | None = None
 
     def __init__(
@@ -43,9 +47,11 @@ class RayTrainReportCallback(TrainerCallback):
         save_every: Duration | None = None,
         timeout: Duration = DEFAULT_TIMEOUT,
         on_divergence: str = "warn",
+        staged: bool = True,
+        keep_every: int | None = None,
     ) -> None:
-        options = Options.checked(background, save_every, timeout, on_divergence)
-        self.background, self.save_every, self.timeout, self.on_divergence = options
+        options = Options.checked(background, save_every, timeout, on_divergence, staged, keep_every)
+        self.background, self.save_every, self.timeout, self.on_divergence, self.staged, self.keep_every = options
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_session"}
@@ -111,7 +117,7 @@ class RayTrainReportCallback(TrainerCallback):
         self._folder_name()
         dataset = getattr(kwargs.get("train_dataloader"), "dataset", None)
         session = self._session = Session(run, args, kwargs.get("model"), dataset, self)
-        session.check_settings(args, state)
+        session.check_settings(args, state, kwargs.get("optimizer"))
         session.state.best.take_from_trainer(state)
         return session
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from ..cluster.group import Group
 from ..cluster.ray.ray_api import Retention
-from ..core import versions
+from ..core import layouts, versions
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
-from ..state import load_checks, torch_api
+from ..state import deepspeed_api, load_checks, torch_api
 from ..store.installed import installed_versions
 from . import transformers_api
 
@@ -64,6 +64,26 @@ def check_settings(args: Any, state: Any, retention: Retention, world_size: int)
         logger.warning(
             f"Ray ranks checkpoints by {retention.key}, but some steps are saved without being evaluated. Those have "
             "no score and rank lowest. Make save_steps a multiple of eval_steps."
+        )
+
+
+def check_elastic(args: Any, optimizer: Any, *, prepared: bool, keeps_rows: bool) -> None:
+    """For a job that Ray may resize, which must not find out after its first lost node."""
+    reason = transformers_api.why_it_cannot_reshard(args, torch_api.innermost(optimizer))
+    if not reason and transformers_api.expected_layout(args) in layouts.ZERO:
+        if not prepared:
+            reason = "ZeRO's shards are converted only under ray_ckpt_bridge.prepare_trainer"
+        elif not deepspeed_api.can_convert():
+            reason = "this DeepSpeed is too old to convert its shards"
+    if reason:
+        raise ConfigurationError(
+            f"This job is elastic, but could not resume on another number of workers: {reason}. Change that, or give "
+            "ScalingConfig one number of workers."
+        )
+    if not keeps_rows:
+        logger.warning(
+            "This job is elastic, and a resize may repeat or skip rows. Keeping them needs prepare_trainer, a recent "
+            "Transformers and a loader that docs/elastic.md lists."
         )
 
 

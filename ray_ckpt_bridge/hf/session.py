@@ -3,18 +3,22 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
+from ..cluster.disks import universal
 from ..cluster.engine import Engine, Options, Start
 from ..cluster.run import Run
 from ..core import layouts
+from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..state.gradient_order import Buckets
 from . import checks, transformers_api
 from .data.order import DataOrder
+from .data.resize import Resize
 from .extra_state.keeper import Keeper
 from .resume import callback_state, fingerprint, plain_folder, progress
 from .schedule import Schedule, is_over
@@ -35,18 +39,16 @@ class Session(TrainerCallback):
         self.prepared = trainer is not None
         self.state = TrainingState(run, args, model, dataset, trainer=type(trainer) if self.prepared else None)
         self.schedule = Schedule(prepared=self.prepared)
-        patience = options.save_every, options.timeout
+        chosen = Options(*(getattr(options, name) for name in Options._fields))
         self.engine = Engine(
             run,
             Path(args.output_dir).absolute(),
             self.state,
-            Options(options.background, *patience, options.on_divergence)
-            if trainer
-            else Options(False, *patience, None),
+            chosen if trainer else chosen._replace(background=False, on_divergence=None),
             keep=max(args.save_total_limit or 0, 0) or (1 if self.prepared else None),
         )
 
-    def check_settings(self, args: Any, state: Any) -> None:
+    def check_settings(self, args: Any, state: Any, optimizer: Any, *, keeps_rows: bool = False) -> None:
         def check() -> None:
             retention, leaders = self.engine.run.worker.retention, self.engine.disk.leaders
             if not self.prepared:
@@ -55,6 +57,12 @@ class Session(TrainerCallback):
             self.state.best.check_settings(state, retention, leaders, prepared=self.prepared)
 
         self.engine.group.decide("check the settings", check)
+        if (run := self.engine.run).worker.is_elastic:
+            with run.giving_up_on(ConfigurationError):
+                self.engine.group.decide(
+                    "check that the job can be resized",
+                    lambda: checks.check_elastic(args, optimizer, prepared=self.prepared, keeps_rows=keeps_rows),
+                )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.schedule.step_ended(args, state, control, wanted=self.engine.due())
@@ -81,15 +89,18 @@ class PreparedSession(Session):
         super().__init__(run, trainer.args, trainer.model, trainer.train_dataset, options, trainer)
         self._trainer = trainer
         self.start: Start | None = None
-        self.data = DataOrder(trainer, self.engine)
+        self.resize = Resize(trainer, run)
+        self.data = DataOrder(trainer, self.engine, self.resize)
+        self.load_zero = partial(universal.load, self.engine.group, self.engine.disk)
         self._buckets: Buckets | None = None
-        self.extra = Keeper(trainer, named, self.engine.group)
+        self.extra = Keeper(trainer, named, self.engine.group, is_elastic=run.worker.is_elastic)
         self.state.rank_notes = lambda: {**self.data.notes(), **self.extra.notes()}
         self.state.shared_notes = lambda: {
             "passes": self.data.passes,
             "patience": callback_state.patience_counters(trainer.callback_handler.callbacks),
             "gradient_order": self._buckets.order if self._buckets else [],
             layouts.EXTRA_STATE: self.extra.has_files,
+            **self.resize.notes(),
         }
 
     def resume(self, given: Any) -> str | bool | None:
@@ -112,12 +123,14 @@ class PreparedSession(Session):
         if self._trainer.args.load_best_model_at_end:
             best.fetch(engine)
         self.data.resume_from(folder, start)
+        if start or not folder:
+            self.resize.resume_from(start, self.state.job)
         return folder
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         group, saved = self.engine.group, self.start.manifest if self.start else None
         notes = saved.state if saved else {}
-        self.check_settings(args, state)
+        self.check_settings(args, state, kwargs["optimizer"], keeps_rows=self.resize.can_deal)
         self.state.best.point_to(state)
         self.extra.set_up(Path(self.data.folder) if state.global_step else None, self.start)
         if resumed := state.global_step > 0:
@@ -138,13 +151,15 @@ class PreparedSession(Session):
     def _has_ended(self, args: Any, state: Any, loader: Any) -> bool:
         saved = self.start.manifest if self.start else None
         if not (saved and progress.has_ended(saved, args, state)):
-            if self.start and self.start.manifest.arguments:
-                progress.refuse_other_epochs(self.start.manifest, self.state.job, self.start.checkpoint.uri)
-            else:
+            if not (self.start and self.start.manifest.arguments):
                 progress.check_epoch(args, state, loader)
+            else:
+                progress.refuse_other_data(self.start.manifest, self.state.job, self.start.checkpoint.uri)
+                if not self.resize.keeps_the_place:
+                    progress.refuse_another_batch(self.start.manifest, self.state.job, self.start.checkpoint.uri)
             if state.global_step < state.max_steps:
                 if saved:
-                    fingerprint.warn_of_changes(saved, self.state.job)
+                    fingerprint.warn_of_changes(saved, self.state.job, keeps_the_place=self.resize.keeps_the_place)
                 return False
         logger.info(
             f"Training had ended at step {state.global_step}, so no step is taken. To train on, raise max_steps or "

@@ -38,6 +38,7 @@ class TrainingState:
         layout, retention = transformers_api.expected_layout(args), run.worker.retention
         resumable = not getattr(args, "save_only_model", False)
         self.job = Manifest(step=0, world_size=args.world_size, layout=layout, resumable=resumable)
+        self.job = replace(self.job, arguments=fingerprint.arguments(args, dataset))
         if run.worker.rank == 0:
             ranking = {"key": retention.key, "mode": retention.mode, "guards_best": self.best.is_kept_by(retention)}
             self.job = replace(
@@ -45,7 +46,6 @@ class TrainingState:
                 ranking=ranking if retention.key else {},
                 versions=installed_versions(),
                 model=fingerprint.fingerprint(model, sharded=not layouts.is_replicated(layout) and not trainer),
-                arguments=fingerprint.arguments(args, dataset),
                 configs=fingerprint.configs(model) if layouts.lacks_configs(layout) else {},
             )
 
@@ -87,4 +87,4 @@ class TrainingState:
     def admit(self, saved: StoredCheckpoint) -> None:
         fingerprint.refuse_another_job(saved.contents, self.job, saved.uri)
         if not saved.contents.finished:
-            progress.refuse_other_epochs(saved.contents, self.job, saved.uri)
+            progress.refuse_other_data(saved.contents, self.job, saved.uri)

@@ -6,16 +6,16 @@ from contextlib import nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from unittest.mock import patch
 
 from ray.train.huggingface import transformers as rays
 from transformers import PreTrainedModel, Trainer
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import TrainOutput, has_length
 
 from ..cluster.ray import ray_api
 from ..cluster.run import current_run, warn_outside_ray
 from ..core import layouts
 from ..core.errors import ConfigurationError
-from ..core.log import logger
 from ..state import load_checks, models, torch_api
 from . import transformers_api
 from .callback import RayTrainReportCallback
@@ -116,11 +116,11 @@ class PreparedTrainer(_Base):
         callback._folder_name()
         session = callback._session = self._session = PreparedSession(run, self, callback, self._named_state)
         self._borrowed = {}
-        self.callback_handler.callbacks.insert(0, session.extra)
+        self.callback_handler.callbacks[:0] = [session.resize, session.extra]
         self.callback_handler.callbacks.append(session)
         try:
             try:
-                with session.data.following():
+                with session.data.following(), transformers_api.loading_zero_by(session.load_zero):
                     output = super().train(session.resume(resume_from_checkpoint), *args, **kwargs)
             except NothingToTrain:
                 output = self._end_without_a_step()
@@ -130,8 +130,9 @@ class PreparedTrainer(_Base):
             raise
         finally:
             self._swap_arguments()
-            self.callback_handler.remove_callback(session)
-            self.callback_handler.remove_callback(session.extra)
+            session.resize.close()
+            for ours in (session.resize, session.extra, session):
+                self.callback_handler.remove_callback(ours)
             callback._session = self._session = None
         return output
 
@@ -163,6 +164,35 @@ class PreparedTrainer(_Base):
         if self._session.data.seeks:
             self._borrow("ignore_data_skip", True)
         return loader
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        """A sampler that groups by length does so by the batch, and must give the order that the run began with."""
+        if not (first := self._session and self._session.resize.first_split):
+            return super()._get_train_sampler(*args, **kwargs)
+        with patch.multiple(
+            self.args, per_device_train_batch_size=first.rows, gradient_accumulation_steps=first.accumulation
+        ):
+            return super()._get_train_sampler(*args, **kwargs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any, **kwargs: Any) -> Any:
+        if session := self._session:
+            session.resize.plan(dataloader, is_a_shard=bool(session.data.reader), borrow=self._borrow)
+        values = super().set_initial_training_values(args, dataloader, *rest, **kwargs)
+        if not (session and session.resize.counts_rows):
+            return values
+        epochs, steps = session.resize.totals()
+        return epochs if has_length(dataloader) else values[0], *values[1:-1], steps
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        place = super()._init_training_state(*args, **kwargs)
+        return self._session.resize.start() if self._session and self._session.resize.counts_rows else place
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        if self._session and self._session.resize.counts_rows:
+            kwargs["steps_in_epoch"], kwargs["num_update_steps_per_epoch"] = self._session.resize.extent(
+                kwargs["epoch"]
+            )
+        return super()._run_epoch(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not (probe := self._session and self._session.engine.check.probe):
@@ -242,11 +272,8 @@ class PreparedTrainer(_Base):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._session and self._session.data.has_random_state:
             return
-        name = transformers_api.random_state_name(self.args)
-        if checkpoint and not os.path.isfile(os.path.join(checkpoint, name)):
-            logger.warning(f"{checkpoint} has no {name}, so dropout will differ from an uninterrupted run's.")
-        with omissions.loading_random_state(Path(checkpoint, name)) if checkpoint else nullcontext():
-            super()._load_rng_state(checkpoint)
+        if checkpoint:
+            omissions.load_random_state(self, Path(checkpoint), super()._load_rng_state)
 
     def _load_callback_state(self) -> None:
         if not self._session:

@@ -2,16 +2,20 @@
 
 import copy
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy
 import torch
 import transformers
 from packaging.version import Version
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from ..state.models import is_adapted
 
@@ -28,6 +32,9 @@ FORGETS_THE_SCALER = _VERSION >= (4, 30) and not hasattr(transformers.Trainer, "
 SKIPS_IN_ONE_PLACE = hasattr(transformers.Trainer, "get_batch_samples")
 # Earlier, a resume that found no batch left in its epoch stopped training for good.
 ENDS_AN_EMPTY_REST = _VERSION >= (4, 57)
+# The loop takes the length of each epoch, and the place in it, as arguments of a method.
+RUNS_EPOCHS_APART = all(hasattr(transformers.Trainer, name) for name in ("_run_epoch", "_init_training_state"))
+
 _SAVING = {
     "save_model": "weights",
     "_save": "weights",
@@ -139,8 +146,43 @@ def late_writer(args: Any) -> str | None:
     return "datastates_ckpt" if config.get("datastates_ckpt", False) is not False else None
 
 
+def why_it_cannot_reshard(args: Any, optimizer: Any) -> str | None:
+    """What keeps this job's checkpoints from loading on another number of workers. `optimizer` is the innermost."""
+    layout, zero = expected_layout(args), _deepspeed_config(args).get("zero_optimization", {})
+    if getattr(args, "save_only_model", False):
+        return "save_only_model=True stores nothing to resume from"
+    if layout == "unknown":
+        is_replicated = (
+            bool(args.deepspeed) and not zero.get("stage") and "tensor_parallel" not in _deepspeed_config(args)
+        )
+        return None if is_replicated else "its way of sharding ties each file to one rank"
+    if not layout.startswith("zero"):
+        return None
+    if any((zero.get(part) or {}).get("device") == "nvme" for part in ("offload_optimizer", "offload_param")):
+        return "DeepSpeed does not convert state that is offloaded to NVMe"
+    is_adam = re.fullmatch(r"(Fused|DeepSpeedCPU)?AdamW?", type(optimizer).__name__)
+    if not is_adam or any(group.get("amsgrad") for group in optimizer.param_groups):
+        return f"DeepSpeed converts only the state of plain Adam and AdamW, and not this {type(optimizer).__name__}'s"
+    return None
+
+
+@contextmanager
+def loading_zero_by(load: Callable[..., None]) -> Iterator[None]:
+    """`load` gets the Trainer's own function for a DeepSpeed checkpoint, and that function's arguments."""
+    module: Any = sys.modules["transformers.trainer"]
+    original = getattr(module, "deepspeed_load_checkpoint", None)
+    with patch.object(module, "deepspeed_load_checkpoint", partial(load, original)) if original else nullcontext():
+        yield
+
+
 def random_state_name(args: Any) -> str:
     return f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
+
+
+def saved_random_state(folder: Path, rank: int) -> Path | None:
+    """A rank's file, however many ranks saved."""
+    names = [f"rng_state_{rank}.pth", *(["rng_state.pth"] if rank == 0 else [])]
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def read_random_state(file: Path) -> dict[str, Any]:
@@ -207,6 +249,55 @@ def fetches_per_batch(loader: Any) -> int:
     if _is_accelerates(loader, "DataLoaderDispatcher") and not (loader.split_batches or vars(loader).get("submesh_tp")):
         return loader.state.num_processes
     return 1
+
+
+def row_sampler(loader: Any, rows: int) -> Any:
+    """The sampler of a loader whose ranks take turns at batches of that many of its rows; None for any other."""
+    if not _is_accelerates(loader, "DataLoaderShard"):
+        return None
+    batches = loader.base_dataloader.batch_sampler
+    if type(batches).__name__ == "BatchSamplerShard" and batches.even_batches and not batches.split_batches:
+        batches = batches.batch_sampler
+    is_plain = type(batches) is BatchSampler and batches.batch_size == rows and hasattr(batches.sampler, "__len__")
+    # These give another order on another number of workers.
+    return batches.sampler if is_plain and not _depends_on_the_workers(batches.sampler) else None
+
+
+def _depends_on_the_workers(sampler: Any) -> bool:
+    return type(sampler) is RandomSampler or getattr(sampler, "num_replicas", None) is not None
+
+
+def share_of(loader: Any) -> tuple[int, int]:
+    """This rank's turn, and how many there are."""
+    batches = loader.base_dataloader.batch_sampler
+    return getattr(batches, "process_index", 0), getattr(batches, "num_processes", 1)
+
+
+def use_batch_sampler(loader: Any, batches: Any) -> None:
+    vars(loader.base_dataloader)["batch_sampler"] = batches
+
+
+def dispatches_a_stream(loader: Any, rows: int) -> bool:
+    """Whether rank 0 reads batches of that many rows for all."""
+    if not _is_accelerates(loader, "DataLoaderDispatcher") or not isinstance(loader.dataset, IterableDataset):
+        return False
+    return loader.base_dataloader.batch_size == rows and fetches_per_batch(loader) == loader.state.num_processes
+
+
+def accumulates_freely(loader: Any, args: Any) -> bool:
+    """A loader with larger batches, as GRPO's is, was built for one accumulation."""
+    batches = getattr(inner_loader(loader), "batch_sampler", None)
+    return getattr(batches, "batch_size", None) in (None, 1, args.per_device_train_batch_size)
+
+
+def pass_on_the_accumulation(trainer: Any, batch: int) -> None:
+    """DeepSpeed's configuration was filled in when the arguments were made."""
+    if plugin := getattr(trainer.accelerator.state, "deepspeed_plugin", None):
+        settings = plugin.hf_ds_config
+        settings.config["gradient_accumulation_steps"] = trainer.args.gradient_accumulation_steps
+        if "train_batch_size" in settings.config:
+            settings.config["train_batch_size"] = batch
+            settings.mismatches = [each for each in settings.mismatches if "ds train_batch_size" not in each]
 
 
 class Padding:

@@ -36,17 +36,19 @@ class Checkpointer:
         save_every: Duration | None = None,
         timeout: Duration = DEFAULT_TIMEOUT,
         on_divergence: str = "warn",
+        staged: bool = True,
+        keep_every: int | None = None,
     ) -> None:
-        options, output = (
-            Options.checked(background, save_every, timeout, on_divergence),
-            arguments.local_folder(folder),
-        )
+        options = Options.checked(background, save_every, timeout, on_divergence, staged, keep_every)
+        output = arguments.local_folder(folder)
         run = current_run() or Run(LocalWorker(output))
         self._state = LoopState(run, {} if state is None else state)
         self._engine: Engine | None = Engine(run, output, self._state, options, keep=1)
         self._step: int | None = None  # of the resume, or of the latest save
         self._dues = 0
         self.restored: str | None = None
+        with self._using() as engine, run.giving_up_on(ConfigurationError):
+            self._state.check(engine.group.agree)
 
     def resume(self, start: Any = None) -> int:
         """Load the newest intact checkpoint into `state` and the global generators, and return its step.

@@ -22,9 +22,12 @@ _started = count()
 
 
 class LocalWorker(Worker):
+    goes_on = False
+
     def __init__(self, folder: Path) -> None:
         is_one_of_many = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_one_of_many else (0, 1)
+        self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.filesystem, self.path = arrow.LocalFileSystem(), str(folder)
         self.run_name, self.run_id, self.node = folder.name, uuid.uuid4().hex[:12], socket.gethostname()
         # torchrun keeps its key-value store when it restarts the workers.

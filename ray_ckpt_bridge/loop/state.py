@@ -17,7 +17,7 @@ from ..core.manifest import Manifest
 from ..core.units import some
 from ..state import load_checks, objects, shared_objects, torch_api
 from ..state.gradient_order import Buckets
-from ..state.randomness import device_random, generators
+from ..state.randomness import device_random, generators, new_ranks
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions
@@ -33,6 +33,7 @@ class LoopState:
         self._others = {name: state[name] for name in state if name not in {*self._modules, *self._optimizers}}
         self._buckets = {name: self._watch(module) for name, module in self._modules.items()}
         self.hooks = Hooks(self._modules.values(), self._optimizers.values())
+        self._is_elastic = run.worker.is_elastic
         self._folders: dict[str, bool] = {}  # of the latest save, and whether the ranks share each
         self._metrics: dict[str, Any] = {}
         self._step = 0
@@ -75,9 +76,23 @@ class LoopState:
         with keeping_random_state():
             for place, shared in self._shared().items():
                 own[place], self._folders[place] = shared.save(folder / place, self._rank, agree)
+        self._refuse_to_be_resized([place for place, is_shared in self._folders.items() if not is_shared])
         file = folder / layouts.loop_rank_file(self._rank)
         file.parent.mkdir(parents=True, exist_ok=True)
         torch.save(own, file)
+
+    def check(self, agree: Callable[..., Any]) -> None:
+        """All ranks call it, before training. What only training sets apart is found at the first save."""
+        if self._is_elastic:
+            shared = self._shared().items()
+            self._refuse_to_be_resized([place for place, each in shared if not each.is_held_together(place, agree)])
+
+    def _refuse_to_be_resized(self, own: list[str]) -> None:
+        if own and self._is_elastic:
+            raise ConfigurationError(
+                f"Each worker holds its own {some(place.rpartition('/')[2] for place in own)}, which no other number "
+                "of workers could load, and this job is elastic. Give ScalingConfig one number of workers."
+            )
 
     def load(self, start: Start) -> None:
         """All ranks call it. The generators come last, as loading may draw from them."""
@@ -93,7 +108,9 @@ class LoopState:
         for name, each in self._others.items():
             if saved.world_size == self.job.world_size or not isinstance(each, DataLoader):
                 objects.load_into(each, own["objects"][name])
-        if not is_new:
+        if is_new:
+            new_ranks.reseed(self._rank, saved.step)
+        else:
             generators.put_back(generators.global_generators(), own["generators"])
             device_random.restore(own["devices"])
 
@@ -147,8 +164,8 @@ class LoopState:
             )
         logger.warning(
             f"The checkpoint was saved by {saved.world_size} workers and this job has {size}. Modules and optimizers "
-            "are resharded, a loader begins its epoch again, and a new rank gets rank 0's other state. Rows are "
-            "repeated, and the result will differ from an uninterrupted run's."
+            "are resharded, and a loader begins its epoch again. A new rank gets random state of its own, and rank "
+            "0's other state. Rows are repeated, and the result will differ from an uninterrupted run's."
         )
 
 

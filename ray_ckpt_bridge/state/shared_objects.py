@@ -16,9 +16,9 @@ from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.units import some
 from . import torch_api
+from .tracking.tensors import mark
 
 Tensors = dict[str, Any]
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def check(name: str, value: Any) -> None:
@@ -39,18 +39,24 @@ class Shared(ABC):
     def save(self, folder: Path, rank: int, agree: Callable[..., Any]) -> tuple[Any, bool]:
         """All ranks call it. Returns what only this rank must keep, and whether the folder is shared."""
         tensors, own = self._split()
-        replicas = {key: tensor for key, tensor in tensors.items() if key not in self._buffers}
         buffers = {key: tensor for key, tensor in tensors.items() if key in self._buffers}
-        digests = [_digest(replicas), _digest(buffers)] if torch_api.is_distributed() else [0, 0]
-        is_shared, same_buffers = agree(
-            f"save {folder.name}", digests, lambda each: [len(set(kind)) == 1 for kind in zip(*each, strict=True)]
-        )
-        if is_shared := is_shared and not self._is_own:
+        is_shared, same_buffers = self._compare(tensors, folder.name, agree)
+        if is_shared:
             torch_api.save_sharded(tensors, folder)
         else:
             folder.mkdir(parents=True, exist_ok=True)
             torch.save(tensors, folder / layouts.loop_own_file(rank))
         return {"own": own, "buffers": {} if same_buffers or not is_shared else buffers}, is_shared
+
+    def is_held_together(self, name: str, agree: Callable[..., Any]) -> bool:
+        return self._compare(self._split()[0], name, agree)[0]
+
+    def _compare(self, tensors: Tensors, name: str, agree: Callable[..., Any]) -> tuple[bool, bool]:
+        """Whether all ranks hold the same replicas, and the same buffers."""
+        parts = [{key: each for key, each in tensors.items() if (key in self._buffers) == kind} for kind in (0, 1)]
+        digests = [*map(_digest, parts)] if torch_api.is_distributed() else [0, 0]
+        same = agree(f"save {name}", digests, lambda each: [len(set(kind)) == 1 for kind in zip(*each, strict=True)])
+        return same[0] and not self._is_own, same[1]
 
     def load(self, folder: Path, rank: int, kept: Any, is_shared: bool) -> None:
         """All ranks call it, with what `save` returned."""
@@ -165,7 +171,6 @@ def _digest(tensors: Tensors) -> str:
     for name, tensor in sorted(tensors.items()):
         total = None
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
-            bits = tensor.detach().contiguous().view(-1).view(_INTEGERS.get(tensor.element_size(), torch.int64))
-            total = sum(int(part.sum(dtype=torch.int64)) for part in bits.split(1 << 24))
+            total = mark(tensor.detach())
         sums.append((name, list(tensor.shape), total))
     return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]

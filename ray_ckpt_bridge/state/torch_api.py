@@ -405,3 +405,16 @@ def reshard(module: Any) -> None:
     """FSDP2 leaves gathered copies in the place of the root's weights after a forward pass with no backward one."""
     if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
         module.reshard()
+
+
+def reseed_quietly(seed: int) -> None:
+    """`initial_seed()` stays as it is, since Accelerate shuffles by it. It is the first field of the state."""
+    state = torch.Generator().manual_seed(seed).get_state()
+    state[:8] = torch.get_rng_state()[:8]
+    torch.set_rng_state(state)
+
+
+def drop_rows(iterator: Any, count: int) -> None:
+    """From a stream that is read in this process."""
+    for _ in range(count):
+        next(iterator._dataset_fetcher.dataset_iter, None)

@@ -77,22 +77,23 @@ def find_leaders(group: Group, folder: Path) -> list[int]:
 class Disk:
     """The output folder as one rank sees it. Only the leader of each disk changes anything in it."""
 
-    def __init__(self, group: Group, output: Path, run: str, stage: int = 0) -> None:
+    def __init__(self, group: Group, output: Path, run: str, stage: int = 0, neighbours: int = 1) -> None:
         """All ranks call it. `run` tells this job's folders from others' across restarts."""
         self.output, self._group = output, group
+        self.neighbours = neighbours  # the ranks on this node, which share its memory
         self.leaders = find_leaders(group, output)
         self.leads = self.leaders[group.rank] == group.rank
         self.ranks = ranks_beside(group.rank, self.leaders)
         self._token = group.agree("take the output folder", uuid.uuid4().hex)
         self._private = output / PRIVATE
-        self._scratch = self._private / "scratch" / self._token
+        self.scratch = self._private / "scratch" / self._token
         self._leftovers: dict[Path, Marks] = {}
         self._fetched: int | None = None  # the step whose folder the last download made
         self._copies_pins = False
-        self.pins = self._scratch / "pins"
+        self.pins = self.scratch / "pins"
         if self.leads:
             with group.together(), disk_errors(output, 1 << 12, "write checkpoints"):
-                for scratch in (self._scratch.parent, output / ".ray-ckpt"):  # the second is format 1's
+                for scratch in (self.scratch.parent, output / ".ray-ckpt"):  # the second is format 1's
                     shutil.rmtree(scratch, ignore_errors=True)
                 self._ledger = Ledger(self._private / "steps", run, stage)
                 (self._private / "owner").write_text(self._token)
@@ -203,7 +204,7 @@ class Disk:
 
     def unpin(self) -> None:
         if self.leads:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
     def prune(self, limit: int | None, keep: Collection[int | None]) -> None:
         """Drop the pins, and this job's oldest folders beyond `limit`. Those of `keep` always stay."""
@@ -222,8 +223,8 @@ class Disk:
         """At once, by a rename. `unpin` frees the room."""
         self._move_others_aside(step)
         for folder in self._folders(step):
-            self._scratch.mkdir(parents=True, exist_ok=True)
-            folder.rename(self._scratch / uuid.uuid4().hex)
+            self.scratch.mkdir(parents=True, exist_ok=True)
+            folder.rename(self.scratch / uuid.uuid4().hex)
 
     def _move_others_aside(self, step: int) -> list[Path]:
         """Whatever this run did not write, or has changed since. Returns where it went."""

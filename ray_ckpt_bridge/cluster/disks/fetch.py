@@ -16,6 +16,7 @@ from ...store.checkpoints import CheckpointStore
 from ...store.transfer.download import PARTIAL
 from ...store.transfer.local_disk import disk_errors
 from ..group import Group
+from . import universal
 from .disk import Disk
 
 T = TypeVar("T")
@@ -91,9 +92,12 @@ def to_output_folder(
     weights_only: bool = False,
 ) -> int:
     """Make `checkpoint-N` on every disk hold what its ranks will read. Returns the bytes that this rank fetched."""
-    step = found.contents.step
+    step, is_converted = found.contents.step, layouts.must_be_converted(found.contents, group.size)
+    reader = layouts.UNKNOWN if is_converted else reader
 
     def fetch() -> int:
+        if is_converted:
+            universal.check_room(disk, found.contents)
         paths = [entry.path for entry in found.contents.files]
         paths = layouts.for_inference(paths) if weights_only else paths
         with disk.filling(step) as hints:

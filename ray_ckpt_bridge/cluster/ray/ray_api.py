@@ -41,6 +41,8 @@ class Worker(ABC):
     run_id: str  # the same across one driver's retries
     channel = ""  # tells this start's conversations from earlier ones through the same key-value store
     retention = Retention()
+    is_elastic = False  # whether Ray may change the number of workers
+    goes_on = True  # whether the job may do more under this run once training has returned
     reports_late = True  # whether a checkpoint may be reported some steps after it was named
 
     def __init__(self, handle: Any) -> None:
@@ -48,6 +50,7 @@ class Worker(ABC):
         context = ray.train.get_context()
         self.rank: int = context.get_world_rank()
         self.size: int = context.get_world_size()
+        self.neighbours: int = context.get_local_world_size()  # the ranks on this node
         self.run_name: str = context.get_experiment_name()
         self.node: str = ray.util.get_node_ip_address()
 
@@ -91,6 +94,7 @@ class _TrainV2(Worker):
         storage, run = handle.storage_context, handle.train_run_context
         self.filesystem, self.path = storage.storage_filesystem, storage.experiment_fs_path
         self.run_id = _plain(run.run_id)
+        self.is_elastic = bool(getattr(getattr(run, "scaling_config", None), "elasticity_enabled", False))
         config = run.run_config.checkpoint_config
         self.retention = Retention(config.num_to_keep, config.checkpoint_score_attribute, config.checkpoint_score_order)
 
@@ -203,6 +207,48 @@ def current_worker() -> Worker | None:
             "ray.train.torch.TorchTrainer from the trial, and train inside that."
         )
     return _TrainV1(session)
+
+
+def controller_callback(watcher: Any) -> Any:
+    """For `RunConfig(callbacks=)`. It calls `watcher.began(run_id)`, `before_a_resize(workers)` and `ended()`."""
+    from ray.train.v2._internal.execution import callback
+
+    class Watching(callback.ControllerCallback, callback.WorkerGroupCallback):
+        bridged_watcher = watcher
+        _group, _is_resize = None, False
+
+        def after_controller_start(self, context: Any = None) -> None:
+            self.bridged_watcher.began(_plain(getattr(context, "run_id", "")))
+
+        def after_worker_group_start(self, worker_group: Any) -> None:
+            self._group = worker_group
+
+        def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+            self._is_resize = type(previous_state).__name__ == "ResizingState"  # and no start, nor a restart
+            if type(current_state).__name__ in ("FinishedState", "ErroredState", "AbortedState"):
+                self.bridged_watcher.ended()
+
+        def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
+            if self._is_resize:
+                self.bridged_watcher.before_a_resize(Workers(self._group))
+
+    return Watching()
+
+
+class Workers:
+    """As the controller sees them."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def ask(self, question: Callable[[], Any], timeout: float) -> list[Any]:
+        """Call a function in each, beside its training thread."""
+        return ray.get(self._group.execute_async(question), timeout=timeout)
+
+    def are_running(self) -> bool:
+        """It also takes their reports, for which they would otherwise wait."""
+        status = self._group.poll_status(timeout=1)
+        return not (status.errors or status.finished)
 
 
 def is_generated(run_name: str | None) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import posixpath
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,15 @@ from ...store.transfer.remote import Remote
 from ...store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
 from . import ray_api
 from .retrying_fs import PatientHandler
+from .watcher import Watcher
 
 
 def prepare_run(run_config: Any, *, timeout: Duration = DEFAULT_TIMEOUT) -> Any:
     """Check a `RunConfig`'s storage, mend Ray's list of checkpoints, and return the config to train with.
 
     Call it on the driver. Under the returned config, Ray's own storage calls wait out an outage of up to
-    `timeout` instead of ending the run. On Train V1 it only checks the storage.
+    `timeout` instead of ending the run, and a resize waits that long for a save. On Train V1 it only checks the
+    storage.
     """
     patience = seconds(timeout, "timeout")
     if not hasattr(run_config, "storage_path"):
@@ -45,11 +48,18 @@ def prepare_run(run_config: Any, *, timeout: Duration = DEFAULT_TIMEOUT) -> Any:
     if not ray_api.is_v2(run_config):
         return run_config
 
-    backend = location.from_filesystem(filesystem, path, patience_for(QUICK_TIMEOUT), translate=translate)
-    _mend(CheckpointStore.over(Remote(backend, Retrier(QUICK_TIMEOUT))))
+    open_run = partial(_open_run, filesystem, path, translate)
+    _mend(CheckpointStore.over(open_run(QUICK_TIMEOUT)))
     if not isinstance(filesystem, arrow.LocalFileSystem):
         filesystem = arrow.PyFileSystem(PatientHandler(filesystem, patience, translate))
-    return dataclasses.replace(run_config, storage_path=root, storage_filesystem=filesystem)
+    callbacks = [each for each in run_config.callbacks or () if not hasattr(each, "bridged_watcher")]
+    callbacks.append(ray_api.controller_callback(Watcher(partial(open_run, 0), patience)))
+    return dataclasses.replace(run_config, storage_path=root, storage_filesystem=filesystem, callbacks=callbacks)
+
+
+def _open_run(filesystem: arrow.FileSystem, path: str, translate: bool, timeout: float) -> Remote:
+    backend = location.from_filesystem(filesystem, path, patience_for(QUICK_TIMEOUT), translate=translate)
+    return Remote(backend, Retrier(timeout))
 
 
 def _resolve(run_config: Any) -> tuple[arrow.FileSystem, str]:

@@ -5,12 +5,14 @@ keep a generator of its own. `group_by_length` does, and so does the default sam
 What is missing goes under more keys of each rank's random-state file, which the Trainer ignores.
 """
 
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 from transformers.trainer_utils import get_last_checkpoint
 
 from ...cluster.engine import Engine, Start
@@ -22,14 +24,15 @@ from ...state.randomness import generators
 from .. import transformers_api
 from ..schedule import is_between_epochs
 from .place import Place
+from .resize import Resize
 
 KEY, PLACE_KEY = "ray_ckpt_bridge", "ray_ckpt_bridge_place"
 _DIFFERS = "so the result will differ from an uninterrupted run's."
 
 
 class DataOrder:
-    def __init__(self, trainer: Any, engine: Engine) -> None:
-        self._trainer, self._run, self._group = trainer, engine.run, engine.group
+    def __init__(self, trainer: Any, engine: Engine, resize: Resize) -> None:
+        self._trainer, self._run, self._group, self._resize = trainer, engine.run, engine.group, resize
         self.folder = ""  # that training resumes from
         self.passes = 0  # that have begun
         self.reader: ShardReader | None = None
@@ -40,6 +43,7 @@ class DataOrder:
         self._loader: Any = None
         self._place: Place | None = None
         self._loading = False
+        self._own_draws: Callable[[], None] | None = None  # gives this rank its generators back, at the first step
         self._epoch_start: str | None = None  # the generators, as this epoch found them
 
     def resume_from(self, folder: str | bool | None, start: Start | None) -> None:
@@ -62,9 +66,10 @@ class DataOrder:
         if position and seeks:
             self.seeks = True
             by_epoch = transformers_api.eval_strategy(args) == "epoch"
-            self.reader.resume_at(
-                position["batches"], self._load_random_state, left_out=self._left_out, evaluates_epochs=by_epoch
-            )
+            batches = position["batches"]
+            if start and not self._left_out:
+                batches = batches * start.manifest.world_size // self._group.size
+            self.reader.resume_at(batches, self._load_random_state, left_out=self._left_out, evaluates_epochs=by_epoch)
         return self.reader.loader()
 
     def _load_random_state(self) -> None:
@@ -75,7 +80,7 @@ class DataOrder:
     @property
     def has_random_state(self) -> bool:
         """Whether it was loaded before the first batches were made, which the Trainer would now undo."""
-        return bool(self._place and self._place.has_random_state) and not self._loading
+        return bool(self._own_draws or (self._place and self._place.has_random_state)) and not self._loading
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -106,11 +111,23 @@ class DataOrder:
             self._place.epoch_began()
         if is_first and trainer.state.global_step:
             self._resume(loader, is_ours)
+        if self._resize.batching and is_ours and not (is_first and not is_between_epochs(trainer.state)):
+            self._shuffle_alike(loader, is_resumed=is_first and trainer.state.global_step > 0)
         if self._watch:
             self._watch.epoch_began()
         self.passes += 1
         if is_ours:
             self._epoch_start = generators.states_of(generators.behind(loader))
+
+    def _shuffle_alike(self, loader: Any, *, is_resumed: bool) -> None:
+        """A rank that came with a resize has random state of its own, but must shuffle as the others do."""
+        if not generators.shuffles_by_history(loader):
+            return
+        if is_resumed:
+            self._load_random_state()
+        mine = generators.states_of(everyones := generators.global_generators())
+        generators.put_back(everyones, self._group.agree("shuffle alike", None if self._group.rank else mine))
+        self._own_draws = partial(generators.put_back, everyones if self._group.rank else {}, mine)
 
     def _resume(self, loader: Any, is_ours: bool) -> None:
         trainer, notes = self._trainer, self._start.manifest.state if self._start else {}
@@ -123,8 +140,12 @@ class DataOrder:
     def _restore(self, loader: Any) -> bool:
         """Whether the place is restored, and not only the order."""
         trainer, place = self._trainer, self._place
-        file = Path(self.folder, transformers_api.random_state_name(trainer.args))
-        saved = transformers_api.read_random_state(file) if file.is_file() else {}
+        is_resized = self._resize.is_new or bool(self._start and self._start.manifest.world_size != self._group.size)
+        file = transformers_api.saved_random_state(Path(self.folder), 0 if is_resized else self._group.rank)
+        saved = transformers_api.read_random_state(file) if file else {}
+        is_moved = is_resized and self._resize.counts_rows and isinstance(loader.dataset, IterableDataset)
+        if place and is_moved and saved.get(PLACE_KEY):
+            saved[PLACE_KEY] = place.moved_here(saved[PLACE_KEY])
         fits = bool(place and place.fits(saved.get(PLACE_KEY))) and not trainer.args.ignore_data_skip
         # On all ranks or on none: each takes its share of what must be the same order.
         has_order, fits = self._group.agree(
@@ -139,11 +160,18 @@ class DataOrder:
                 self._load_random_state()  # the Trainer is about to, and this epoch starts from there
         if place and fits:
             place.resume(saved[PLACE_KEY])
+        elif is_moved and self._group.rank == 0:
+            logger.warning("The checkpoint's place in the stream does not fit this loader, so rows may be repeated.")
+        elif is_resized and has_order and not is_between_epochs(trainer.state):
+            self._own_draws = self._load_random_state  # the epoch's order is drawn first
         return fits
 
     def step_began(self) -> None:
         if self._watch:
             self._watch.step_began()
+        if self._own_draws:
+            self._own_draws()
+            self._own_draws = None
 
     def batch_trained(self) -> None:
         if self._place:

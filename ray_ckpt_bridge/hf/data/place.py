@@ -40,6 +40,7 @@ class Place:
         self._carried: dict[str, Any] = {}  # into the next pass, by persistent workers
         self._resumed = self._closed = self._followed = False
         self._taken = 0  # batches of this pass that were trained on
+        self._base = 0  # fetches of this pass from before a resize
         self.epoch = -1  # of a stream
         self.has_random_state = False  # so that the Trainer must not load it again
         torch_api.follow_loader(inner, self._begin, self._begin_again)
@@ -59,7 +60,7 @@ class Place:
     # While training.
 
     def epoch_began(self) -> None:
-        self.epoch += 1
+        self.epoch, self._base = self.epoch + 1, 0
         self._taken, self._awaited, self._closed, self._followed = 0, True, False, False
         self._padding.watch()
 
@@ -70,7 +71,7 @@ class Place:
         self._closed = self._is_over() or not control.should_training_stop
 
     def _is_over(self) -> bool:
-        if has_length(self.loader):
+        if has_length(self.loader) and not self._base:
             return self._taken >= len(self.loader)
         return not self._reading or getattr(self.loader, "end_of_dataloader", self._reading.is_over)
 
@@ -86,8 +87,9 @@ class Place:
             return None
         self._number_the_pass()
         seeks = hasattr(self.loader, "set_epoch") and streams.can_seek(self._inner.dataset)
-        self._reading = Reading(self._inner, self._draws, ahead=self._width, seeks=seeks)
         position, carried, self._position, self._carried = self._position, self._carried, None, {}
+        ahead = max(self._width, len(position["ahead"]) if position else 0)
+        self._reading = Reading(self._inner, self._draws, ahead=ahead, seeks=seeks)
         if position:
             with self._group.together():
                 self._reading.go_to(position, self._group.pulse)
@@ -116,13 +118,14 @@ class Place:
             "shape": self._shape(),
             "epoch": self.epoch,
             "taken": self._taken,
+            "base": self._base,
             "closed": self._closed,
             "draws": self._draws.states(),
             "evaluated": transformers_api.persistent_evaluations(self._trainer),
         }
         if self._closed or self._is_over():
             place["carried"] = self._reading.between_passes() if self._reading else self._carried
-        elif self._reading and (position := self._reading.position(self._taken * self._width)):
+        elif self._reading and (position := self._reading.position(self._base + self._taken * self._width)):
             place["position"] = position
         else:
             return None
@@ -133,6 +136,22 @@ class Place:
     def fits(self, record: dict[str, Any] | None) -> bool:
         return record is not None and json.loads(record["place"])["shape"] == self._shape()
 
+    def moved_here(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Rank 0's place in a stream that it read for all, as this rank's under another split of the batch."""
+        saved, shape = json.loads(record["place"]), self._shape()
+        if saved["shape"][5:] != shape[5:] or (saved["shape"][1] != shape[1] and self._inner.num_workers):
+            return record
+        if position := saved.get("position"):
+            if saved["shape"][1] != shape[1]:
+                rows = position["batches"] * saved["shape"][1] + position["start"].get("dropped", 0)
+                position["batches"], position["start"]["dropped"] = divmod(rows, shape[1])
+                position["ahead"] = []
+            saved["base"] = position["batches"]
+            if self._group.rank:
+                position.update(batches=0, ahead=[], makers=[None] * len(position["makers"]), turn=0)
+                position["start"]["dropped"] = 0
+        return {"place": json.dumps({**saved, "shape": shape, "taken": 0}), "padding": None}
+
     def resume(self, record: dict[str, Any]) -> None:
         saved = self._saved = {**json.loads(record["place"]), "padding": record["padding"]}
         for name in saved["evaluated"]:  # their workers were started, by a draw that must not come again
@@ -140,6 +159,8 @@ class Place:
         if "carried" in saved and has_length(self.loader):  # the Trainer begins the next epoch by itself
             self._saved, self._carried = None, saved["carried"]
             self._draws.put_back(saved["draws"])
+        elif has_length(self.loader) and not saved["taken"]:  # so it will not ask to skip
+            self.skipping(self.loader, 0)
 
     def skipping(self, loader: Any, batches: int) -> Any:
         """What the Trainer is to read in place of the loader without its first batches. None leaves that to it."""
@@ -149,6 +170,7 @@ class Place:
         self.epoch, self._resumed, self.has_random_state = saved["epoch"], True, True
         if "position" in saved:
             self._taken, self._position = saved["taken"], {**saved["position"], "draws": saved["draws"]}
+            self._base = saved.get("base", 0)
             self._padding.rows = saved["padding"]
             return loader
         self._carried = saved["carried"]

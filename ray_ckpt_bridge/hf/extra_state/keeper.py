@@ -39,8 +39,8 @@ def checked(state: Any) -> dict[str, Any]:
 class Keeper(TrainerCallback):
     """It is the first of the Trainer's callbacks, to see the others before they set themselves up."""
 
-    def __init__(self, trainer: Any, named: Mapping[str, Any], group: Group) -> None:
-        self._trainer, self._named, self._group = trainer, named, group
+    def __init__(self, trainer: Any, named: Mapping[str, Any], group: Group, *, is_elastic: bool = False) -> None:
+        self._trainer, self._named, self._group, self._is_elastic = trainer, named, group, is_elastic
         self._changes = changes.Changes(self._walk())
         self._saved: files.Saved | None = None  # until the resume is complete
         self._said: set[str] = set()
@@ -90,6 +90,12 @@ class Keeper(TrainerCallback):
                 return node.value.requires_grad or (list(local.shape) in shapes and tensors.key(local) in places)
 
             record = self._changes.record(self._walk(), is_wanted, agree)
+            tied = {graph.text(path[:2]) for path, entry in record.entries.items() if entry.get("shard") == "other"}
+            if tied and self._is_elastic:
+                raise ConfigurationError(
+                    f"{some(sorted(tied))} changes in training and lies in shards that no other number of workers "
+                    "could load, and this job is elastic. Use FSDP2, or give ScalingConfig one number of workers."
+                )
             self.adapter_is_whole = not has_adapter or all(
                 entry["key"] in places
                 for path, entry in record.entries.items()

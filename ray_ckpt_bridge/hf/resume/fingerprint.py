@@ -101,9 +101,11 @@ def obstacle(saved: Manifest, now: Manifest) -> str | None:
     return f"{some(changed)} changed" if (changed := _changed(saved, now)) else None
 
 
-def warn_of_changes(saved: Manifest, now: Manifest) -> None:
+def warn_of_changes(saved: Manifest, now: Manifest, *, keeps_the_place: bool) -> None:
     changed = _changed(saved, now)
-    if saved.world_size != now.world_size:
+    if keeps_the_place:
+        changed = [name for name in changed if name not in _SHAPE_THE_BATCH]
+    elif saved.world_size != now.world_size:
         before, after = progress.global_batches(saved, now) or ("a size that was not recorded", "this job's")
         outcome = (
             f"The global batch goes from {before} to {after}, so rows are repeated or skipped, and the result will"

@@ -4,6 +4,7 @@ It saves the random state of all visible GPUs and restores it by index, though a
 index. Transformers 4.30 to 4.48 do not save fp16's loss scale at all.
 """
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from unittest.mock import patch
 import torch
 
 from ...core.log import logger
-from ...state.randomness import device_random
+from ...state.randomness import device_random, new_ranks
 from .. import transformers_api
 
 SCALER = "scaler.pt"
@@ -40,6 +41,20 @@ def load_scaler(trainer: Any, folder: Path) -> None:
                 f"{folder} has no {SCALER}, so fp16's loss scale starts over, and other steps may be skipped than in "
                 "an uninterrupted run."
             )
+
+
+def load_random_state(trainer: Any, folder: Path, load: Callable[[str], None]) -> None:
+    """`load` is the Trainer's, which knows only the name that this number of workers gives a file."""
+    rank, name = trainer.args.process_index, transformers_api.random_state_name(trainer.args)
+    if file := transformers_api.saved_random_state(folder, rank):
+        with loading_random_state(file), tempfile.TemporaryDirectory() as renamed:
+            Path(renamed, name).symlink_to(file.absolute())
+            load(str(folder) if file.name == name else renamed)
+    elif rank and transformers_api.saved_random_state(folder, 0):
+        new_ranks.reseed(rank, trainer.state.global_step)
+    else:
+        logger.warning(f"{folder} has no {name}, so dropout will differ from an uninterrupted run's.")
+        load(str(folder))
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+from ...core.batching import Batching, Split
 from ...core.errors import ResumeError
 from ...core.log import logger
 from ...core.manifest import Manifest
 
+BATCHING = "batching"  # in a manifest's state, once the run has had another number of workers or another batch
 _OR_BY_STEPS = "To go on regardless, with some rows skipped or repeated, set max_steps."
 
 
@@ -21,31 +23,43 @@ def _counts_epochs(job: Manifest) -> bool:
     return job.arguments.get("max_steps", 1) <= 0
 
 
-def global_batches(saved: Manifest, now: Manifest) -> tuple[int, int] | None:
-    """Rows in a step, then and now. None if the checkpoint does not say."""
+def split_of(arguments: dict[str, Any], world_size: int) -> Split:
+    replicas = 1 if arguments["split_batches"] else max(1, world_size // arguments["ranks_per_replica"])
+    return Split(arguments["per_device_train_batch_size"], arguments["gradient_accumulation_steps"], replicas)
 
-    def rows(arguments: dict[str, Any], world_size: int) -> int:
-        replicas = 1 if arguments["split_batches"] else max(1, world_size // arguments["ranks_per_replica"])
-        return arguments["per_device_train_batch_size"] * arguments["gradient_accumulation_steps"] * replicas
 
+def batching_of(saved: Manifest, now: Manifest) -> Batching | None:
+    """None if the checkpoint does not say."""
+    if BATCHING in saved.state:
+        return Batching.from_json(saved.state[BATCHING])
     if "per_device_train_batch_size" not in saved.arguments:
         return None
-    return rows(now.arguments | saved.arguments, saved.world_size), rows(now.arguments, now.world_size)
+    return Batching.of(split_of(now.arguments | saved.arguments, saved.world_size))
 
 
-def refuse_other_epochs(saved: Manifest, now: Manifest, uri: str) -> None:
-    """On rank 0. The Trainer finds its epoch by dividing the step by the steps that an epoch has now."""
-    if not _counts_epochs(now) or not (batches := global_batches(saved, now)):
-        return
-    before, after = batches
-    if before != after:
+def global_batches(saved: Manifest, now: Manifest) -> tuple[int, int] | None:
+    """Rows in a step, then and by this job's own arguments."""
+    before = batching_of(saved, now)
+    return before and (before.now.batch, split_of(now.arguments, now.world_size).batch)
+
+
+def refuse_another_batch(saved: Manifest, now: Manifest, uri: str) -> None:
+    """Where the Trainer finds its epoch by dividing the step by the steps that an epoch has now."""
+    before, after = global_batches(saved, now) or (0, 0)
+    if _counts_epochs(now) and before != after:
         remedy = _keeping(now.arguments["gradient_accumulation_steps"] * before / after)
         raise ResumeError(
             f"{uri} was trained with a global batch of {before} rows, and this job's is {after}. The run is counted "
-            f"in epochs, and the Trainer would lose its place in them. {remedy} {_OR_BY_STEPS}"
+            f"in epochs, and with this loader or this Transformers it would lose its place in them. {remedy} "
+            f"{_OR_BY_STEPS}"
         )
+
+
+def refuse_other_data(saved: Manifest, now: Manifest, uri: str) -> None:
+    if not _counts_epochs(now) or not (batches := global_batches(saved, now)):
+        return
     rows = [job.arguments.get("dataset_rows") for job in (saved, now)]
-    if rows[0] and rows[1] and math.ceil(rows[0] / before) != math.ceil(rows[1] / before):
+    if rows[0] and rows[1] and math.ceil(rows[0] / batches[0]) != math.ceil(rows[1] / batches[0]):
         raise ResumeError(
             f"{uri} was trained on a dataset of {rows[0]} rows, and this job's has {rows[1]}. The run is counted in "
             "epochs, and the Trainer would lose its place in them. Bring back that dataset, or start a new run from "

@@ -193,6 +193,7 @@ class Reading:
     def _replay(self, batches: int, pulse: Callable[[], None]) -> None:
         self._draws.put_back(self._start["draws"])
         self._open(self._start["makers"])
+        torch_api.drop_rows(self._iterator, self._start.get("dropped", 0))  # what another batch size has left over
         if batches:
             logger.info(f"The stream cannot seek, so the {batches} batches of this pass so far are read again.")
         said = time.monotonic()

@@ -222,6 +222,24 @@ class S3Backend:
         reply = self._send("upload_part", upload.key, body, UploadId=upload.upload_id, PartNumber=number)
         return str(_whole(reply, "ETag")["ETag"])
 
+    def copy_part(self, upload: OpenUpload, number: int, source: str, start: int, length: int) -> str:
+        bucket, _, key = source.partition("/")
+        extra = self.connection.settings.extra
+        keys = {f"CopySource{name}": value for name, value in extra.items() if name.startswith("SSECustomer")}
+        try:
+            reply = self._call(
+                "upload_part_copy",
+                upload.key,
+                UploadId=upload.upload_id,
+                PartNumber=number,
+                CopySource={"Bucket": bucket, "Key": key},
+                CopySourceRange=_range(start, length),
+                **keys,
+            )
+        except _PastTheEnd:
+            raise Missing(f"s3://{source}") from None
+        return str(_whole(reply.get("CopyPartResult", {}), "ETag")["ETag"])
+
     def complete(self, upload: OpenUpload, tags: list[str], size: int) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
         try:

@@ -1,0 +1,33 @@
+"""What `prepare_run` has Ray's controller do: give signs of life, and ask for a save before a resize."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...core.errors import BridgeError
+from ...store import claims
+from ...store.heartbeat import Heart
+from ...store.transfer.remote import Remote
+from . import resizing
+from .ray_api import Workers
+
+
+class Watcher:
+    def __init__(self, open_run: Callable[[], Remote], timeout: float) -> None:
+        self._open_run, self._timeout = open_run, timeout
+        self._heart: Heart | None = None
+
+    def began(self, run_id: str) -> None:
+        self._run, self._run_id = self._open_run(), run_id
+        self._heart = Heart(self._run)
+
+    def before_a_resize(self, workers: Workers) -> None:
+        resizing.wait_for_a_save(workers, self._timeout)
+
+    def ended(self) -> None:
+        if not self._heart:
+            return
+        with suppress(BridgeError):
+            drivers = [claim.run_id for claim in claims.listed(self._run)]
+            if self._run_id not in drivers or drivers[-1] == self._run_id:  # or else a newer job has the run
+                self._heart.set("ended")
+        self._heart.stop()

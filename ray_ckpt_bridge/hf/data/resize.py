@@ -1,0 +1,168 @@
+"""Go on with the same training on another number of workers, or with another batch. docs/elastic.md has the rules."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
+
+from ...cluster.engine import Start
+from ...cluster.run import Run
+from ...core.batching import Batching, Split
+from ...core.log import logger
+from ...core.manifest import Manifest
+from ...state.data.dealer import Dealer
+from .. import transformers_api
+from ..resume import progress
+
+
+class Resize(TrainerCallback):
+    """It is the first of the Trainer's callbacks, so that the others see the right steps and epochs."""
+
+    def __init__(self, trainer: Any, run: Run) -> None:
+        self._trainer, self._run = trainer, run
+        self.batching: Batching | None = None  # None for a run that has always had one split
+        self.is_new = False  # whether the checkpoint was saved with another
+        self.keeps_the_place = True  # whether the rows go on from where they were
+        self.counts_rows = False  # whether we tell the Trainer where it stands, in place of its own arithmetic
+        self.can_deal = False
+        self._dealer: Dealer | None = None
+        self._length: int | None = None
+        self._scheduler: Any = None
+
+    def resume_from(self, start: Start | None, job: Manifest) -> None:
+        self._saved = start.manifest if start else None
+        self._given = progress.split_of(job.arguments, job.world_size)
+        self._before = self._saved and progress.batching_of(self._saved, job)
+        self._step = self._saved.step if self._saved else 0
+        if not start and self._run.meant_for:  # a later stage, whose arguments were written for the same workers
+            self._before = Batching.of(self._given._replace(replicas=self._run.meant_for))
+        if (before := self._before) and (
+            not self._saved
+            or progress.BATCHING in self._saved.state
+            or (before.now, self._saved.world_size) != (self._given, job.world_size)
+        ):
+            self.batching, self._run.meant_for = Batching.of(self._given), before.intent(self._given).replicas
+            self.keeps_the_place = False
+
+    @property
+    def first_split(self) -> Split | None:
+        return self._before.first if self.batching and self._before else None
+
+    def plan(self, loader: Any, *, is_a_shard: bool, borrow: Callable[[str, Any], None]) -> None:
+        """Once the loader is built, and before anything counts steps."""
+        args, before, saved = self._trainer.args, self._before, self._saved
+        sampler = transformers_api.row_sampler(loader, self._given.rows)
+        has_rows = sampler is not None or transformers_api.dispatches_a_stream(loader, self._given.rows)
+        is_plain = is_a_shard or (has_rows and not args.ignore_data_skip and not args.auto_find_batch_size)
+        self.can_deal = is_plain and transformers_api.RUNS_EPOCHS_APART
+        if not (before and self.batching):
+            return
+        if self.can_deal and has_length(loader):
+            rows = len(loader.dataset if sampler is None else sampler)
+            self._length = before.first.epoch_rows(rows, drop_last=args.dataloader_drop_last)
+        is_recounted = bool(saved and saved.arguments.get("max_steps") != args.max_steps)
+        batching = before.for_job(self._given, self._step, self._length, new_max_steps=is_recounted)
+        self.is_new = bool(saved) and (batching.now != before.now)
+        if not self.can_deal:
+            if batching.now.batch != before.now.batch or not transformers_api.accumulates_freely(loader, args):
+                return
+            batching = replace(Batching.of(batching.now), meant=batching.meant)
+        self.batching, self.keeps_the_place, self.counts_rows = batching, True, self.can_deal
+        borrow("gradient_accumulation_steps", batching.now.accumulation)
+        transformers_api.pass_on_the_accumulation(self._trainer, batching.now.batch)
+        if self.counts_rows:
+            self._goal = batching.goal(args.max_steps, args.num_train_epochs, self._length)
+            self._last_step = max(self._step, batching.step_at(self._goal, self._length))
+        if self._length and sampler is not None:
+            self._dealer = Dealer(sampler, self._length, self._given.rows, *transformers_api.share_of(loader))
+            self._dealer.start = batching.begins_at(batching.position(self._step, self._length).epoch)
+            transformers_api.use_batch_sampler(loader, self._dealer)
+        if self._run.worker.rank == 0 and batching.now != before.now:
+            self._announce(before, batching)
+
+    def _announce(self, before: Batching, after: Batching) -> None:
+        old, new = before.now, after.now
+        how = f"{new.replicas} worker(s) and gradient_accumulation_steps={new.accumulation}"
+        if not self.counts_rows:
+            logger.warning(
+                f"The global batch stays {new.batch} rows, with {how}. With this loader or this Transformers the "
+                "Trainer finds its own place in the data, so some rows may be repeated or skipped."
+            )
+        elif old.batch == new.batch:
+            logger.info(f"The global batch stays {new.batch} rows, now with {how}. Each step trains the same rows.")
+        elif self._last_step > self._step:
+            logger.warning(
+                f"The global batch goes from {old.batch} to {new.batch} rows, with {how}. Progress is counted in "
+                f"rows: the data and the schedule go on from where they were, and the run ends at step "
+                f"{self._last_step}."
+            )
+
+    def notes(self) -> dict[str, Any]:
+        return {progress.BATCHING: asdict(self.batching)} if self.batching else {}
+
+    # What the Trainer would work out from steps, where `counts_rows`.
+
+    def totals(self) -> tuple[int, int]:
+        """The epochs that are begun, and the steps of the schedule."""
+        assert self.batching
+        steps = math.ceil(self.batching.in_first_steps(self._goal, self._length))
+        return self._goal.epoch + bool(self._goal.rows), steps
+
+    def start(self) -> tuple[int, int]:
+        """The epoch, and the batches that this split has taken of it."""
+        assert self.batching
+        now, (epoch, rows) = self.batching.now, self.batching.position(self._step, self._length)
+        if not self._length:
+            return 0, 0 if self._trainer.args.ignore_data_skip else self._step * now.accumulation
+        return epoch, (rows - self.batching.begins_at(epoch)) // (now.rows * now.replicas)
+
+    def extent(self, epoch: int) -> tuple[int, int]:
+        """The batches and the steps of an epoch."""
+        assert self.batching
+        now = self.batching.now
+        if not self._length:
+            return self._last_step * now.accumulation, self._last_step
+        start = self.batching.begins_at(epoch)
+        if self._dealer is not None:
+            self._dealer.start = start
+        return math.ceil((self._length - start) / (now.rows * now.replicas)), math.ceil(
+            (self._length - start) / now.batch
+        )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.batching and self.counts_rows:
+            state.max_steps = self._last_step
+            first = self.batching.first.batch
+            if self.batching.now.batch != first or self.batching.at.rows % first:
+                self._pace_the_schedule(self.batching)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.batching and self.counts_rows and self._length:
+            epoch, rows = self.batching.position(state.global_step, self._length)
+            state.epoch = epoch + rows / self._length
+
+    def _pace_the_schedule(self, batching: Batching) -> None:
+        """It takes a step whenever the first batch's worth of rows is trained, which suits a scheduler of any kind."""
+        scheduler = getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) or type(scheduler).__name__ == "GreedyLR":
+            return  # these step with evaluations
+        kind = type(scheduler)
+
+        def reached(step: int) -> int:
+            return int(batching.in_first_steps(batching.position(step, self._length), self._length))
+
+        def step(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+            done = self._trainer.state.global_step
+            for _ in range(reached(done + 1) - reached(done)):
+                kind.step(scheduler, *args, **kwargs)
+
+        # On the class, as a scheduler saves all of its own attributes.
+        self._scheduler, scheduler.__class__ = scheduler, type(kind.__name__, (kind,), {"step": step})
+
+    def close(self) -> None:
+        if self._scheduler is not None:
+            self._scheduler.__class__ = type(self._scheduler).__base__

@@ -1,0 +1,70 @@
+"""All that this package knows of DeepSpeed's internals: how ZeRO's shards load on another number of ranks."""
+
+import io
+from argparse import Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from . import torch_api
+
+_TAG = "universal"
+
+
+def shards_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("global_step*/*zero_pp_rank_*_mp_rank_00_optim_states.pt"))
+
+
+def can_convert() -> bool:
+    from deepspeed.checkpoint import ds_to_universal
+
+    return hasattr(ds_to_universal, "_inject_missing_state") and hasattr(ds_to_universal, "extract_zero_shards_stage3")
+
+
+def convert(folder: Path, to: Path) -> None:
+    """Make a universal checkpoint of all ranks' shards, in this one process."""
+    from deepspeed.checkpoint import ds_to_universal
+
+    options = Namespace(
+        input_folder=str(shards_in(folder)[0].parent),
+        output_folder=str(to / _TAG),
+        num_extract_workers=1,
+        num_merge_workers=1,
+        keep_temp_folder=False,
+        strict=True,
+        inject_missing_state=True,
+    )
+    with redirect_stdout(io.StringIO()):
+        ds_to_universal.main(options)
+
+
+def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) -> None:
+    """Collective. It mends what DeepSpeed's own loading of a universal checkpoint gets wrong."""
+    with patch.object(engine._config, "load_universal_checkpoint", True):
+        engine.load_checkpoint(str(converted), tag=_TAG, load_module_strict=strict)
+
+    # Under ZeRO-3 every group is given the first one's settings, so that biases would begin to decay.
+    saved = _read(converted / _TAG / "zero" / "optimizer_state.pt")["param_groups"]
+    for group, settings in zip(torch_api.innermost(engine.optimizer).param_groups, saved, strict=True):
+        group.update({key: value for key, value in settings.items() if key != "params"})
+
+    # Frozen weights are not loaded at all. An adapter's checkpoint holds none.
+    frozen = {name: weight for name, weight in engine.module.named_parameters() if not weight.requires_grad}
+    files = sorted(folder.glob("global_step*/*_model_states.pt"), key=lambda file: (len(file.name), file.name))
+    parts = [_read(file).get("frozen_param_fragments") or {} for file in files] if frozen else [{}]
+    for name in frozen.keys() & parts[0].keys():
+        weight, whole = frozen[name], torch.cat([part[name].reshape(-1) for part in parts])
+        own = torch_api.own_shard(weight)
+        if hasattr(weight, "ds_tensor"):
+            whole = whole[: weight.ds_numel][torch.distributed.get_rank() * own.numel() :][: own.numel()]
+            own[: len(whole)].copy_(whole)
+        else:
+            own.copy_(whole.view_as(own))
+
+
+def _read(file: Path) -> dict[str, Any]:
+    """As DeepSpeed reads it, but for the tensors, which stay on disk."""
+    return torch.load(file, map_location="cpu", weights_only=False, mmap=True)
