@@ -33,7 +33,7 @@ def build(spec):
     if spec["prepare"]:
         from ray_ckpt_bridge import prepare_run
 
-        config = prepare_run(config)
+        config = prepare_run(config, **({} if spec["prepare"] is True else spec["prepare"]))
     resources = {"CPU": 1, "slot": SLOTS // spec["per_node"], **({"GPU": 1} if spec["gpu"] else {})}
     scaling = ray.train.ScalingConfig(
         num_workers=spec["workers"], use_gpu=spec["gpu"], resources_per_worker=resources, **spec["scaling"]

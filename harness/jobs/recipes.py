@@ -17,9 +17,10 @@ def rows(count=48, seed=0):
     return [{"input_ids": row, "labels": row} for row in ids]
 
 
-def gpt2(width=16, layers=2):
+def gpt2(width=16, layers=2, dropout=0.1):
     transformers.set_seed(0)
     sizes = {"vocab_size": VOCABULARY, "n_positions": 32, "n_embd": width, "n_layer": layers, "n_head": 2}
+    sizes |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=1, eos_token_id=2, use_cache=False))
     if torch.__version__ < "2":  # its gloo cannot broadcast the boolean masks
         model._ddp_params_and_buffers_to_ignore = [name for name, _ in model.named_buffers()]
@@ -81,10 +82,12 @@ def allow_fsdp_on_cpus():
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
     original = state.AcceleratorState.__init__
+    if original.__name__ == "as_fsdp":
+        return
 
     def as_fsdp(self, *args, **kwargs):
         original(self, *args, **kwargs)
-        if kwargs.get("fsdp_plugin") and self.distributed_type == DistributedType.MULTI_CPU:
+        if kwargs.get("fsdp_plugin") and self.distributed_type in (DistributedType.MULTI_CPU, DistributedType.NO):
             self.distributed_type = state.PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             self.fsdp_plugin = kwargs["fsdp_plugin"]
             if self.mixed_precision != "no":
@@ -140,7 +143,7 @@ def lora(model=None, adapters=("default",), **options):
 
     def config():
         where = {"target_modules": ["c_attn"], "fan_in_fan_out": True, "task_type": "CAUSAL_LM"}
-        return LoraConfig(r=2, lora_dropout=0.1, **where, **options)
+        return LoraConfig(**{"r": 2, "lora_dropout": 0.1, **where, **options})
 
     model = get_peft_model(gpt2() if model is None else model, config(), adapter_name=adapters[0])
     for name in adapters[1:]:

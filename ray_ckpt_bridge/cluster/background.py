@@ -13,6 +13,7 @@ from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size
 from .disks.disk import Disk
+from .disks.ledger import marks_of
 from .group import Group
 from .run import Run
 
@@ -119,7 +120,7 @@ class Background:
             )
             with suppress(CoordinationError):
                 seen = None
-                while seen != (seen := self.group.headway()):
+                while seen != (seen := (self.group.headway(), marks_of(self._disk.folder(self._run.step)))):
                     if futures.wait([flight.stored], timeout=min(_STALLED, self._run.timeout)).done:
                         break
         if not flight.stored.done():

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +14,17 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import Duration, human_size, seconds
+from ..state import torch_api
+from ..state.staging.stager import Stager
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.choice import Choice
+from ..store.transfer.sender import Sender
 from .background import Background
 from .disks import fetch, ship
 from .disks.disk import Disk
+from .disks.write_out import write_out
 from .ray import resizing, shards
 from .resume_check import ResumeCheck
 from .run import Run, keeping_random_state
@@ -115,6 +119,9 @@ class Engine:
             self.background = Background(run, self.group, self.disk)
         self._triggers = Triggers(run.worker, self.group, self.background, options.save_every)
         self.check = ResumeCheck(run, self.group, self.background, state.probe, raises=options.on_divergence == "raise")
+        self.stager, self._sender = Stager(self._explain), Sender(apart=self._in_background)
+        self._may_stage, self._has_explained = options.staged and self._in_background, False
+        self._stages: bool | None = None  # whether this save does, once the ranks have agreed
         self._records = options.on_divergence is not None
         self.parent: str | None = None  # the commit that the next one follows
         self.held: int | None = None  # a step whose folder the user was given
@@ -124,37 +131,38 @@ class Engine:
         if self.disk.leads:
             self.group.pulse_while_changing(self.disk.newest_writes, self._ended)
 
-    # The save: `writing`, then `store`.
+    # The save: `writing`, with `staging` around the large writes, and then `store`.
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
         """An empty folder for this step, on every disk."""
         self.background.make_way()  # report the save before, or raise its error
-        self.working_until = time.monotonic()
+        self.working_until, self._stages = time.monotonic(), None
         with self.group.together(), self.disk.writing(step, self._state.size) as folder:
             yield folder
             shards.save(self.run, folder)
 
     def store(self, step: int, *, last: bool = False) -> None:
-        """Make a checkpoint of what the ranks have written for this step."""
+        """Make a checkpoint of what the ranks have written, or staged, for this step."""
         run, disk, background = self.run, self.disk, self.background
         background.make_way()
-        notes = self.group.gather(f"store step {step}", self._state.notes())
+        staged = self.stager.take()
+        notes, is_staged = self.group.scatter(f"store step {step}", [self._state.notes(), bool(staged)], _for_rank_0)
         name = run.worker.next_name() or run.next_name(step)
         with self.group.together(), background.group.together():
             draft = self._state.describe(name)
-            draft = replace(
-                draft, step=step, stage=run.stage, parent=self.parent, state={**draft.state, "ranks": notes}
-            )
-            files = disk.pin(step)  # training goes on from here
+            state = {**draft.state, "ranks": notes}
+            draft = replace(draft, step=step, stage=run.stage, parent=self.parent, state=state)
+            files = disk.pin(step, is_whole=not is_staged)  # training goes on from here
 
-        judge = partial(self._state.judge, draft)
-        background.start(
-            name,
-            upload=partial(ship.upload_and_commit, background.group, run, name, disk.pins, files, disk.leaders, judge),
-            then=partial(disk.prune, self._keep, keep={step, draft.best_step, self.held}),
-            paused_since=self.working_until,
-        )
+        def in_the_background() -> Manifest | None:
+            group, judge = background.group, partial(self._state.judge, draft)
+            if is_staged:
+                files.update(write_out(group, run.store(group).remote.below(name), disk, step, staged))
+            return ship.upload_and_commit(group, run, name, disk.pins, files, disk.leaders, judge, self._sender.send)
+
+        prune = partial(disk.prune, self._keep, keep={step, draft.best_step, self.held})
+        background.start(name, upload=in_the_background, then=prune, paused_since=self.working_until)
         self.parent, run.step = name, step
         if self._records:
             self.check.saved(name)
@@ -164,6 +172,28 @@ class Engine:
             resizing.stand_by()
         self._urgent = self._resizing = False
         self._triggers.saved()
+
+    def staging(
+        self, folder: Path, defers: Callable[[str], bool], obstacle: str | None = None
+    ) -> AbstractContextManager[None]:
+        """Within it, the files that `defers` are only copied to memory, unless any rank has an `obstacle`."""
+        if self._stages is None:
+            self._stages = self._may_stage and not self._urgent
+            obstacle = obstacle or (
+                None if not self._stages or torch_api.can_save_later() else "no test covers this torch"
+            )
+            if self._stages and (
+                why := self.group.agree("stage a save", obstacle, lambda all: next(filter(None, all), None))
+            ):
+                self._stages = False
+                if self.group.rank == 0:
+                    self._explain(why)
+        return self.stager.intercepting(folder, defers) if self._stages else nullcontext()
+
+    def _explain(self, why: str) -> None:
+        if not self._has_explained:
+            self._has_explained = True
+            logger.info(f"Training waits while its files are written, as {why}. staged=False silences this.")
 
     # The resume.
 
@@ -255,6 +285,8 @@ class Engine:
     def close(self) -> None:
         self.check.close()
         self.background.close()
+        self.stager.close()
+        self._sender.close()
         resizing.unsaved.clear()
         self._ended.set()
         self.run.stage += 1
@@ -266,8 +298,16 @@ class Engine:
         self.group.fail(error)
         self._ended.set()
         self.background.abandon(error)
+        self.stager.close()
+        self._sender.close()
         self.run.show_life(None)
         resizing.unsaved.clear()
+
+
+def _for_rank_0(answers: list[Any]) -> list[Any]:
+    """All ranks' notes; and for every rank, whether any has staged something."""
+    notes, staged = zip(*answers, strict=True)
+    return [[list(notes), any(staged)], *[[[], any(staged)]] * (len(notes) - 1)]
 
 
 def _refuse_a_second_stage(run: Run) -> None:

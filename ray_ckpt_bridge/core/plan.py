@@ -1,10 +1,16 @@
 """Give each file of a save exactly one uploader."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from . import layouts
 from .errors import IncompleteCheckpointError
+
+
+def lasting_name(path: str) -> str:
+    """The same for a file in every save, though ZeRO's folder is named for the step."""
+    return re.sub(r"global_step\d+/", "global_step/", path)
 
 
 def assign(listings: Mapping[int, Mapping[str, int]], leaders: Sequence[int]) -> dict[str, int]:

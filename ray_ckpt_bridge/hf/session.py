@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..state.gradient_order import Buckets
-from . import checks, transformers_api
+from . import checks, readers, transformers_api
 from .data.order import DataOrder
 from .data.resize import Resize
 from .extra_state.keeper import Keeper
@@ -179,6 +179,7 @@ class PreparedSession(Session):
             self._buckets.stop_watching()
         super().on_step_end(args, state, control)
         self.data.step_ended(control)
+        self._check_what_is_written()
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.data.batch_trained()
@@ -193,15 +194,27 @@ class PreparedSession(Session):
             self.schedule.mark_the_end(args, state, control)
 
     def store(self, folder: str, state: Any, control: Any, optimizer: Any) -> None:
-        self.extra.save(self.engine.disk.folder(state.global_step))
+        with self._staging(place := self.engine.disk.folder(state.global_step)):
+            self.extra.save(place, self.engine.stager.staged.weights)
         super().store(folder, state, control, optimizer)
+        self._check_what_is_written()
+
+    def _check_what_is_written(self) -> None:
+        if not self.engine.background.pending:
+            self.extra.check_files()
+
+    def _staging(self, folder: Path) -> AbstractContextManager[None]:
+        if is_over(self._trainer.state, self._trainer.control):  # which is waited for
+            return nullcontext()
+        return self.engine.staging(folder, readers.is_large, readers.obstacle(self._trainer))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Around the Trainer's own save."""
         state, self.state.optimizer = self._trainer.state, self._trainer.optimizer
         with self.engine.writing(state.global_step) as folder:
-            with transformers_api.writing_in_place(folder, self.engine.group.rank):
+            with transformers_api.writing_in_place(folder, self.engine.group.rank), self._staging(folder):
+                self._check_what_is_written()
                 yield
             self.data.save(folder)
         self.state.best.follow(state)

@@ -21,6 +21,7 @@ from . import transformers_api
 from .callback import RayTrainReportCallback
 from .extra_state import keeper
 from .resume import callback_state, omissions
+from .schedule import is_over
 from .session import NothingToTrain, PreparedSession
 
 if TYPE_CHECKING:
@@ -210,6 +211,8 @@ class PreparedTrainer(_Base):
         if self._session:
             self._borrow("save_total_limit", None)  # the Trainer would prune one disk only, and at the wrong time
         super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self._session and is_over(self.state, self.control):
+            self._session.engine.background.finish()  # on_train_end finds whole files
 
     @_seeing_fsdp
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

@@ -35,6 +35,15 @@ ENDS_AN_EMPTY_REST = _VERSION >= (4, 57)
 # The loop takes the length of each epoch, and the place in it, as arguments of a method.
 RUNS_EPOCHS_APART = all(hasattr(transformers.Trainer, name) for name in ("_run_epoch", "_init_training_state"))
 
+STAGING_IS_TESTED = (4, 57) <= _VERSION < (6,)
+
+# The integrations that upload checkpoints in `on_save`, each with the attribute that says whether it does.
+_LOGS_CHECKPOINTS = {
+    "WandbCallback": ("_log_model", "checkpoint"),
+    "MLflowCallback": ("_log_artifacts", True),
+    "ClearMLCallback": ("_log_model", True),
+    "DVCLiveCallback": ("_log_model", "all"),
+}
 _SAVING = {
     "save_model": "weights",
     "_save": "weights",
@@ -117,6 +126,18 @@ def overrides(kind: type, method: str) -> bool:
 
 def saved_its_own_way(kind: type) -> set[str]:
     return {part for method, part in _SAVING.items() if overrides(kind, method)}
+
+
+def saving_methods(trainer: Any, model: Any) -> list[tuple[Any, str]]:
+    """All that run between a save's first write and its end."""
+    around = ("_maybe_log_save_evaluate", "_save_checkpoint", "_save_scaler", *_SAVING)
+    return [*((trainer, method) for method in around), (model, "save_pretrained")]
+
+
+def logs_no_checkpoints(callback: Any) -> bool:
+    name, value = _LOGS_CHECKPOINTS.get(type(callback).__name__, ("", None))
+    is_stock = bool(name) and type(callback).__module__.startswith("transformers.") and hasattr(callback, name)
+    return is_stock and getattr(callback, name) != value
 
 
 def converts_on_save(model: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from ..cluster.engine import Engine, Options
 from ..cluster.ray import shards
 from ..cluster.run import Run, current_run
+from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
@@ -95,7 +96,8 @@ class Checkpointer:
                 engine.group.decide("look for checkpoints", lambda: _warn_of_starting_over(engine))
             with engine.writing(step) as folder:
                 yield folder
-                self._state.capture(folder, engine.group.agree)
+                with engine.staging(folder, layouts.is_training_state):
+                    self._state.capture(folder, engine.group.agree)
             engine.store(step)
             self._step = step
 

@@ -1,16 +1,19 @@
 """All that this package knows of torch's internals."""
 
+import copy
 import inspect
+import io
 import math
 import os
 import pickle
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -418,3 +421,120 @@ def drop_rows(iterator: Any, count: int) -> None:
     """From a stream that is read in this process."""
     for _ in range(count):
         next(iterator._dataset_fetcher.dataset_iter, None)
+
+
+def is_dense(tensor: Any) -> bool:
+    is_ordinary = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_ordinary and tensor.device.type in ("cpu", "cuda")
+
+
+def pin(memory: torch.Tensor) -> Callable[[], Any] | None:
+    """Page-lock it in place, and return what undoes that. `pin_memory=True` would round up to a power of two."""
+    runtime, address = torch.cuda.cudart(), memory.data_ptr()
+    if int(runtime.cudaHostRegister(address, memory.numel(), 1)) == 0:
+        return lambda: (runtime.cudaHostUnregister(address), memory)
+    with suppress(RuntimeError):  # CUDA would blame the next kernel for that failure
+        torch.zeros(1, device="cuda")
+    return None
+
+
+@cache
+def can_save_later() -> bool:
+    """Whether `records_of` and `write_records` give what `torch.save` does, on a torch from those that tests run."""
+    if not (2, 11) <= Version(torch.__version__).release < (3,):
+        return False
+    sample, first, later = (
+        {"a": (weight := torch.arange(4.0, device="cpu")), "b": weight[1:]},
+        io.BytesIO(),
+        io.BytesIO(),
+    )
+    with suppress(Exception):
+        torch.save(sample, first)
+        write_records(*records_of(sample), later)
+        return first.getvalue() == later.getvalue()
+    return False
+
+
+def records_of(value: Any) -> tuple[list[tuple[Any, ...]], dict[str, torch.Tensor]]:
+    """What `torch.save` would put in its archive, without reading a tensor; and the live bytes of each storage."""
+    records: list[tuple[Any, ...]] = []
+    storages: dict[str, torch.Tensor] = {}
+
+    class Pickler(pickle.Pickler):
+        def __init_subclass__(cls) -> None:
+            identify: Any = cls.persistent_id
+
+            def persistent_id(self: Any, each: Any) -> Any:
+                if (identity := identify(self, each)) and (name := f"data/{identity[2]}") not in storages:
+                    storage = getattr(each, "_untyped_storage", each)
+                    storages[name] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                return identity
+
+            cls.persistent_id = persistent_id  # type: ignore[method-assign]
+
+        def dump(self, each: Any) -> None:
+            super().dump(each)
+            later.enter_context(torch.serialization.skip_data())  # no sooner: an object may call torch.save itself
+
+    archive = SimpleNamespace(
+        write_record=lambda *record: records.append(record),
+        write_record_metadata=lambda name, size: records.append((name, None, size)),
+    )
+    with ExitStack() as later:
+        protocol = torch.serialization.DEFAULT_PROTOCOL
+        torch.serialization._save(value, archive, SimpleNamespace(Pickler=Pickler), protocol, False)
+    return records, storages
+
+
+def write_records(records: list[tuple[Any, ...]], storages: dict[str, torch.Tensor], to: Any) -> None:
+    with torch.serialization._open_zipfile_writer(str(to) if isinstance(to, Path) else to) as archive:
+        for name, data, size in records:
+            archive.write_record(name, storages[name].untyped_storage() if data is None else data, size)
+
+
+def plain_shard_writer(options: dict[str, Any]) -> Any:
+    """The writer that these arguments of `torch.distributed.checkpoint.save` mean, if it is the usual one."""
+    import torch.distributed.checkpoint as dcp
+
+    writer, place = options.get("storage_writer"), options.get("checkpoint_id")
+    if options.keys() - {"storage_writer", "checkpoint_id", "planner"} or (writer and place):
+        return None
+    writer = writer or (
+        isinstance(place, str | os.PathLike) and "://" not in str(place) and dcp.FileSystemWriter(place)
+    )
+    return writer if type(writer) is dcp.FileSystemWriter else None
+
+
+class LateShards:
+    """`stand_in` goes through a collective save, and keeps what the real writer needs to do its part later."""
+
+    def __init__(self, writer: Any, copy_out: Callable[[list[Any]], list[Any] | None]) -> None:
+        self.stand_in, self._kind, self._copy_out = copy.copy(writer), type(writer), copy_out
+        self.stand_in.write_data, self.stand_in.finish = self._keep_data, self._keep_index
+        self.stand_in.sync_files = False  # the upload is what makes the files last
+        self._results: list[Any] | None = None
+
+    def _keep_data(self, plan: Any, planner: Any) -> Any:
+        data = {item.index: planner.resolve_data(item) for item in plan.items}
+        tensors = {index: each for index, each in data.items() if not isinstance(each, io.BytesIO)}
+        if (copies := self._copy_out([*tensors.values()])) is None:
+            self._results = self._kind.write_data(self.stand_in, plan, planner).wait()
+        else:
+            self._plan, self._data = plan, data | dict(zip(tensors, copies, strict=True))
+        (done := torch.futures.Future()).set_result([])
+        return done
+
+    def _keep_index(self, metadata: Any, results: Any) -> None:
+        self._index = metadata
+
+    def write(self) -> bytes:
+        """On every rank. Returns where its pieces lie."""
+        if self._results is None:
+            self.stand_in.per_thread_copy_ahead = 0  # which would start a CUDA stream, on device 0
+            planner = SimpleNamespace(resolve_data=lambda item: self._data[item.index])
+            self._results = self._kind.write_data(self.stand_in, self._plan, planner).wait()
+        return pickle.dumps(self._results)
+
+    def finish(self, places: list[bytes]) -> None:
+        """On rank 0, with all ranks' answers."""
+        self._kind.finish(self.stand_in, self._index, [*map(pickle.loads, places)])

@@ -90,6 +90,7 @@ class Disk:
         self._leftovers: dict[Path, Marks] = {}
         self._fetched: int | None = None  # the step whose folder the last download made
         self._copies_pins = False
+        self._written: dict[str, Marks] = {}  # by the save that was pinned last
         self.pins = self.scratch / "pins"
         if self.leads:
             with group.together(), disk_errors(output, 1 << 12, "write checkpoints"):
@@ -134,8 +135,14 @@ class Disk:
                 self._ledger.note(step)
                 folder.mkdir()
         self._group.agree(f"write step {step}")
-        try:
+        with self.naming_a_full_disk(step, size):
             yield folder
+
+    @contextmanager
+    def naming_a_full_disk(self, step: int, size: Callable[[], int]) -> Iterator[None]:
+        folder = self.folder(step)
+        try:
+            yield
         except Exception as error:  # torch reports a full disk as a failed assertion
             free = free_bytes(self.output)
             no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
@@ -168,7 +175,7 @@ class Disk:
                 self._remove(step)
                 self.unpin()
 
-    def pin(self, step: int) -> dict[str, Signature]:
+    def pin(self, step: int, *, is_whole: bool = True) -> dict[str, Signature]:
         """Hard-link a step's files into `pins`, safe from rotation. The leader gets their list."""
         if not self.leads:
             return {}
@@ -183,8 +190,23 @@ class Disk:
         if left_out := sorted(stale - sources.keys()):
             logger.warning(f"Left out of step {step}, as they were there before training: {some(left_out)}.")
         with disk_errors(self.output, sum(mark.size for _, _, mark in fresh), f"pin step {step}"):
-            self._ledger.note(step, written)
+            self._written = written
+            self._ledger.note(step, written if is_whole else None)
             shutil.rmtree(self.pins, ignore_errors=True)
+        return self._pin(step, sources)
+
+    def pin_more(self, step: int, paths: Collection[str]) -> dict[str, Signature]:
+        """The files and folders that a staged save has written since `pin`."""
+        if not self.leads:
+            return {}
+        folder, places = self.folder(step), tuple(f"{path}/" for path in paths)
+        marks = {path: mark for path, mark in marks_of(folder).items() if f"{path}/".startswith(places)}
+        marks = {path: mark for path, mark in marks.items() if not (self.pins / path).exists()}
+        self._ledger.note(step, {**self._written, folder.name: self._written.get(folder.name, {}) | marks})
+        return self._pin(step, {path: folder / path for path in marks})
+
+    def _pin(self, step: int, sources: dict[str, Path]) -> dict[str, Signature]:
+        with disk_errors(self.output, 1 << 12, f"pin step {step}"):
             for parent in {(self.pins / path).parent for path in sources}:
                 parent.mkdir(parents=True, exist_ok=True)
             self._copy(step, {path: source for path, source in sources.items() if not _link(source, self.pins / path)})

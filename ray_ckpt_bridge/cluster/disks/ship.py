@@ -1,11 +1,7 @@
 """From files on the ranks' disks to one commit: plan, upload, commit. Every rank takes part in each."""
 
-import json
 import posixpath
 import tempfile
-import threading
-import uuid
-import zlib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,29 +10,36 @@ from pathlib import Path
 from typing import Any
 
 from ...core import layouts, names, plan
-from ...core.errors import DamagedCheckpointError, IncompleteCheckpointError, StorageError
-from ...core.manifest import MAX_BYTES, FileEntry, Manifest
+from ...core.errors import IncompleteCheckpointError
+from ...core.manifest import FileEntry, Manifest
 from ...core.secrets import pickled_secrets
 from ...store import commit
 from ...store.backends.backend import join
-from ...store.transfer.remote import Remote, in_parallel
+from ...store.transfer.remote import Progress, Remote
 from ...store.transfer.upload import block_hashes, upload
 from ..group import Group
 from ..run import Run
 from .disk import Signature
+from .post import Post
 
 # Given the paths of all disks, on rank 0: the manifest without its files, or an error if they are not enough.
 Judge = Callable[[Collection[str]], Manifest]
-
-_INLINE = 1024  # bytes, once compressed
+Send = Callable[[Remote, Path, Mapping[str, int], int, Progress], list[FileEntry]]
 
 
 def upload_and_commit(
-    group: Group, run: Run, name: str, source: Path, listing: Mapping[str, Signature], leaders: list[int], judge: Judge
+    group: Group,
+    run: Run,
+    name: str,
+    source: Path,
+    listing: Mapping[str, Signature],
+    leaders: list[int],
+    judge: Judge,
+    send: Send = upload,
 ) -> Manifest | None:
     """Store `source` as the folder `name`. Each disk's leader passes its `listing`. Rank 0 gets the manifest."""
     remote, claim = run.store(group).remote, run.claim
-    post = _Post(group, remote.below(name))
+    post = Post(group, remote.below(name))
     manifest: Manifest | None = None
 
     def assign(listings: list[dict[str, Signature]]) -> list[Any]:
@@ -69,7 +72,7 @@ def upload_and_commit(
         if names.is_numbered(name):  # Train V1 hands out an unreported name again
             group.decide(f"clear {name}", lambda: remote.delete_folder(name))
         folder, share, twins = post.scatter(f"plan {name}", dict(listing), assign)
-        entries = _upload(group, remote.below(folder), source, share)
+        entries = _upload(group, remote.below(folder), source, share, send)
         for path, signature in share.items():
             _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
         hashes = {path: block_hashes(source / path, group.pulse) for path in twins}
@@ -77,7 +80,7 @@ def upload_and_commit(
     return manifest
 
 
-def _upload(group: Group, to: Remote, source: Path, share: dict[str, Signature]) -> list[FileEntry]:
+def _upload(group: Group, to: Remote, source: Path, share: dict[str, Signature], send: Send) -> list[FileEntry]:
     """The Trainer pickles its arguments with any token in them. A copy without goes in that file's place."""
     sizes, entries = {path: size for path, (size, _) in share.items()}, []
     for path in [path for path in sizes if posixpath.basename(path) == layouts.ARGUMENTS]:
@@ -86,7 +89,7 @@ def _upload(group: Group, to: Remote, source: Path, share: dict[str, Signature])
                 Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
                 entries += upload(to, Path(scratch), {path: Path(scratch, path).write_bytes(clean)}, group.rank)
             del sizes[path]
-    return entries + upload(to, source, sizes, group.rank, group.pulse)
+    return entries + send(to, source, sizes, group.rank, group.pulse)
 
 
 def _check_twins(files: list[FileEntry], twins: list[dict[str, list[str]]], name: str) -> None:
@@ -107,56 +110,3 @@ def _check_unchanged(path: Path, signature: Signature, what: str) -> None:
         f"{what} changed while it was being uploaded, so nothing was committed. Finish writing a checkpoint's "
         "files before on_save returns."
     )
-
-
-class _Post:
-    """Lists of files and hashes grow with the checkpoint, so all but the shortest travel through the store."""
-
-    def __init__(self, group: Group, folder: Remote) -> None:
-        self._group, self._folder = group, folder
-
-    def scatter(self, purpose: str, value: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
-        """As `Group.scatter`. Each rank then deletes what was stored by it or for it."""
-
-        def answer(letters: list[Any]) -> list[Any]:
-            first, *others = decide([value, *self._each(self._open, letters[1:])])
-            return [[first], *self._each(self._seal, others)]
-
-        question = self._seal(value) if self._group.rank else None
-        reply = self._group.scatter(purpose, question, answer)
-        opened = self._open(reply)
-        for letter in (question, reply):
-            if isinstance(letter, str):
-                self._folder.delete(letter)
-        return opened
-
-    def _seal(self, value: Any) -> list[Any] | str:
-        packed = zlib.compress(json.dumps(value).encode(), 1)
-        if len(packed) <= _INLINE:
-            return [value]
-        self._folder.write(key := f".message-{uuid.uuid4().hex}", packed)
-        return key
-
-    def _open(self, letter: list[Any] | str) -> Any:
-        if isinstance(letter, list):
-            return letter[0]
-
-        def parse(data: bytes, where: str) -> Any:
-            try:
-                return json.loads(zlib.decompress(data))
-            except zlib.error:
-                raise DamagedCheckpointError(f"{where} did not come back as it was written. Check the store.") from None
-
-        self._group.pulse()
-        if (value := self._folder.load(letter, MAX_BYTES, parse)) is None:
-            raise StorageError(f"{self._folder.uri(letter)} is gone.", "Check for another job under this run's name.")
-        return value
-
-    def _each(self, call: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-        results = list(items)
-
-        def one(index: int) -> None:
-            results[index] = call(items[index])
-
-        in_parallel(one, range(len(items)), self._folder.backend.connections, threading.Event())
-        return results

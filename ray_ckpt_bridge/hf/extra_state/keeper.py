@@ -48,6 +48,7 @@ class Keeper(TrainerCallback):
         self.adapter_is_whole = True  # whether PEFT's own files hold every weight that is trained, as it is
         self.has_files = False  # at the latest save
         self._constants: dict[str, str] = {}
+        self._unchecked: Path | None = None
 
     def _walk(self) -> changes.Nodes:
         with keeping_random_state():
@@ -70,8 +71,8 @@ class Keeper(TrainerCallback):
     def notes(self) -> dict[str, Any]:
         return {"constants": self._constants} if self._constants else {}
 
-    def save(self, folder: Path) -> None:
-        """All ranks call it, after the other callbacks' `on_save`."""
+    def save(self, folder: Path, staged: files.Weights) -> None:
+        """All ranks call it, after the other callbacks' `on_save`. `staged` are weights that are yet to be written."""
         trainer, group = self._trainer, self._group
         if getattr(trainer.args, "save_only_model", False):
             return
@@ -81,7 +82,9 @@ class Keeper(TrainerCallback):
             return group.agree(f"store step {trainer.state.global_step} ({part})", value, decide)
 
         with group.together(), disk_errors(folder, 0, "write a checkpoint"):
-            places, shapes = agree("the adapter", None, lambda _: files.weights_in(folder)) if has_adapter else ({}, [])
+            places, shapes = (
+                agree("the adapter", None, lambda _: files.weights_in(folder, staged)) if has_adapter else ({}, [])
+            )
 
             def is_wanted(path: graph.Path, node: graph.Node) -> bool:
                 if path[0] != roots.MODEL or node.kind != graph.TENSOR or not has_adapter:
@@ -118,7 +121,7 @@ class Keeper(TrainerCallback):
             )
         if group.rank == 0 and not self._has_checked:
             self._has_checked = True
-            self._check_optimizer_files(folder)
+            self._unchecked = folder
             self._check_adapters()
             self._warn_of_an_older_start(record, places)
 
@@ -131,7 +134,11 @@ class Keeper(TrainerCallback):
                 f"that this run resumed from did not hold it, {_DIFFERS}"
             )
 
-    def _check_optimizer_files(self, folder: Path) -> None:
+    def check_files(self) -> None:
+        """Whenever no save is being written. It looks at the first, once."""
+        folder, self._unchecked = self._unchecked, None
+        if folder is None:
+            return
         is_read_its_own_way = transformers_api.overrides(type(self._trainer), "_load_optimizer_and_scheduler")
         for file in () if is_read_its_own_way else _pickles(folder):
             if problem := optimizer_loading.why_unreadable(file, self._owners()):

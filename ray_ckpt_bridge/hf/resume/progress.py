@@ -40,7 +40,7 @@ def batching_of(saved: Manifest, now: Manifest) -> Batching | None:
 def global_batches(saved: Manifest, now: Manifest) -> tuple[int, int] | None:
     """Rows in a step, then and by this job's own arguments."""
     before = batching_of(saved, now)
-    return before and (before.now.batch, split_of(now.arguments, now.world_size).batch)
+    return (before.now.batch, split_of(now.arguments, now.world_size).batch) if before else None
 
 
 def refuse_another_batch(saved: Manifest, now: Manifest, uri: str) -> None:

@@ -1,6 +1,6 @@
 """The ranks' records in a checkpoint's folder. A tensor that rank 0 or the weights' own files hold is stored once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,23 @@ from . import graph, tensors
 from .changes import Entries, Record
 
 Places = dict[str, tuple[str, str]]  # a file and a name in it, by the key of the contents
+Weights = dict[str, dict[str, torch.Tensor]]  # by file and name
 
 
-def weights_in(folder: Path) -> tuple[Places, list[list[int]]]:
+def weights_in(folder: Path, staged: Weights) -> tuple[Places, list[list[int]]]:
     """The tensors of a checkpoint's weight files, and their shapes."""
+
+    def each_weight() -> Iterator[tuple[str, str, torch.Tensor]]:
+        yield from ((path, name, tensor) for path in staged for name, tensor in staged[path].items())
+        written = (path.relative_to(folder).as_posix() for path in folder.rglob("*.safetensors"))
+        for path in filter(layouts.is_weights, written):
+            with safe_open(folder / path, "pt") as file:
+                yield from ((path, name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+
     places, shapes = {}, set()
-    for path in filter(
-        layouts.is_weights, (path.relative_to(folder).as_posix() for path in folder.rglob("*.safetensors"))
-    ):
-        with safe_open(folder / path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                tensor = file.get_tensor(name)
-                places[tensors.key(tensor)] = (path, name)
-                shapes.add(tuple(tensor.shape))
+    for path, name, tensor in each_weight():
+        places[tensors.key(tensor)] = (path, name)
+        shapes.add(tuple(tensor.shape))
     return places, [*map(list, shapes)]
 
 

@@ -31,7 +31,7 @@ class Retrier:
         self.timeout = timeout
         self._shared = shared
         self._first_failure: float | None = None
-        self._on_retry = on_retry
+        self.on_retry = on_retry
         self._logged = -_LOG_INTERVAL
 
     def __call__(self, what: str, call: Callable[[], T], stop: threading.Event | None = None) -> T:
@@ -54,7 +54,7 @@ class Retrier:
                 if now - first_failure > 1 and now - self._logged > _LOG_INTERVAL:
                     self._logged = now
                     logger.warning(f"Waiting for the store to {what} ({fault}); giving up in {left:.0f} s.")
-                self._on_retry()
+                self.on_retry()
             _pause(stop, min(left, delay * _jitter.uniform(0.5, 1)))
             delay = min(delay * 2, 5)
         raise BridgeError(f"Did not {what}: the transfer was given up.")

@@ -12,8 +12,9 @@ import xxhash
 
 from ...core.errors import BridgeError, IncompleteCheckpointError, LocalDiskError, StorageError
 from ...core.manifest import FileEntry, block_size_for
-from ..backends.backend import CHUNK, Missing, OpenUpload, Transient
+from ..backends.backend import CHUNK, Missing, OpenUpload, Transient, join
 from .remote import Progress, Remote, in_parallel, no_progress
+from .reuse import Reuse, Stored
 
 T = TypeVar("T")
 
@@ -23,12 +24,19 @@ def in_parts(remote: Remote, size: int) -> bool:
 
 
 def upload(
-    remote: Remote, source: Path, sizes: Mapping[str, int], rank: int = 0, progress: Progress = no_progress
+    remote: Remote,
+    source: Path,
+    sizes: Mapping[str, int],
+    rank: int = 0,
+    progress: Progress = no_progress,
+    reuse: Reuse | None = None,
 ) -> list[FileEntry]:
     """Store the files below `source` that `sizes` names. Memory is one chunk for each connection."""
     stop = threading.Event()
     files = [
-        _FileUpload(remote, source / path, FileEntry(path, size, rank, block_size_for(size), None), progress, stop)
+        _FileUpload(
+            remote, source / path, FileEntry(path, size, rank, block_size_for(size), None), progress, stop, reuse
+        )
         for path, size in sorted(sizes.items(), key=lambda item: -item[1])
     ]
     pieces = ((file, index) for file in files for index in range(len(file.pieces)))
@@ -39,6 +47,8 @@ def upload(
             for file in files:
                 file.abort()
         raise
+    if reuse:
+        reuse.remember([file.stored() for file in files if file.parts])
     return [file.result() for file in files]
 
 
@@ -54,8 +64,15 @@ def block_hashes(file: Path, progress: Progress = no_progress) -> list[str]:
 
 class _FileUpload:
     def __init__(
-        self, remote: Remote, source: Path, entry: FileEntry, progress: Progress, stop: threading.Event
+        self,
+        remote: Remote,
+        source: Path,
+        entry: FileEntry,
+        progress: Progress,
+        stop: threading.Event,
+        reuse: Reuse | None,
     ) -> None:
+        self.reuse = reuse
         self.remote, self.source, self.entry, self.progress, self.stop = remote, source, entry, progress, stop
         self.parts = remote.backend.parts if in_parts(remote, entry.size) else None
         self.pieces = entry.ranges() if self.parts else [(0, entry.size)]
@@ -89,7 +106,8 @@ class _FileUpload:
             return
         with self.lock:
             opened = self.open = self.open or retry(what, lambda: parts.begin(key), self.stop)
-        tag = retry(what, lambda: body.sent(lambda: parts.put_part(opened, index + 1, body)), self.stop)
+        if not (tag := self.reuse and self.reuse.copy(parts, opened, self.entry, index, body.digest)):
+            tag = retry(what, lambda: body.sent(lambda: parts.put_part(opened, index + 1, body)), self.stop)
         with self.lock:
             self.tags[index] = tag
             if len(self.tags) < len(self.pieces):
@@ -101,6 +119,10 @@ class _FileUpload:
     def abort(self) -> None:
         if self.parts and self.open:
             self.parts.abort(self.open)
+
+    def stored(self) -> Stored:
+        tags = [self.tags[number] for number in range(len(self.pieces))]
+        return Stored(join(self.remote.backend.root, self.entry.path), self.result(), tags)
 
     def result(self) -> FileEntry:
         blocks = [block for index in range(len(self.pieces)) for block in self.hashes[index]]
@@ -134,6 +156,13 @@ class _Slice:
         self._hash = xxhash.xxh3_128()
         self.hashes: list[str] = []
         return self._at
+
+    def digest(self) -> str:
+        """Of a slice that is one block."""
+        self.seek(0)
+        while self.read():
+            pass
+        return self.hashes[0]
 
     def sent(self, request: Callable[[], T]) -> T:
         """Make one request with this body. HTTP clients report a body's own failure as the network's."""

@@ -1,5 +1,9 @@
 """What changes between two attempts either works, or is named with its consequence."""
 
+import os
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import pytest
 import ray.data
 import ray.train
@@ -9,24 +13,36 @@ from transformers import Trainer
 from harness.jobs.cues import note, wipe
 from harness.jobs.recipes import build, gpt2, lora, rows, zero
 from harness.jobs.worker import crash_at, train
+from ray_ckpt_bridge import LocalDiskError, ResumeError
 from tests.needs import need_programs
 
 
-def test_another_world_size_and_other_arguments_are_warned_of(begun):
+def test_other_arguments_are_warned_of_on_another_world_size(begun):
     done = begun.run(lambda: train(build(learning_rate=0.5, seed=1)), workers=1)
 
     assert done.steps == [9, 10, 11, 12]
-    [size] = done.lines("saved by 2 workers and this job has 1")
-    assert "repeated or skipped" in size
+    assert done.lines("The global batch stays 8 rows")
     assert done.lines("learning_rate 0.01 -> 0.5, seed 42 -> 1")
 
 
-def test_zero_on_another_world_size_is_refused_before_the_download(job, proxy):
+def test_zero_is_not_downloaded_for_a_conversion_that_has_no_room(job, proxy):
     need_programs("g++")
     job.submit(lambda: train(build(max_steps=2, **zero(2)))).succeeded(timeout=800)
-    failed = job.fail(lambda: train(build(max_steps=4, **zero(2))), workers=3, per_node=2)
 
-    assert "num_workers=2" in failed.error
+    def work():
+        with (
+            patch("shutil.disk_usage", return_value=SimpleNamespace(free=2 * size)),
+            pytest.raises(LocalDiskError) as disk,
+        ):
+            train(build(max_steps=4, **zero(2)))
+        with patch.dict(os.environ, RAY_memory_usage_threshold="0"), pytest.raises(ResumeError) as memory:
+            train(build(max_steps=4, **zero(2)))
+        note("errors", [str(disk.value), str(memory.value)])
+
+    size = job.store.latest().size
+    [[disk, memory]] = job.run(work, workers=1).notes("errors")
+    assert "to convert ZeRO's shards" in disk
+    assert "num_workers=2" in memory
     assert proxy.requests("GET", "/checkpoint/") == []
 
 

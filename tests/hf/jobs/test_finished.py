@@ -8,6 +8,8 @@ from harness.jobs.recipes import build, rows
 from harness.jobs.worker import On, crash_at, train, train_alone
 from ray_ckpt_bridge import RayTrainReportCallback, ResumeError, restore
 
+UNSEEDED = {"accelerator_config": {"use_seedable_sampler": False}}  # an order that cannot be dealt anew
+
 
 def by_epochs(epochs=2, **changes):
     """Twelve steps to an epoch on one worker."""
@@ -29,20 +31,15 @@ def half(stopped, job):
     return job
 
 
-def test_twice_the_workers_are_refused_before_the_download_and_the_named_accumulation_finishes_the_run(half, proxy):
-    failed = half.fail(lambda: train(by_epochs()))
-    assert "global batch of 4 rows, and this job's is 8" in failed.error
-    assert "gradient_accumulation_steps=1" in failed.error
-    assert proxy.requests("GET", "/checkpoint/") == []
-
-    done = half.run(lambda: train(by_epochs(gradient_accumulation_steps=1)))
+def test_twice_the_workers_finish_the_run(half):
+    done = half.run(lambda: train(by_epochs()))
     assert done.steps == list(range(13, 25))
     assert done.result["metrics"]["epoch"] == 2
-    assert done.lines("The global batch is the same")
-    assert done.lines("repeated or skipped") == done.lines("Arguments changed") == []
+    assert done.lines("The global batch stays 4 rows, now with 2 worker(s) and gradient_accumulation_steps=1")
+    assert done.lines("WARNING") == []
 
 
-def test_every_other_way_to_miscount_the_epochs_is_refused(half):
+def test_what_would_miscount_the_epochs_is_refused(half):
     older = half.store.get(12).uri
 
     def attempt(name, trainer, run=train, **options):
@@ -52,8 +49,8 @@ def test_every_other_way_to_miscount_the_epochs_is_refused(half):
             note("refused", [name, str(error)])
 
     def work():
-        attempt("batch", by_epochs(per_device_train_batch_size=3))
-        attempt("smaller", by_epochs(gradient_accumulation_steps=1))
+        attempt("batch", by_epochs(per_device_train_batch_size=3, **UNSEEDED))
+        attempt("smaller", by_epochs(gradient_accumulation_steps=1, **UNSEEDED))
         attempt("fewer rows", by_epochs(data=rows(24)))
         attempt("more rows", by_epochs(data=rows(96)))
         attempt("alone", by_epochs(gradient_accumulation_steps=4), train_alone, resume_from_checkpoint=restore(older))
@@ -86,7 +83,6 @@ def test_a_finished_call_takes_no_step_on_fewer_workers_and_the_next_call_goes_o
     assert done.lines("Training had ended at step 6")
 
 
-def test_a_finished_run_goes_on_for_more_epochs_but_only_with_its_batch(job):
+def test_a_finished_run_goes_on_for_more_epochs_on_more_workers(job):
     job.run(lambda: train(by_epochs(1)), workers=1)
-    assert "gradient_accumulation_steps=1" in job.fail(lambda: train(by_epochs(2))).error
-    assert job.run(lambda: train(by_epochs(2)), workers=1).steps == list(range(13, 25))
+    assert job.run(lambda: train(by_epochs(2))).steps == list(range(13, 25))

@@ -1,0 +1,66 @@
+"""Messages between ranks that grow with the checkpoint. All but the shortest travel through the store."""
+
+import json
+import threading
+import uuid
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from ...core.errors import DamagedCheckpointError, StorageError
+from ...core.manifest import MAX_BYTES
+from ...store.transfer.remote import Remote, in_parallel
+from ..group import Group
+
+_INLINE = 1024  # bytes, once compressed
+
+
+class Post:
+    def __init__(self, group: Group, folder: Remote) -> None:
+        self._group, self._folder = group, folder
+
+    def scatter(self, purpose: str, value: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
+        """As `Group.scatter`. Each rank then deletes what was stored by it or for it."""
+
+        def answer(letters: list[Any]) -> list[Any]:
+            first, *others = decide([value, *self._each(self._open, letters[1:])])
+            return [[first], *self._each(self._seal, others)]
+
+        question = self._seal(value) if self._group.rank else None
+        reply = self._group.scatter(purpose, question, answer)
+        opened = self._open(reply)
+        for letter in (question, reply):
+            if isinstance(letter, str):
+                self._folder.delete(letter)
+        return opened
+
+    def _seal(self, value: Any) -> list[Any] | str:
+        packed = zlib.compress(json.dumps(value).encode(), 1)
+        if len(packed) <= _INLINE:
+            return [value]
+        self._folder.write(key := f".message-{uuid.uuid4().hex}", packed)
+        return key
+
+    def _open(self, letter: list[Any] | str) -> Any:
+        if isinstance(letter, list):
+            return letter[0]
+
+        def parse(data: bytes, where: str) -> Any:
+            try:
+                return json.loads(zlib.decompress(data))
+            except zlib.error:
+                raise DamagedCheckpointError(f"{where} did not come back as it was written. Check the store.") from None
+
+        self._group.pulse()
+        if (value := self._folder.load(letter, MAX_BYTES, parse)) is None:
+            raise StorageError(f"{self._folder.uri(letter)} is gone.", "Check for another job under this run's name.")
+        return value
+
+    def _each(self, call: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        results = list(items)
+
+        def one(index: int) -> None:
+            results[index] = call(items[index])
+
+        in_parallel(one, range(len(items)), self._folder.backend.connections, threading.Event())
+        return results

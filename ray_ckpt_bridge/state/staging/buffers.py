@@ -1,0 +1,76 @@
+"""Host memory that is used again by every save, and the copy into it."""
+
+import fcntl
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from ...core.units import human_size
+from .. import memory, torch_api
+
+_ALIGNMENT = 64
+_MARGIN = 0.1  # of the node's memory, for training's own peaks
+_SMALL = 1 << 20  # no limit is so near that this much would reach it
+
+
+class NoRoom(Exception):
+    pass
+
+
+def can_hold(tensor: object) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and isinstance(tensor, torch.Tensor)
+    return is_plain and torch_api.is_dense(tensor)
+
+
+class Buffer:
+    def __init__(self, size: int, *, pinned: bool) -> None:
+        """Ranks of a node take turns, and touch every page, so that each sees what the others have taken."""
+        with open(os.path.join(tempfile.gettempdir(), f"ray-ckpt-memory-{os.getuid()}"), "ab") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            if size > _SMALL and size > (room := memory.room(_MARGIN)):
+                raise NoRoom(
+                    f"the copy needs {human_size(size)} more memory, and the node can spare {human_size(room)}"
+                )
+            self.size, self._memory = size, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            if hasattr(mmap, "MADV_DONTFORK"):  # or else each loader worker would keep an old copy alive
+                self._memory.madvise(mmap.MADV_DONTFORK)
+            whole = torch.frombuffer(self._memory, dtype=torch.uint8)
+            whole[:: mmap.PAGESIZE] = 0
+        self._unpin = torch_api.pin(whole) if pinned else None
+
+    def free(self) -> None:
+        """The memory goes with the last tensor that looks into it."""
+        if self._unpin:
+            self._unpin()
+
+    @staticmethod
+    def size_for(tensors: Sequence[torch.Tensor]) -> int:
+        return sum(map(_padded, tensors)) or _ALIGNMENT
+
+    def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Each copy has a storage of its own size. All are complete when it returns."""
+        copies, at = [], 0
+        for tensor in tensors:
+            if count := tensor.numel() * tensor.element_size():
+                flat = torch.frombuffer(self._memory, dtype=torch.uint8, count=count, offset=at)
+                copies.append(flat.view(tensor.dtype).view(tensor.shape))
+            else:
+                copies.append(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+            at += _padded(tensor)
+        with torch.no_grad(), ExitStack() as streams:
+            for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+                stream = torch.cuda.Stream(device)
+                stream.wait_stream(torch.cuda.current_stream(device))
+                streams.enter_context(torch.cuda.stream(stream))
+                streams.callback(stream.synchronize)
+            for copy, tensor in zip(copies, tensors, strict=True):
+                copy.copy_(tensor, non_blocking=True)
+        return copies
+
+
+def _padded(tensor: torch.Tensor) -> int:
+    return -(-tensor.numel() * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
