@@ -89,7 +89,7 @@ class PreparedSession(Session):
         super().__init__(run, trainer.args, trainer.model, trainer.train_dataset, options, trainer)
         self._trainer = trainer
         self.start: Start | None = None
-        self.resize = Resize(trainer, run)
+        self.resize = Resize(trainer, run, self.state.job)
         self.data = DataOrder(trainer, self.engine, self.resize)
         self.load_zero = partial(universal.load, self.engine.group, self.engine.disk)
         self._buckets: Buckets | None = None
@@ -124,7 +124,7 @@ class PreparedSession(Session):
             best.fetch(engine)
         self.data.resume_from(folder, start)
         if start or not folder:
-            self.resize.resume_from(start, self.state.job)
+            self.resize.resume_from(start)
         return folder
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -22,21 +22,23 @@ from ..resume import progress
 class Resize(TrainerCallback):
     """It is the first of the Trainer's callbacks, so that the others see the right steps and epochs."""
 
-    def __init__(self, trainer: Any, run: Run) -> None:
-        self._trainer, self._run = trainer, run
+    def __init__(self, trainer: Any, run: Run, job: Manifest) -> None:
+        self._trainer, self._run, self._job = trainer, run, job
+        self._given = progress.split_of(job.arguments, job.world_size)
         self.batching: Batching | None = None  # None for a run that has always had one split
         self.is_new = False  # whether the checkpoint was saved with another
         self.keeps_the_place = True  # whether the rows go on from where they were
         self.counts_rows = False  # whether we tell the Trainer where it stands, in place of its own arithmetic
         self.can_deal = False
+        self._before: Batching | None = None
+        self._saved: Manifest | None = None
         self._dealer: Dealer | None = None
         self._length: int | None = None
         self._scheduler: Any = None
 
-    def resume_from(self, start: Start | None, job: Manifest) -> None:
-        self._saved = start.manifest if start else None
-        self._given = progress.split_of(job.arguments, job.world_size)
-        self._before = self._saved and progress.batching_of(self._saved, job)
+    def resume_from(self, start: Start | None) -> None:
+        job, self._saved = self._job, start.manifest if start else None
+        self._before = progress.batching_of(self._saved, job) if self._saved else None
         self._step = self._saved.step if self._saved else 0
         if not start and self._run.meant_for:  # a later stage, whose arguments were written for the same workers
             self._before = Batching.of(self._given._replace(replicas=self._run.meant_for))
