@@ -17,6 +17,7 @@ RESULTS = Path(__file__).with_name("results")
 PARTS = {
     "pause": ("benchmarks.pause", [], CAPPED),
     "steps": ("benchmarks.steps", [], CAPPED),
+    "series": ("benchmarks.series", [], {}),
     "capped": ("benchmarks.transfer", ["capped"], CAPPED),
     "uncapped": ("benchmarks.transfer", ["uncapped"], {}),
     "coordination": ("benchmarks.coordination", [], {}),

@@ -44,6 +44,7 @@ HASHES = [random.Random(seed).randbytes(16).hex() for seed in range(1000)]
 
 class Rank(Worker):
     run_id = run_name = node = "bench"
+    neighbours = PER_NODE
 
     def __init__(self, rank, size, path):
         self.rank, self.size, self.filesystem, self.path = rank, size, arrow.LocalFileSystem(), path
@@ -99,7 +100,7 @@ class Counted:
         return call
 
 
-def as_if_uploaded(group, to, source, share):
+def as_if_uploaded(group, to, source, share, send):
     entries = [FileEntry(path, size, group.rank, block_size_for(size), None) for path, (size, _) in share.items()]
     return [replace(entry, blocks=HASHES[: len(entry.ranges())]) for entry in entries]
 

@@ -21,7 +21,7 @@ def chart(pauses, path):
         "ray-async": "Ray, ASYNC mode",
         "ray": "Ray's callback",
     }
-    rows = [pauses[mode]["beyond_the_write"] for mode in labels]
+    rows = [pauses[mode]["pause"] for mode in labels]
     medians = [row["median"] for row in rows]
     spread = [[row["median"] - row["min"] for row in rows], [row["max"] - row["median"] for row in rows]]
     pyplot.rcParams["svg.fonttype"] = "none"
@@ -30,6 +30,6 @@ def chart(pauses, path):
     axes.bar_label(bars, [f"{median:.2f} s" for median in medians], padding=4)
     axes.invert_yaxis()
     axes.margins(x=0.12)
-    axes.set_xlabel("Seconds of pause beyond the Trainer's write of 600 MB (median and range)")
+    axes.set_xlabel("Seconds of pause for a save of 600 MB (median and range)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

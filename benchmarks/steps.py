@@ -19,7 +19,7 @@ from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
 from ray_ckpt_bridge.hf.session import PreparedSession
 
-from .pause import MB, Enough, weigh_down
+from .pause import MB, Enough, ballast_of, stir, weigh_down
 from .report import summary
 from .transfer import LIKE_OURS, S5CMD
 
@@ -46,6 +46,7 @@ class Phases(TrainerCallback):
         yield from [None] * 5
         for _ in range(ROUNDS):
             yield from ["idle"] * IDLE_STEPS
+            stir(ballast_of(self.trainer.optimizer))
             self.trainer.control.should_save = True
             folder = f"out/checkpoint-{self.trainer.state.global_step}/"
             yield None

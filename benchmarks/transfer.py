@@ -11,6 +11,9 @@ from pathlib import Path
 
 from harness.machines import store
 from ray_ckpt_bridge import CheckpointStore
+from ray_ckpt_bridge.core.manifest import Manifest
+from ray_ckpt_bridge.core.names import SaveName
+from ray_ckpt_bridge.store import claims, commit
 from ray_ckpt_bridge.store.transfer.download import download
 from ray_ckpt_bridge.store.transfer.upload import upload
 
@@ -93,6 +96,31 @@ def measure(tools, sizes, repeats):
     return {f"{tool} {way}": summary(values) for (tool, way), values in seconds.items()}
 
 
+RESTORING = """
+import sys, time
+began = time.monotonic()
+from ray_ckpt_bridge import restore
+imported = time.monotonic()
+restore(*sys.argv[1:])
+print(imported - began, time.monotonic() - imported)
+"""
+
+
+def restoring(sizes, repeats):
+    """The public call, in a new process each time."""
+    fill(sizes)
+    run = bucket().below("run")
+    name = str(SaveName(claim := claims.take(run, "bench"), 1, 1))
+    commit.commit(run, claim, name, Manifest(1, upload(run.below(f"{name}/checkpoint"), SOURCE, sizes)))
+    seconds, command = [], [sys.executable, "-c", RESTORING, "s3://ckpt/run", COPY]
+    for _ in range(repeats):
+        touch_memory(2 * sum(sizes.values()))
+        printed = subprocess.check_output(command, env={**os.environ, "AWS_ENDPOINT_URL": ENDPOINT})
+        seconds.append([*map(float, printed.split())])
+        shutil.rmtree(COPY)
+    return dict(zip(("import of restore", "restore()"), map(summary, zip(*seconds, strict=True)), strict=True))
+
+
 def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / MB
 
@@ -100,7 +128,7 @@ def peak_memory():
 def on_the_machine(kind):
     if kind == "capped":
         results = {"link": round(600 * MB / LINK, 3), **measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 3)}
-        return {**results, **measure([rays], checkpoint(600 * MB), 1)}
+        return {**results, **measure([rays], checkpoint(600 * MB), 1), **restoring(checkpoint(600 * MB), 3)}
     bucket().children()
     before = peak_memory()
     results = {"600 MB": measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 9)}

@@ -36,11 +36,10 @@ def train(options, text, adapt, settings):
         save_steps=options.save_steps,
         logging_steps=options.save_steps,
         per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
         use_cpu=not options.gpu,
         disable_tqdm=True,
         report_to=[],
-        **settings(options),
+        **{"gradient_accumulation_steps": 2, **settings(options)},
     )
     transformers.set_seed(arguments.seed)
     model, tokenizer, tokens = load(options.model, text)
@@ -58,13 +57,19 @@ def train(options, text, adapt, settings):
         export(f"{options.output_dir}/final")
 
 
+def workers(text):
+    least, dash, most = text.partition("-")
+    return (int(least), int(most)) if dash else int(least)
+
+
 def parse():
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("--storage-path", required=True, help="an s3:// URI, or a folder that all nodes share")
     parser.add_argument("--name", required=True, help="the run's name: keep it to resume, change it to start over")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a model on the Hub, or 'tiny'")
     parser.add_argument("--text", type=Path, help="a UTF-8 text file (default: Python's language reference)")
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--workers", type=workers, default=2, help="a number, or a range such as 1-4")
+    parser.add_argument("--resize-seconds", type=float, default=60, help="how often a range is looked at again")
     parser.add_argument("--cpus-per-worker", type=float, default=1)
     parser.add_argument("--gpu", action="store_true", help="give each worker a GPU")
     parser.add_argument("--steps", type=int, default=200)
@@ -91,7 +96,10 @@ def main(adapt=lambda model: model, settings=lambda options: {}):
         checkpoint_config=ray.train.CheckpointConfig(num_to_keep=3),
     )
     resources = {"CPU": options.cpus_per_worker, "GPU": int(options.gpu)}
-    scaling = ray.train.ScalingConfig(num_workers=options.workers, use_gpu=options.gpu, resources_per_worker=resources)
+    elastic = {"elastic_resize_monitor_interval_s": options.resize_seconds} if type(options.workers) is tuple else {}
+    scaling = ray.train.ScalingConfig(
+        num_workers=options.workers, use_gpu=options.gpu, resources_per_worker=resources, **elastic
+    )
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # so that workers need no copy of this file
     trainer = TorchTrainer(
         lambda: train(options, text, adapt, settings), scaling_config=scaling, run_config=prepare_run(run)

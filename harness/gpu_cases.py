@@ -84,17 +84,17 @@ def check_resume(name, on_gpu, run):
     assert done.steps == [*range(1, 10), *range(9, 13)], f"the steps were {done.steps}"
     assert done.weights == done.expected, "the weights differ from those of a plain Trainer that never stopped"
     assert not done.lines("WARNING"), done.lines("WARNING")
+    assert not done.lines("Training waits while"), "its saves were not staged"
     assert not done.job.damage(), done.job.damage()
-    return "killed after step 9, resumed from step 8, and ended with identical weights"
+    return "killed after step 9, resumed from the staged step 8, and ended with identical weights"
 
 
 def time_pause(mode, megabytes, run):
-    done = run(partial(pause.pause_job, mode, megabytes * pause.MB, False), retention={"num_to_keep": 1})
-    figures = {name: figure["median"] for name, figure in pause.pauses(done, ranks=1).items()}
-    return (
-        f"{figures['pause']} s for a save of {megabytes} MB, {figures['beyond_the_write']} s of it beyond the "
-        f"Trainer's own write (medians of {pause.SAVES})"
-    )
+    done = run(partial(pause.pause_job, mode, megabytes * pause.MB), retention={"num_to_keep": 1})
+    assert not done.lines("Training waits while"), done.lines("Training waits while")
+    figures = pause.pauses(done, ranks=1)
+    medians = ", ".join(f"{name} {figure['median']} s" for name, figure in figures.items() if name != "first_pause")
+    return f"for a save of {megabytes} MB: {medians}"
 
 
 class LocalStorage:
@@ -147,8 +147,8 @@ def run_all(on_gpu):
 
         with ThreadPoolExecutor(len(cluster.nodes)) as pool:
             failed = list(pool.map(failure, CASES, [partial(check_resume, name, on_gpu) for name in CASES]))
-        # One at a time. On the CPU this only shows that the benchmark runs: `make bench` has the figures.
-        for mode, megabytes in [("ray", 600), ("ours", 600)] if on_gpu else [("ours", 6)]:
+        # One at a time, with the bytes of a billion weights. On the CPU this only shows that the benchmark runs.
+        for mode, megabytes in [("floor", 4000), ("ours", 4000)] if on_gpu else [("ours", 6)]:
             cluster.wipe()
             failed.append(failure(f"pause-{mode}", partial(time_pause, mode, megabytes)))
     return list(filter(None, failed))

@@ -18,7 +18,7 @@ def test_every_case_passes_on_the_cpu():
     assert done.returncode == 0, done.stdout + done.stderr
     for name in ("bf16", "fp16", "lora", "compiled", "fsdp2"):
         assert f"{name}: killed after step 9" in done.stdout
-    assert "beyond the Trainer's own write" in done.stdout
+    assert all(name in done.stdout for name in ("MB: pause", "bare_copy", "async_save"))
 
 
 def test_without_a_gpu_it_names_the_remedy(monkeypatch):

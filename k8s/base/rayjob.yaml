@@ -9,6 +9,8 @@ metadata:
   name: finetune
 data:
   STORAGE_PATH: s3://my-bucket/runs
+  SCRIPT: finetune.py
+  WORKERS: "2"
   MODEL: distilbert/distilgpt2
   STEPS: "2000"
   SAVE_STEPS: "500"
@@ -27,9 +29,9 @@ metadata:
   name: finetune-script
 data:
   run.sh: |
-    exec python /app/finetune.py --storage-path "$STORAGE_PATH" --name "$RUN_NAMESPACE-$RUN_NAME" \
+    exec python "/app/$SCRIPT" --storage-path "$STORAGE_PATH" --name "$RUN_NAMESPACE-$RUN_NAME" \
       --model "$MODEL" --steps "$STEPS" --save-steps "$SAVE_STEPS" --save-every 15min \
-      --workers 2 --output-dir /scratch/output $EXTRA_OPTIONS
+      --workers "$WORKERS" --output-dir /scratch/output $EXTRA_OPTIONS
 ---
 apiVersion: ray.io/v1
 kind: RayJob

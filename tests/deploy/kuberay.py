@@ -48,6 +48,8 @@ class RayCluster:
             **self.groups[pod]["rayStartParams"],
         }
         flags = [*([] if pod else ["--head"]), "--block", *(f"--{name}={value}" for name, value in parameters.items())]
+        if not pod and self.job["spec"]["rayClusterSpec"].get("enableInTreeAutoscaling"):
+            flags.append("--no-monitor")  # the autoscaler is a container of its own
         return ["bash", "-c", "--", f"ulimit -n 65536; ray start {' '.join([*flags, *more])}"]
 
     def submitter(self, job_id):

@@ -9,7 +9,7 @@ from tests.needs import need, need_programs
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("module", ["main_job", "rehearsal", "without_a_token"])
+@pytest.mark.parametrize("module", ["main_job", "rehearsal", "elastic_rehearsal", "without_a_token"])
 def test_on_real_namespaces(module):
     need(os.geteuid() == 0, "root, for network namespaces")
     need_programs("ip", "minio", "kustomize", "weed", "wget")

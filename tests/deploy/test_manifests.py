@@ -92,6 +92,15 @@ def test_the_settings_keep_work(objects):
         assert "ephemeral-storage" in container["resources"]["requests"]
 
 
+def test_the_job_asks_for_the_workers_that_its_group_can_have(objects):
+    cluster = only(objects, "RayJob")["spec"]["rayClusterSpec"]
+    [group], asked = cluster["workerGroupSpecs"], only(objects, "ConfigMap", "finetune")["data"]
+    least, _, most = asked["WORKERS"].partition("-")
+    assert (int(least), int(most or least)) == (group["minReplicas"], group["maxReplicas"])
+    assert cluster.get("enableInTreeAutoscaling", False) == bool(most)
+    assert (ROOT / "examples" / asked["SCRIPT"]).is_file()
+
+
 def test_a_second_job_gets_its_own_run_name(tmp_path):
     need_programs("kustomize")
     eks = ROOT / "k8s/overlays/eks"

@@ -1,0 +1,143 @@
+"""Saves that are copied to memory, and written while training goes on."""
+
+import errno
+import threading
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file
+from transformers import Trainer
+
+from harness.jobs.cues import die, first_time, note, rank
+from harness.jobs.recipes import build, fsdp, gpt2, lora, zero
+from harness.jobs.worker import On, crash_at, note_uninterrupted, train
+from ray_ckpt_bridge import RayTrainReportCallback
+from ray_ckpt_bridge.cluster import engine
+from ray_ckpt_bridge.hf.readers import is_large
+from ray_ckpt_bridge.state import torch_api
+from tests.needs import need_programs
+
+LAYOUTS = {
+    "ddp": lambda **changes: build(**changes),
+    "lora": lambda **changes: build(lora(), **changes),
+    "fsdp1-full": lambda **changes: build(**fsdp(1, "FULL_STATE_DICT"), **changes),
+    "fsdp2-sharded": lambda **changes: build(**fsdp(2, "SHARDED_STATE_DICT"), **changes),
+    "zero2": lambda **changes: build(**zero(2), **changes),
+    "zero3": lambda **changes: build(**zero(3), **changes),
+}
+
+
+def large_files(step):
+    folder = Path(f"out/checkpoint-{step}")
+    return [
+        path.name
+        for path in folder.rglob("*")
+        if path.is_file()
+        and path.stat().st_size > 9000
+        and is_large(path.relative_to(folder).as_posix())
+        and path.suffix != ".py"
+    ]
+
+
+def test_files_that_are_written_after_the_next_steps_equal_those_written_at_once(job):
+    need_programs("g++")
+
+    def work():
+        write_out, later = engine.write_out, threading.Event()
+
+        def release(control):
+            note("early", large_files(2))
+            later.set()
+
+        for make in LAYOUTS.values():
+            train(make(max_steps=4, save_steps=2), RayTrainReportCallback(staged=False))
+            later.clear()
+            with patch.object(engine, "write_out", lambda *all: later.wait(120) and write_out(*all)):
+                train(make(max_steps=4, save_steps=2), On("step_end", 4, release))
+
+    done = job.submit(work).succeeded(timeout=800)
+    assert done.notes("early") == [[]] * 2 * len(LAYOUTS)
+    assert done.lines("Training waits") == done.lines("WARNING") == []
+    saves = [found.contents.files for found in job.store.list() if found.step == 2]
+    for name, *pair in zip(LAYOUTS, saves[::2], saves[1::2], strict=True):
+        # The index of a sharded folder holds a random ID.
+        at_once, staged = (
+            {entry.path: is_large(entry.path) and ".metadata" not in entry.path and entry.blocks for entry in files}
+            for files in pair
+        )
+        assert staged == at_once, name
+
+
+def test_whoever_reads_the_folder_right_after_a_save_finds_it_whole(job):
+    def read(*_):
+        folder = f"out/checkpoint-{len(seen) + 1}"
+        seen.append(bool(rank() or (load_file(f"{folder}/model.safetensors") and torch.load(f"{folder}/optimizer.pt"))))
+
+    class Reading(Trainer):
+        def _save_checkpoint(self, *args):
+            super()._save_checkpoint(*args)
+            read()
+
+    def pushing():
+        trainer = build(**short)
+        trainer.args.push_to_hub, trainer._push_from_checkpoint = True, read
+        return trainer
+
+    def work():
+        for make in (
+            lambda: build(extras={"callbacks": [] if rank() else [On("save", None, read)]}, **short),
+            lambda: build(kind=Reading, **short),
+            pushing,
+        ):
+            seen.clear()
+            train(make())
+            note("seen", seen)
+
+    seen, short = [], {"max_steps": 3, "save_steps": 1}
+    done = job.run(work)
+    assert done.notes("seen", rank=0) == [[True] * 3] * 3
+    reasons = [line.partition(", as ")[2].split()[0] for line in done.lines("Training waits while its files")]
+    assert reasons == ["On.on_save", "Reading._save_checkpoint", "push_to_hub"]
+
+
+def test_a_failure_and_a_kill_in_the_late_write_cost_only_that_save(job):
+    def work():
+        note_uninterrupted(build)
+        write = torch_api.write_records
+
+        def faulty(records, storages, to):
+            if "checkpoint-8" in str(to):
+                to.write_bytes(b"half")
+                if first_time("full"):
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                if first_time("kill"):
+                    die()
+            write(records, storages, to)
+
+        with patch.object(torch_api, "write_records", faulty):
+            train(build())
+
+    done = job.run(work, max_failures=2)
+    assert "No room in" in done.log
+    assert len(done.lines("Resuming from step 4")) == 2
+    assert done.weights == done.expected
+    assert job.steps() == [4, 8, 12]
+    assert done.lines("Moved") == []
+
+
+def test_frozen_weights_are_sent_once_and_each_checkpoint_stands_alone(job, proxy):
+    def make():
+        model = gpt2()
+        model.frozen = torch.nn.Parameter(torch.rand(12_000_000, generator=torch.Generator().manual_seed(0)), False)
+        return build(model, max_steps=8, save_steps=2)
+
+    def work():
+        note_uninterrupted(make)
+        train(make(), crash_at(7, committed=6))
+
+    done = job.run(work, max_failures=1, retention={"num_to_keep": 1})
+    assert done.weights == done.expected
+    assert done.lines("WARNING") == job.damage() == []
+    # All of it in each attempt's first save. In the others, the block with the weights that are trained.
+    assert 2 < sum(request.bytes_in for request in proxy.requests("PUT")) / job.store.latest().size < 2.5

@@ -1,0 +1,120 @@
+import io
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+
+from ray_ckpt_bridge.state import memory, torch_api
+from ray_ckpt_bridge.state.staging.stager import Stager
+
+
+class Nested:
+    """Pickles its tensor with a torch.save of its own."""
+
+    def __init__(self):
+        self.tensor = torch.arange(5.0)
+
+    def __getstate__(self):
+        torch.save(self.tensor, data := io.BytesIO())
+        return data.getvalue()
+
+
+@pytest.fixture
+def stager():
+    stager = Stager((reasons := []).append)
+    stager.reasons = reasons
+    return stager
+
+
+def write_out(stager, folder):
+    for path, write in stager.take().files.items():
+        write(folder / path)
+
+
+def test_this_torch_can_be_staged():
+    assert torch_api.can_save_later()
+
+
+def test_the_files_are_those_of_the_moment_bit_for_bit(stager, tmp_path):
+    flat, counts = torch.randn(100), [1]
+    kinds = {"half": torch.randn(3, 5).bfloat16(), "empty": torch.zeros(0, 2), "one": torch.tensor(True)}
+    state = {"flat": flat, "view": flat[10:40].view(5, 6).t(), "counts": counts, "nested": Nested(), **kinds}
+
+    def save(folder):
+        folder.mkdir(exist_ok=True)
+        torch.save(state, folder / "optimizer.pt")
+        safetensors.torch.save_file({"flat": flat, **kinds}, folder / "model.safetensors", {"format": "pt"})
+
+    for _ in range(2):  # the second goes into memory that the first has used
+        save(tmp_path / "plain")
+        with stager.intercepting(tmp_path / "staged", lambda path: True):
+            save(tmp_path / "staged")
+        assert len(stager.staged.files) == 2
+        flat.add_(1), kinds["half"].add_(1), counts.append(2)
+        write_out(stager, tmp_path / "staged")
+        for name in ("optimizer.pt", "model.safetensors"):
+            assert (tmp_path / "staged" / name).read_bytes() == (tmp_path / "plain" / name).read_bytes()
+
+
+def test_only_this_threads_writes_of_chosen_paths_in_the_folder_are_intercepted(stager, tmp_path):
+    (folder := tmp_path / "checkpoint-1").mkdir()
+    (beside := tmp_path / "checkpoint-10").mkdir()
+    real, state = torch.save, torch.ones(2)
+    with pytest.raises(KeyError), stager.intercepting(folder, lambda path: path != "small"):
+        for place in (beside / "a", folder / ".." / "b", folder / "small", folder / "staged"):
+            torch.save(state, place)
+        (other := threading.Thread(target=lambda: torch.save(state, folder / "thread"))).start()
+        other.join()
+        raise KeyError
+    assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {"a", "b", "small", "thread"}
+    assert list(stager.staged.files) == ["staged"]
+    assert torch.save is real
+
+
+def test_the_second_write_of_a_file_counts(stager, tmp_path):
+    with stager.intercepting(tmp_path, lambda path: True):
+        torch.save(1, tmp_path / "file")
+        torch.save(2, tmp_path / "file", pickle_protocol=2)
+    write_out(stager, tmp_path)
+    assert torch.load(tmp_path / "file") == 2
+
+
+def limit(root, version, most, used, cached):
+    files = {
+        "proc/meminfo": f"MemTotal: {1 << 30} kB\nMemAvailable: {1 << 29} kB\n",
+        "proc/self/cgroup": "0::/pod/ray\n" if version == 2 else "4:memory:/\n",
+        "sys/fs/cgroup/pod/ray/memory.max": "max\n",
+    }
+    names = ["pod/memory.max", "pod/memory.current", "pod/memory.stat"]
+    if version == 1:
+        names = ["memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"]
+    stat = f"{'total_' * (version == 1)}inactive_file {cached}\n"
+    files |= {f"sys/fs/cgroup/{name}": text for name, text in zip(names, [most, used, stat], strict=True)}
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(text))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_room_is_judged_by_the_containers_limit_and_rays_threshold(version, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "ROOT", tmp_path)
+    limit(tmp_path, version, most=1000, used=700, cached=200)
+    assert memory.room(0) == 450
+    monkeypatch.setenv("RAY_memory_usage_threshold", "0.75")
+    assert memory.room(0.125) == 125
+
+
+def test_this_machine_has_room():
+    assert memory.room(0) > 0
+
+
+def test_without_room_a_file_is_written_at_once(stager, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "ROOT", tmp_path)
+    limit(tmp_path, 2, most=100 << 20, used=82 << 20, cached=0)
+    with stager.intercepting(tmp_path, lambda path: True):
+        torch.save(torch.ones(1 << 20), tmp_path / "large")
+        torch.save(torch.ones(1 << 19), tmp_path / "small")
+    assert torch.load(tmp_path / "large").sum() == 1 << 20
+    assert list(stager.staged.files) == ["small"]
+    assert stager.reasons == ["the copy needs 4.2 MB more memory, and the node can spare 3.1 MB"]
