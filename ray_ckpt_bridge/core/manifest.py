@@ -76,6 +76,8 @@ class Manifest:
     # Format 1's fields end here. One that is added below needs a default, which older manifests then take.
     LAST_REQUIRED: ClassVar = "state"
 
+    origin: dict[str, Any] = field(default_factory=dict)
+
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.files)

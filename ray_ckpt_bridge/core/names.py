@@ -48,8 +48,19 @@ def parse_claims(names: Iterable[str]) -> list[Claim]:
 
 
 def parse(name: str) -> SaveName | None:
-    match = _OURS.fullmatch(name)
+    """Of a folder's name, or of a kept copy's path."""
+    match = _OURS.fullmatch(folder_of(name))
     return SaveName(Claim(int(match[1]), match[4]), int(match[2]), int(match[3])) if match else None
+
+
+def folder_of(name: str) -> str:
+    """The name that a checkpoint was saved under, also where this is the path of a kept copy."""
+    return name.rpartition("/")[2] if kept_as(name) else name
+
+
+def kept_as(name: str) -> str | None:
+    parts = name.split("/")
+    return parts[1] if len(parts) == 3 and parts[0] == KEPT else None
 
 
 def is_numbered(name: str) -> bool:
@@ -63,7 +74,7 @@ def is_checkpoint(name: str) -> bool:
 
 def order(name: str) -> tuple[Claim, int, str]:
     """Sort key, oldest first. Folders that Ray named come before all of ours."""
-    ours = parse(name)
+    ours, name = parse(name), folder_of(name)
     return (ours.claim, ours.number, name) if ours else (Claim(-1, ""), 0, name)
 
 
@@ -94,9 +105,19 @@ def check_run_name(name: str) -> None:
 
 
 def export_name(name: str) -> str:
+    return _one_folder(name, "an export", "model")
+
+
+def kept_name(name: str) -> str:
+    if not isinstance(name, str) or not name.strip().isprintable() or is_checkpoint(name.strip().strip("/")):
+        raise ConfigurationError(f"{name!r:.200} cannot name a kept checkpoint. Use a name such as 'before-decay'.")
+    return _one_folder(name, "a kept checkpoint", "before-decay")
+
+
+def _one_folder(name: str, what: str, example: str) -> str:
     clean = name.strip().strip("/")
     if not is_safe_path(clean) or "/" in clean or len(clean) > 128:
         raise ConfigurationError(
-            f"{name!r:.200} cannot name an export. Use one folder name of at most 128 characters, such as 'model'."
+            f"{name!r:.200} cannot name {what}. Use one folder name of at most 128 characters, such as {example!r}."
         )
     return clean

@@ -117,17 +117,16 @@ class Best:
         source = self._start.source if self._start else None
         if place.run:
             store = source if source and source.uri == place.run else open_source(place.run, run, group)
+            store = store.owner()[0]  # training may have started from a kept copy's own folder
         damaged: list[str] = []
 
         def as_noted() -> list[StoredCheckpoint]:
-            found = (
-                None if place.folder else choice.locate(store, place.step, place.name, None if place.run else run.stage)
-            )
+            stage = None if place.run else run.stage
+            found = [] if place.folder else choice.locate(store, place.step, place.name, stage)
             if place.name and not found:
-                found = StoredCheckpoint(
-                    place.name, store.remote.uri(place.name), "damaged", place.step, problem="it is gone"
-                )
-            return [found] if found else []
+                uri = store.remote.uri(place.name)
+                return [StoredCheckpoint(place.name, uri, "damaged", place.step, problem="it is gone")]
+            return found
 
         if self._fetch_first(engine, store, _Contenders(as_noted, damaged)):
             return
@@ -137,10 +136,10 @@ class Best:
 
         store, newest, name = own, Manifest(run.step, stage=run.stage), engine.parent
         if self._start and source and not name:
-            store, newest, name = source, self._start.manifest, self._start.checkpoint.name
+            store, newest, name = source.owner()[0], self._start.manifest, self._start.checkpoint.name
         others = partial(choice.best_candidates, store, newest, name, self._key, self._mode)
         found = self._fetch_first(engine, store, _Contenders(others, damaged))
-        self._place = _Place(found.contents.step, found.name, None if store is own else store.uri) if found else None
+        self._place = _Place(found.contents.step, found.folder, None if store is own else store.uri) if found else None
 
         def announce() -> list[float | None]:
             score = scores.own_score(found.contents, self._key) if found else None

@@ -38,7 +38,7 @@ def home(store: CheckpointStore) -> Path:
 
 def folder_for(store: CheckpointStore, found: StoredCheckpoint, weights_only: bool) -> Path:
     """Other contents get another folder, also where a name in the store is used again."""
-    return home(store) / f"{found.name or names.DEFAULT_FOLDER}-{digest(found.contents.time, weights_only)[:8]}"
+    return home(store) / f"{found.folder or names.DEFAULT_FOLDER}-{digest(found.contents.time, weights_only)[:8]}"
 
 
 @contextmanager

@@ -28,6 +28,7 @@ class StoredCheckpoint:
     `status` is "committed" (it has a manifest), "unverified" (Ray stored it, so there are no hashes),
     "incomplete" (never committed) or "damaged". `problem` explains the last two. The status comes from the
     manifest alone: `CheckpointStore.verify` reads the files. `plain` marks an unverified one that is no Trainer's.
+    The `name` of a kept copy is its path below the run.
     """
 
     name: str
@@ -41,6 +42,21 @@ class StoredCheckpoint:
     @property
     def usable(self) -> bool:
         return self.status in ("committed", "unverified")
+
+    @property
+    def folder(self) -> str:
+        """The name that it was saved under, which its kept copies share."""
+        return names.folder_of(self.name)
+
+    @property
+    def kept(self) -> str | None:
+        """The name that this copy is kept as."""
+        return names.kept_as(self.name)
+
+    @property
+    def stage(self) -> int | None:
+        """Which `train()` call or `Checkpointer` of the training function saved it, from 0."""
+        return self.manifest.stage if self.manifest else None
 
     @property
     def label(self) -> str:
@@ -76,6 +92,21 @@ def newest_first(children: Collection[str], listed: Collection[str] | None) -> l
         return 0, reported.get(name, len(reported)), name
 
     return sorted(folders | chosen, key=order, reverse=True)
+
+
+def folders_below(run: Remote, shelf: str, only: Collection[str] | None = None) -> list[str]:
+    """The paths of the checkpoints in `kept` or `exports`, or in some of its names."""
+    below = [join(shelf, name) for name in (run.children(shelf) if only is None else only) if names.is_safe_path(name)]
+    with ThreadPoolExecutor(_READERS) as pool:
+        listings = list(pool.map(run.children, below))
+    pairs = zip(below, listings, strict=True)
+    return [join(parent, name) for parent, listing in pairs for name in listing if names.is_checkpoint(name)]
+
+
+def kept(run: Remote, name: str | None = None) -> list[StoredCheckpoint]:
+    """The kept copies, oldest first."""
+    paths = folders_below(run, names.KEPT, None if name is None else [name])
+    return [*inspect_all(run, sorted(paths, key=lambda path: (names.order(path), path)), ())]
 
 
 def inspect_all(run: Remote, folders: Sequence[str], listed: Collection[str] | None) -> Iterator[StoredCheckpoint]:

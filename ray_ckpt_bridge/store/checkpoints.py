@@ -9,6 +9,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -16,7 +17,7 @@ from urllib.parse import unquote
 from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
 from ..core.units import Duration, seconds, some
-from . import arguments, catalog, choice, snapshot, upkeep
+from . import arguments, catalog, choice, history, keeping, snapshot, upkeep
 from .backends import location
 from .backends.backend import Backend, join
 from .catalog import StoredCheckpoint
@@ -26,6 +27,9 @@ from .transfer.download import Spans
 from .transfer.local_disk import disk_errors
 from .transfer.remote import Progress, Remote, no_progress
 from .transfer.retry import QUICK_TIMEOUT, Retrier
+
+_MARKS = (names.ATTEMPTS, snapshot.FILE, names.RAY_MARKER)
+_SHELVES = (names.KEPT, names.EXPORTS)
 
 
 def patience_for(timeout: float) -> float:
@@ -93,6 +97,14 @@ class CheckpointStore:
         whole.only = None
         return whole
 
+    def owner(self) -> tuple[CheckpointStore, str]:
+        """The run, also where this store was opened within its `kept` or `exports`; and the path from it to here."""
+        above, name = posixpath.split(self.remote.backend.root)
+        root, shelf = posixpath.split(above)
+        if shelf in _SHELVES and root and not set(_MARKS).intersection(self.remote.children()):
+            return CheckpointStore.over(Remote(self.remote.backend.at(root), self.remote.retry)), join(shelf, name)
+        return self.run, ""
+
     def exists(self) -> bool:
         """Whether anything at all is stored here. A run that has started exists before its first save."""
         return bool(self.remote.children(self.only or ""))
@@ -144,6 +156,10 @@ class CheckpointStore:
             if not any(self._was_retired(found, listed) for found in checkpoints):
                 return checkpoints[::-1]
 
+    def kept(self) -> builtins.list[StoredCheckpoint]:
+        """The kept copies, usable or not, oldest first. `list` leaves them out."""
+        return [] if self.only or self.is_export else catalog.kept(self.remote)
+
     def latest(self) -> StoredCheckpoint | None:
         """The newest usable checkpoint. None if the run has none yet; an error if it has only damaged ones.
 
@@ -156,11 +172,36 @@ class CheckpointStore:
 
         It is an error if a damaged checkpoint may be the best, or may name it.
         """
-        return choice.best_of(self.list(), metric, mode)
+        return choice.best_of(history.current(self.list(), self.kept()), metric, mode)
 
-    def get(self, step: int | None = None, *, best: bool = False) -> StoredCheckpoint:
-        """The newest checkpoint, the newest of a step, or the best; an error that says what exists if none."""
-        return choice.get(self, arguments.step(step), arguments.switch(best, "best"))
+    def get(
+        self, step: int | None = None, *, best: bool = False, stage: int | None = None, kept: str | None = None
+    ) -> StoredCheckpoint:
+        """The newest checkpoint, the newest of a step, the best, or a kept one; an error that says what exists if none.
+
+        `stage` looks within one `train()` call, counted from 0. A step that is in several stages needs it.
+        """
+        step, best = arguments.step(step), arguments.switch(best, "best")
+        return choice.get(self, step, best, stage=arguments.stage(stage), kept=kept)
+
+    def keep(
+        self,
+        checkpoint: StoredCheckpoint,
+        name: str | None = None,
+        *,
+        quick: bool = False,
+        progress: Progress = no_progress,
+    ) -> StoredCheckpoint:
+        """Copy a checkpoint beyond retention, inside the store, and return the copy. Safe beside a live job.
+
+        `name` is `step-N` by default. The copy is read back and verified, unless `quick`. Called again after an
+        interruption, it finishes the copy.
+        """
+        run, inside = self.owner()
+        if inside.startswith(names.EXPORTS):
+            raise ConfigurationError(f"{checkpoint.uri} is an export, which retention never deletes.")
+        found = replace(_checked(checkpoint, self), name=join(inside, checkpoint.name))
+        return keeping.keep(run, found, name, arguments.switch(quick, "quick"), progress)
 
     def not_found(self) -> CheckpointNotFoundError:
         """The error for a place with no checkpoint, naming what is there or next to it."""
@@ -237,7 +278,7 @@ class CheckpointStore:
         root = self.remote.uri()
         if os.path.isabs(root) and to.resolve().is_relative_to(Path(root).resolve()):
             inside = to.resolve().relative_to(Path(root).resolve()).parts
-            if not checkpoint.name or (inside and (names.is_checkpoint(inside[0]) or inside[0] == names.EXPORTS)):
+            if not checkpoint.name or (inside and (names.is_checkpoint(inside[0]) or inside[0] in _SHELVES)):
                 raise ConfigurationError(f"{to} is inside a stored checkpoint. Choose a folder outside {root}.")
         entries = [entry for entry in manifest.files if entry.path in wanted]
         others = [entry for entry in manifest.files if entry.path not in wanted]
@@ -274,8 +315,19 @@ class CheckpointStore:
 
 def is_run(children: Collection[str]) -> bool:
     """Whether a folder with these entries is a run, if only one that has yet to save."""
-    marks = (names.ATTEMPTS, snapshot.FILE, names.RAY_MARKER)
-    return any(name in marks or names.is_checkpoint(name) for name in children)
+    return any(name in _MARKS or names.is_checkpoint(name) for name in children)
+
+
+def _checked(checkpoint: Any, store: CheckpointStore) -> StoredCheckpoint:
+    """A usable checkpoint of this store."""
+    if not isinstance(checkpoint, StoredCheckpoint) or checkpoint.uri != store.remote.uri(checkpoint.name):
+        given = getattr(checkpoint, "uri", checkpoint)
+        raise ConfigurationError(
+            f"{given!r:.200} is not a checkpoint of {store.uri}. Pass one that this store gave, such as store.get(500)."
+        )
+    if checkpoint.status == "incomplete":
+        raise choice.never_finished(checkpoint)
+    return replace(checkpoint, manifest=checkpoint.contents)
 
 
 def as_typed(remote: Remote, typed: str) -> Remote:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import TYPE_CHECKING
 
 from ..core import layouts, names, scores
@@ -11,7 +11,7 @@ from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCh
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import some
-from . import catalog, claims
+from . import catalog, claims, history
 from .catalog import StoredCheckpoint
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ MAX_CATCH_UP = 10  # each report can cost Ray's polling interval of 2 s
 
 
 class Choice:
-    """Checkpoints to try, newest first. When they run out, `next` says None only if starting afresh is right."""
+    """Checkpoints to try, newest first, and then kept ones. `next` says None only if starting afresh is right."""
 
     def __init__(
         self,
@@ -69,10 +69,30 @@ class Choice:
         self._on_fallback()
         logger.warning(f"DAMAGED checkpoint {found.uri}: {problem}. Trying the one before it.")
 
+    def _in_order(self) -> Iterator[StoredCheckpoint]:
+        """Kept copies come last, so that deleting checkpoints rolls a run back. A stage that is over has no such order
+        to respect, and retention may have spared its best checkpoint but not its last.
+        """
+
+        def kept() -> list[StoredCheckpoint]:
+            return [found for found in self._store.kept()[::-1] if found.status != "incomplete"]
+
+        live = _comparable(self._store.newest_first(self._listed))
+        for found in live:
+            if self._stage is not None and found.status == "committed" and found.stage != self._stage:
+                copies = kept()
+                if found.contents.stage < self._stage:  # copies that are newer than this one get their turn first
+                    yield from (copy for copy in copies if names.order(copy.name) > names.order(found.name))
+                    copies = []
+                yield from history.interleaved(chain([found], live), copies)
+                return
+            yield found
+        yield from kept()
+
     def _walk(self) -> Iterator[StoredCheckpoint]:
         has_commits = has_later = after_earlier = False
         weights_only, unregistered = [], []
-        for found in _comparable(self._store.newest_first(self._listed)):
+        for found in self._in_order():
             has_commits |= found.status == "committed" or (found.status == "damaged" and bool(names.parse(found.name)))
             if found.name in self.damage:
                 continue
@@ -160,7 +180,12 @@ def _can_go_on(found: StoredCheckpoint) -> bool:
 
 def latest(store: CheckpointStore, warn: Warn = logger.warning) -> StoredCheckpoint | None:
     passed: list[StoredCheckpoint] = []
-    for found in _comparable(store.newest_first()):
+
+    def then_kept() -> Iterator[StoredCheckpoint]:
+        yield from _comparable(store.newest_first())
+        yield from store.kept()[::-1]
+
+    for found in then_kept():
         if found.usable:
             for newer in passed:
                 warn(f"Taking {found.label}, because a newer checkpoint is {newer.status}: {newer.problem}")
@@ -176,17 +201,36 @@ def latest(store: CheckpointStore, warn: Warn = logger.warning) -> StoredCheckpo
     return None
 
 
-def get(store: CheckpointStore, step: int | None, best: bool, warn: Warn = logger.warning) -> StoredCheckpoint:
+def get(
+    store: CheckpointStore,
+    step: int | None,
+    best: bool,
+    warn: Warn = logger.warning,
+    *,
+    stage: int | None = None,
+    kept: str | None = None,
+) -> StoredCheckpoint:
     """A step's checkpoint may be damaged or incomplete. An older one of that step would be another model."""
     if step is not None and best:
         raise ConfigurationError("Ask for a step or for the best checkpoint, not for both.")
-    if step is None and not best and (found := latest(store, warn)):
+    if kept is not None:
+        if step is not None or best or stage is not None:
+            raise ConfigurationError("A kept checkpoint is chosen by its name alone: give no step, stage or best.")
+        copies = kept_as(store, kept)
+        return next((found for found in copies[::-1] if found.status != "incomplete"), copies[-1])
+    if step is None and not best and stage is None and (found := latest(store, warn)):
         return found
-    everything = store.list()
+    everything = (history.current if best and stage is None else history.merged)(store.list(), store.kept())
+    if stage is not None:
+        everything = in_stage(store, everything, stage)
     if best and (found := best_of(everything)):
         return found
     checkpoints = [*_comparable(everything[::-1])]
+    if step is None and not best and stage is not None:
+        for found in (found for found in checkpoints if found.status != "incomplete"):
+            return found
     if step is not None:
+        history.refuse_if_ambiguous(checkpoints[::-1], step)
         matching = [found for found in checkpoints if found.step == step]
         unknown = [found for found in checkpoints if found.step is None and found.status == "damaged"]
         for found in [*(found for found in matching if found.status != "incomplete"), *unknown, *matching]:
@@ -194,7 +238,7 @@ def get(store: CheckpointStore, step: int | None, best: bool, warn: Warn = logge
     usable = [found for found in checkpoints if found.usable]
     if not usable:
         raise never_finished(checkpoints[0]) if checkpoints else store.not_found()
-    wanted = f"checkpoint of step {step}"
+    wanted = f"checkpoint of step {step}" + ("" if stage is None else f" in stage {stage}")
     if best:
         named = usable[0].contents.best_step
         wanted = "best checkpoint, as " + ("no metric ranks them" if named is None else f"step {named} is not there")
@@ -203,9 +247,39 @@ def get(store: CheckpointStore, step: int | None, best: bool, warn: Warn = logge
     raise CheckpointNotFoundError(f"{store.uri} has no {wanted}. {hint}")
 
 
-def exactly(store: CheckpointStore, step: int | None, best: bool, warn: Warn = logger.warning) -> StoredCheckpoint:
+def in_stage(store: CheckpointStore, checkpoints: Sequence[StoredCheckpoint], stage: int) -> list[StoredCheckpoint]:
+    """Of a listing; an error if none is."""
+    if checkpoints and not (found := history.of_stage(checkpoints, stage)):
+        known = sorted({each.stage for each in checkpoints if each.stage is not None})
+        raise CheckpointNotFoundError(f"{store.uri} has no stage {stage}. Its stages, counted from 0: {some(known)}.")
+    return found if checkpoints else []
+
+
+def kept_as(store: CheckpointStore, name: str) -> list[StoredCheckpoint]:
+    """The copies under one name, oldest first; an error if there are none."""
+    name = names.kept_name(name)
+    if copies := catalog.kept(store.remote, name):
+        return copies
+    if not store.run.exists():
+        raise store.not_found()
+    known = [each for each in store.remote.children(names.KEPT) if store.remote.children(f"{names.KEPT}/{each}")]
+    if len(alike := [each for each in known if each.casefold() == name.casefold() and each != name]) == 1:
+        raise CheckpointNotFoundError(f"{store.remote.uri()} keeps nothing as {name!r}. Did you mean {alike[0]!r}?")
+    have = f"It keeps: {some(known, 20)}." if known else "It has no kept checkpoints."
+    raise CheckpointNotFoundError(f"{store.remote.uri()} keeps nothing as {name!r}. {have}")
+
+
+def exactly(
+    store: CheckpointStore,
+    step: int | None,
+    best: bool,
+    warn: Warn = logger.warning,
+    *,
+    stage: int | None = None,
+    kept: str | None = None,
+) -> StoredCheckpoint:
     """As `get`, for one that is about to be read: it is usable."""
-    found = get(store, step, best, warn)
+    found = get(store, step, best, warn, stage=stage, kept=kept)
     if found.status == "incomplete":
         raise never_finished(found)
     if not found.usable:
@@ -235,7 +309,7 @@ def best_of(
         newest = line[len(doubts)].contents
         usable = [found for found in line if found.usable and found.contents.stage == newest.stage]
         if metric is None and newest.best_step is not None:
-            named = [found for found in line if newest.best_name in (None, found.name)]
+            named = [found for found in line if names.folder_of(newest.best_name or found.name) == found.folder]
             same = [
                 found for found in named if found.step == newest.best_step and (found in usable or not found.usable)
             ]
@@ -291,13 +365,14 @@ def best_candidates(
     """
     line = []
     ceiling, step = name or newest.parent, newest.step + bool(name)
-    for found in store.run.newest_first() if ceiling else ():
+    for found in history.merged(store.run.list(), store.run.kept())[::-1] if ceiling else ():
         # What lies between a commit and its parent was passed over. Where the parent is gone, the steps tell.
         if not found.usable or found.plain or found.step is None or names.order(found.name) > names.order(str(ceiling)):
             continue
-        if found.name != ceiling and (gone := names.parse(str(ceiling))):
+        is_parent = found.folder == names.folder_of(str(ceiling))
+        if not is_parent and (gone := names.parse(str(ceiling))):
             step = min(step, gone.step)
-        if found.contents.stage != newest.stage or (found.name != ceiling and found.step >= step):
+        if found.contents.stage != newest.stage or (not is_parent and found.step >= step):
             continue
         line.append(found)
         ceiling, step = found.contents.parent if found.status == "committed" else found.name, found.step
@@ -306,12 +381,19 @@ def best_candidates(
     return _ranked(line, metric, mode)
 
 
-def locate(store: CheckpointStore, step: int, name: str | None, stage: int | None) -> StoredCheckpoint | None:
-    """The checkpoint in the folder `name`, which may be damaged; with no name, the newest usable one of a step."""
+def locate(store: CheckpointStore, step: int, name: str | None, stage: int | None) -> list[StoredCheckpoint]:
+    """The checkpoint saved as `name`, which may be damaged, and then its kept copies.
+
+    With no name, it is the newest usable one of a step.
+    """
     if name:
-        return catalog.inspect(store.remote, name, [name]) if store.remote.children(name) else None
-    same = (found for found in store.newest_first() if found.usable and not found.plain and found.step == step)
-    return next((found for found in same if stage in (None, found.contents.stage)), None)
+        name = names.folder_of(name)
+        live = [catalog.inspect(store.remote, name, [name])] if store.remote.children(name) else []
+        paths = [path for path in catalog.folders_below(store.remote, names.KEPT) if names.folder_of(path) == name]
+        return live + [found for found in catalog.inspect_all(store.remote, paths, ()) if found.usable]
+    everything = history.merged(store.list(), store.kept())[::-1]
+    same = [found for found in everything if found.usable and not found.plain and found.step == step]
+    return [found for found in same if stage in (None, found.contents.stage)][:1]
 
 
 def _ranked(newest_first: Iterable[StoredCheckpoint], metric: str, mode: str) -> list[StoredCheckpoint]:

@@ -3,6 +3,7 @@
 from ..core import names
 from ..core.errors import ConfigurationError, SupersededError
 from ..core.names import Claim
+from . import catalog
 from .backends.backend import join
 from .transfer.remote import Remote
 
@@ -17,6 +18,12 @@ def folders(run: Remote) -> list[str]:
     return [join(parent, name) for parent in parents for name in run.children(parent)]
 
 
+def in_names(run: Remote) -> set[Claim]:
+    """Those under which its checkpoints, exports and kept copies were saved."""
+    paths = folders(run) + catalog.folders_below(run, names.KEPT)
+    return {ours.claim for path in paths if (ours := names.parse(path.rpartition("/")[2]))}
+
+
 def take(run: Remote, run_id: str) -> Claim:
     """Claim the run. A driver that another has replaced is refused, however often Ray restarts its workers."""
     if not names.parse_claims([str(Claim(1, run_id))]):
@@ -25,8 +32,7 @@ def take(run: Remote, run_id: str) -> Claim:
     if claims and claims[-1].run_id != run_id and any(claim.run_id == run_id for claim in claims):
         raise _superseded(run, claims[-1])
     # Folders that were copied in bear another run's attempts, and what we save must sort after them.
-    copied = [ours.claim for path in folders(run) if (ours := names.parse(path.rpartition("/")[2]))]
-    claim = Claim(max((each.attempt for each in claims + copied), default=0) + 1, run_id)
+    claim = Claim(max((each.attempt for each in [*claims, *in_names(run)]), default=0) + 1, run_id)
     run.write(f"{names.ATTEMPTS}/{claim}", b"")
     check(run, claim)
     return claim

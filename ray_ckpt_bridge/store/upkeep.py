@@ -83,6 +83,15 @@ def collect(run: Remote, garbage: Garbage) -> None:
         run.delete_folder(path)
 
 
+def abort_uploads(run: Remote, folder: str) -> None:
+    """Those that a save or a copy into this folder left open."""
+    if parts := run.backend.parts:
+        with suppress(StorageError):  # as in `find_garbage`
+            for key in commit.announced(run, folder):
+                for upload in run.retry(f"list uploads in {run.uri()}", partial(parts.open_uploads, key)):
+                    run.retry(f"abort the upload of {run.uri(upload.key)}", partial(parts.abort, upload))
+
+
 def plan_repair(
     run: Remote,
     checkpoints: Callable[[], list[StoredCheckpoint]],

@@ -1,0 +1,32 @@
+"""How a manifest's `origin` refers to another checkpoint or an export."""
+
+import hashlib
+from typing import Any
+
+from ..core import layouts, names
+from ..core.manifest import Manifest
+from .catalog import StoredCheckpoint
+
+
+def reference(found: StoredCheckpoint) -> dict[str, Any]:
+    """`weights` tells those weights from others that may come to lie at the same URI."""
+    run, kind, name = found.uri, "", ""
+    if found.name:
+        run = found.uri.removesuffix(f"/{found.folder}")
+        if (parts := run.rsplit("/", 2))[1:2] in ([names.KEPT], [names.EXPORTS]) and len(parts) == 3:
+            run, kind, name = parts
+    export = name if kind == names.EXPORTS else None
+    return {"run": run, "uri": found.uri, "step": found.step, "export": export, "weights": weights_of(found.contents)}
+
+
+def weights_of(manifest: Manifest) -> str:
+    paths = [entry.path for entry in manifest.files]
+    wanted = {*filter(layouts.is_weights, paths), *layouts.weight_shards(paths)}
+    facts = sorted((entry.path, entry.size, entry.blocks) for entry in manifest.files if entry.path in wanted)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def recorded(manifest: Manifest, role: str) -> dict[str, Any] | None:
+    """The reference to the "base" or the "start", if there is a well-formed one."""
+    found = manifest.origin.get(role)
+    return found if isinstance(found, dict) and all(isinstance(found.get(key), str) for key in ("run", "uri")) else None

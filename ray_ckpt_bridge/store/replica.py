@@ -1,0 +1,132 @@
+"""One checkpoint's folder in a second place, whole or absent. Making it again finishes it, or mends it."""
+
+import json
+import posixpath
+from contextlib import suppress
+
+from ..core import layouts, names
+from ..core import manifest as manifests
+from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
+from ..core.manifest import FileEntry, block_size_for
+from . import commit, snapshot, upkeep
+from .backends.backend import join
+from .catalog import StoredCheckpoint
+from .transfer import download
+from .transfer.copy import copy_files, goes_in_parts
+from .transfer.remote import Progress, Remote
+
+_RECORD = ".next-steps-"
+
+
+def make(source: Remote, found: StoredCheckpoint, target: Remote, path: str, quick: bool, progress: Progress) -> bool:
+    """Copy a usable checkpoint of `source` to `path` below `target`. False if it was there already.
+
+    `progress` hears of each byte twice, copied and read back, or once if `quick`. A `CheckpointNotFoundError` says
+    that the checkpoint was deleted meanwhile.
+    """
+    was_listed = _is_listed(source, found.name)
+    try:
+        return _make(source, found, target, path, quick, progress)
+    except DamagedCheckpointError as error:
+        if names.MANIFEST not in target.children(path):
+            upkeep.abort_uploads(target, path)
+            target.delete_folder(path)
+        # Ray takes a name off its list, and then deletes the folder.
+        is_gone = found.status == "committed" and names.MANIFEST not in source.children(found.name)
+        if (was_listed or is_gone) and not _is_listed(source, found.name):
+            raise CheckpointNotFoundError(
+                f"{found.uri} was deleted while it was being copied, as by a running job's num_to_keep. Choose a "
+                "newer checkpoint, or let the job keep its own with keep_every."
+            ) from None
+        raise DamagedCheckpointError(
+            f"Could not copy {found.label}, which is damaged: {str(error).rstrip('.')}. `ray-ckpt verify` shows "
+            "which checkpoints are intact."
+        ) from None
+
+
+def _make(source: Remote, found: StoredCheckpoint, target: Remote, path: str, quick: bool, progress: Progress) -> bool:
+    is_commit, passes = found.status == "committed", 1 if quick else 2
+    folder = found.contents.folder if is_commit else ""
+    entries = found.contents.files if is_commit else _all_files(source, found)
+    origin, copy = source.below(join(found.name, folder)), target.below(join(path, folder))
+
+    was_whole = _holds(target, path, found)
+    stored = copy.walk("")
+    present = [entry for entry in entries if entry.path in stored and stored[entry.path].size == entry.size]
+    if not (quick and was_whole):  # what an earlier try left may be wrong
+        present = _intact(copy, present, lambda size: progress(0))
+    progress(passes * sum(entry.size for entry in present))
+    have = {entry.path for entry in present}
+    lacking = [entry for entry in entries if entry.path not in have]
+    if not lacking and (was_whole or not is_commit):
+        _copy_records(source, found, target, path)
+        return False
+
+    manifest = _manifest_of(source, found) if is_commit else None
+    if problems := commit.size_problems(source, found.name, found.contents):
+        raise DamagedCheckpointError(problems[0])
+    upkeep.abort_uploads(target, path)
+    if in_parts := [join(folder, entry.path) for entry in lacking if goes_in_parts(copy, entry)]:
+        target.write(join(path, commit.INTENT), json.dumps(in_parts).encode())
+    # With no manifest, the Trainer's state is what makes a folder look like a checkpoint.
+    last = [entry for entry in lacking if not is_commit and posixpath.basename(entry.path) == layouts.STATE]
+    for batch in ([entry for entry in lacking if entry not in last], last):
+        copy_files(origin, copy, batch, progress)
+    problems = [] if quick else download.check(copy, lacking, progress)
+    if problems and (damage := download.check(origin, lacking, lambda size: progress(0))):
+        raise DamagedCheckpointError(damage[0])
+    if problems := problems or commit.size_problems(target, path, found.contents):
+        raise StorageError(f"After the copy, {problems[0]}.", "Check the store, and try again.", "inconsistent")
+    _copy_records(source, found, target, path)
+    if in_parts:
+        target.delete(join(path, commit.INTENT))
+    if manifest and not was_whole:
+        target.write(join(path, names.MANIFEST), manifest)
+    return True
+
+
+def _holds(target: Remote, path: str, found: StoredCheckpoint) -> bool:
+    """Whether this checkpoint is committed there. Train V1's names say nothing of whose a folder is."""
+    try:
+        there = target.load(join(path, names.MANIFEST), manifests.MAX_BYTES, manifests.loads)
+    except DamagedCheckpointError:
+        return False
+    if there and there.files != found.contents.files:
+        raise ConfigurationError(f"{target.uri(path)} holds another checkpoint. Remove it, or choose another place.")
+    return there is not None
+
+
+def _intact(folder: Remote, entries: list[FileEntry], progress: Progress) -> list[FileEntry]:
+    hashed = [entry for entry in entries if entry.blocks]
+    if not download.check(folder, hashed, progress):
+        return entries
+    return [entry for entry in entries if not (entry.blocks and download.check(folder, [entry], progress))]
+
+
+def _manifest_of(source: Remote, found: StoredCheckpoint) -> bytes:
+    """As it is stored, with any fields of a later release."""
+    key = join(found.name, names.MANIFEST)
+    pair = source.load(key, manifests.MAX_BYTES, lambda data, where: (data, manifests.loads(data, where)))
+    if pair is None or pair[1].files != found.contents.files:
+        raise DamagedCheckpointError(f"{source.uri(key)} is missing")
+    return pair[0]
+
+
+def _all_files(source: Remote, found: StoredCheckpoint) -> list[FileEntry]:
+    sizes = {path: stat.size for path, stat in source.walk(found.name).items() if names.is_safe_path(path)}
+    if not sizes:
+        raise DamagedCheckpointError(f"{found.uri} is gone")
+    return [FileEntry(path, size, 0, block_size_for(size), None) for path, size in sizes.items()]
+
+
+def _copy_records(source: Remote, found: StoredCheckpoint, target: Remote, path: str) -> None:
+    """Of the steps after the save, which a resume compares its own with."""
+    for name in set(source.children(found.name)).difference(target.children(path)):
+        if name.startswith(_RECORD) and (data := source.read(join(found.name, name), manifests.MAX_BYTES)):
+            target.write(join(path, name), data)
+
+
+def _is_listed(run: Remote, name: str) -> bool:
+    with suppress(DamagedCheckpointError):
+        return bool((known := snapshot.read(run)) and name in known.names)
+    return False
