@@ -26,6 +26,7 @@ MODULES = [
     "boto3.s3.inject", "deepspeed", "peft", "trl.trainer.sft_trainer",
 ]  # fmt: skip
 TORCH_ONLY = ["ray.train.torch", "torch.distributed.checkpoint.state_dict", "torch._dynamo", "boto3", "pytest"]
+LIGHTNING = ["ray.train.lightning", "lightning.pytorch", "deepspeed"]  # with WARM_LIGHTNING=1
 
 
 def enter_namespaces_of(client):
@@ -80,6 +81,7 @@ def main(path):
     # An older Ray reads the worker's job from the environment when it is imported.
     rays_too = tuple(map(int, version("ray").split(".")[:2])) >= (2, 61)
     modules = MODULES if os.environ.get("WARM_TRANSFORMERS") != "0" else TORCH_ONLY
+    modules = modules + LIGHTNING if os.environ.get("WARM_LIGHTNING") == "1" else modules
     for name in (name for name in modules if rays_too or not name.startswith("ray")):
         with suppress(ImportError, RuntimeError):  # an older stack lacks some
             importlib.import_module(name)

@@ -19,6 +19,10 @@ ROW_IDS = "_state/rows"
 EXTRA_STATE = "extra_state"  # in a Trainer's manifest: whether each rank has a file of what the Trainer leaves out
 PICKLED_STATE = ("optimizer.pt", "optimizer.bin", "scheduler.pt")
 ZERO = ("zero1", "zero2", "zero3")
+LIGHTNING_FILE = "checkpoint.ckpt"  # a folder, where there are shards
+LIGHTNING_DDP, LIGHTNING_FULL, LIGHTNING_SHARDED = "lightning-ddp", "lightning-fsdp-full", "lightning-fsdp-sharded"
+LIGHTNING_ZERO = tuple(f"lightning-zero{stage}" for stage in range(4))
+LIGHTNING = (LIGHTNING_DDP, LIGHTNING_FULL, LIGHTNING_SHARDED, *LIGHTNING_ZERO)
 
 _WEIGHTS = re.compile(
     r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -27,9 +31,10 @@ _WEIGHTS = re.compile(
 _WEIGHT_SHARD = re.compile(r"(model|pytorch_model)-\d+-of-(\d{1,6})\.(safetensors|bin)")
 _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|latest|zero_to_(fp32|torch)\.py"
-    r"|pytorch_model_fsdp[^/]*\.bin|(optimizer_\d+|pytorch_model_fsdp_\d+|global_step\d+|_state)/.+"
+    r"|pytorch_model_fsdp[^/]*\.bin|(optimizer_\d+|pytorch_model_fsdp_\d+|global_step\d+|_state|checkpoint\.ckpt)/.+"
 )
-_ZERO_SHARD = r"global_step\d+/(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt"
+_ZERO_FOLDER = r"(?:global_step\d+|checkpoint\.ckpt/checkpoint)"
+_ZERO_SHARD = rf"{_ZERO_FOLDER}/(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt"
 _LOOP_OWN = r"_state/(?:\w+/[^/]+/)?rank_(\d+)\.pt"
 _OWNED = re.compile(rf"rng_state_(\d+)\.pth|(?:_state/\w+/)?[^/]+/__(\d+)_\d+\.distcp|{_LOOP_OWN}|{_ZERO_SHARD}")
 _INDEX = {"fsdp-sharded": r"[^/]+/\.metadata", LOOP: r"_state/.+/\.metadata"}
@@ -72,7 +77,7 @@ def is_training_state(path: str) -> bool:
 
 def is_loaded(path: str) -> bool:
     """Whether a stray file of this name could be loaded in place of a checkpoint's own."""
-    return is_weights(path) or is_training_state(path) or path == "adapter_config.json"
+    return is_weights(path) or is_training_state(path) or path in ("adapter_config.json", LIGHTNING_FILE)
 
 
 def owner(path: str) -> int | None:
@@ -106,9 +111,7 @@ def judge(paths: Collection[str], layout: str, world_size: int, *, weights_only:
     needed = [f"rng_state_{rank}.pth" for rank in ranks] if world_size > 1 else ["rng_state.pth"]
     if layout in ZERO:
         needed.append("latest")
-        shards = {(int(m[1]), m[2]) for path in paths if (m := re.fullmatch(_ZERO_SHARD, path))}
-        for kind in ("optim", "model") if layout == "zero3" else ("optim",):
-            missing += [f"ZeRO {kind} states of rank {rank}" for rank in ranks if (rank, kind) not in shards]
+        missing += _missing_zero_shards(paths, ZERO.index(layout) + 1, ranks)
         if layout != "zero3" and not any(path.endswith("/mp_rank_00_model_states.pt") for path in paths):
             missing.append("mp_rank_00_model_states.pt")
     elif layout == "fsdp-sharded":
@@ -192,6 +195,33 @@ def require_loop(draft: Manifest, paths: Collection[str]) -> Manifest:
     return draft
 
 
+def require_lightning(draft: Manifest, paths: Collection[str]) -> Manifest:
+    """The draft, if Lightning's file or every rank's shards are there, and each rank's own state."""
+    ranks, layout = range(draft.world_size), draft.layout
+    inside: list[str] = []
+    missing: list[str] = []
+    if layout == LIGHTNING_SHARDED:
+        inside = ["meta.pt", ".metadata", *(f"__{rank}_0.distcp" for rank in ranks)]
+    elif layout in LIGHTNING_ZERO:
+        stage = LIGHTNING_ZERO.index(layout)
+        inside = ["latest"] if stage == 3 else ["latest", "checkpoint/mp_rank_00_model_states.pt"]
+        missing = _missing_zero_shards(paths, stage, ranks)
+    needed = [f"{LIGHTNING_FILE}/{path}" for path in inside] or [LIGHTNING_FILE]
+    _refuse(draft, missing + [path for path in (*needed, *map(loop_rank_file, ranks)) if path not in paths])
+    return draft
+
+
+def _missing_zero_shards(paths: Collection[str], stage: int, ranks: range) -> list[str]:
+    shards = {(int(m[1]), m[2]) for path in paths if (m := re.fullmatch(_ZERO_SHARD, path))}
+    kinds = {0: (), 3: ("optim", "model")}.get(stage, ("optim",))
+    return [f"ZeRO {kind} states of rank {rank}" for kind in kinds for rank in ranks if (rank, kind) not in shards]
+
+
+def is_lightnings(path: str) -> bool:
+    """Whether `Trainer.save_checkpoint` writes this file."""
+    return path.partition("/")[0] == LIGHTNING_FILE
+
+
 def replicas_must_match(layout: str) -> bool:
     """Whether files of one name on two disks must be equal. The Trainer's own differ in a healthy run."""
     return layout == LOOP
@@ -223,7 +253,7 @@ def missing_weights(paths: Collection[str]) -> list[str]:
 
 def for_ranks(paths: Iterable[str], layout: str, ranks: Collection[int]) -> list[str]:
     """What these ranks read on a resume. A ZeRO rank opens only its own shards; a loop's new rank reads rank 0's."""
-    if layout != LOOP and layout not in ZERO:
+    if layout not in (LOOP, *ZERO, *LIGHTNING):
         return list(paths)
     own = re.compile(f"{_LOOP_OWN}|{_ZERO_SHARD}")
     return [path for path in paths if not own.fullmatch(path) or owner(path) in ranks or path == loop_rank_file(0)]
@@ -243,7 +273,8 @@ def weight_shards(paths: Collection[str]) -> list[str]:
     """The files from which plain weights must be merged; empty if the checkpoint has plain weights."""
     if any(map(is_weights, paths)):
         return []
-    return [path for path in paths if re.fullmatch(rf"latest|(global_step\d+|{FSDP_WEIGHTS}|{LOOP_MODULES})/.+", path)]
+    shards = rf"latest|(global_step\d+|{FSDP_WEIGHTS}|{LOOP_MODULES}|checkpoint\.ckpt)/.+"
+    return [path for path in paths if re.fullmatch(shards, path)]
 
 
 def merged_files(paths: Collection[str], configs: Collection[str]) -> dict[str, str]:
@@ -251,6 +282,8 @@ def merged_files(paths: Collection[str], configs: Collection[str]) -> dict[str, 
     modules = sorted({path.split("/")[2] for path in paths if path.startswith(f"{LOOP_MODULES}/")})
     if modules:
         return {f"{name if modules[1:] else 'model'}.safetensors": f"{LOOP_MODULES}/{name}" for name in modules}
+    if any(path.startswith(f"{LIGHTNING_FILE}/") for path in paths):
+        return {"model.safetensors": LIGHTNING_FILE}
     name = "adapter_model" if "adapter_config.json" in {*configs, *paths} else "model"
     return {f"{name}.safetensors": FSDP_WEIGHTS if f"{FSDP_WEIGHTS}/.metadata" in paths else ""}
 
@@ -278,4 +311,5 @@ def must_be_converted(saved: Manifest, world_size: int) -> bool:
 
 
 def _family(layout: str, other: str) -> str:
-    return "any" if UNKNOWN in (layout, other) and LOOP not in (layout, other) else layout.replace("zero1", "zero2")
+    is_trainers = {layout, other}.isdisjoint((LOOP, *LIGHTNING))
+    return "any" if UNKNOWN in (layout, other) and is_trainers else layout.replace("zero1", "zero2")
