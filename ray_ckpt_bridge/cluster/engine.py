@@ -17,10 +17,12 @@ from ..core.units import Duration, human_size, seconds
 from ..state import torch_api
 from ..state.staging.stager import Stager
 from ..state.step_probe import StepProbe
+from ..store import keeping
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.choice import Choice
 from ..store.transfer.sender import Sender
+from . import origins
 from .background import Background
 from .disks import fetch, ship
 from .disks.disk import Disk
@@ -106,8 +108,10 @@ class Start:
 class Engine:
     """One stage of training on one rank. All ranks call each method, from the training thread."""
 
-    def __init__(self, run: Run, folder: Path, state: State, options: Options, *, keep: int | None) -> None:
-        """`keep` is how many steps stay on each disk."""
+    def __init__(
+        self, run: Run, folder: Path, state: State, options: Options, *, keep: int | None, model_path: str = ""
+    ) -> None:
+        """`keep` is how many steps stay on each disk, and `model_path` where the model was loaded from."""
         run.timeout = options.timeout
         self.run, self._state, self._keep = run, state, keep
         self._in_background = options.background and run.worker.reports_late
@@ -122,6 +126,8 @@ class Engine:
         self.stager, self._sender = Stager(self._explain), Sender(apart=self._in_background)
         self._may_stage, self._has_explained = options.staged and self._in_background, False
         self._stages: bool | None = None  # whether this save does, once the ranks have agreed
+        self._keep_every, self._model_path = options.keep_every, model_path
+        self._origin = origins.noted(None, None, model_path)
         self._records = options.on_divergence is not None
         self.parent: str | None = None  # the commit that the next one follows
         self.held: int | None = None  # a step whose folder the user was given
@@ -152,14 +158,18 @@ class Engine:
         with self.group.together(), background.group.together():
             draft = self._state.describe(name)
             state = {**draft.state, "ranks": notes}
-            draft = replace(draft, step=step, stage=run.stage, parent=self.parent, state=state)
+            draft = replace(draft, step=step, stage=run.stage, parent=self.parent, state=state, origin=self._origin)
             files = disk.pin(step, is_whole=not is_staged)  # training goes on from here
 
         def in_the_background() -> Manifest | None:
             group, judge = background.group, partial(self._state.judge, draft)
             if is_staged:
                 files.update(write_out(group, run.store(group).remote.below(name), disk, step, staged))
-            return ship.upload_and_commit(group, run, name, disk.pins, files, disk.leaders, judge, self._sender.send)
+            manifest = ship.upload_and_commit(
+                group, run, name, disk.pins, files, disk.leaders, judge, self._sender.send
+            )
+            self._keep_if_a_milestone(group, name)
+            return manifest
 
         prune = partial(disk.prune, self._keep, keep={step, draft.best_step, self.held})
         background.start(name, upload=in_the_background, then=prune, paused_since=self.working_until)
@@ -190,6 +200,12 @@ class Engine:
                     self._explain(why)
         return self.stager.intercepting(folder, defers) if self._stages else nullcontext()
 
+    def _keep_if_a_milestone(self, group: Group, name: str) -> None:
+        if every := self._keep_every:
+            group.decide(
+                f"keep {name}", lambda: keeping.keep_milestone(self.run.store(group), name, every, group.pulse)
+            )
+
     def _explain(self, why: str) -> None:
         if not self._has_explained:
             self._has_explained = True
@@ -200,15 +216,19 @@ class Engine:
     def resume(self, given: Any = None) -> Start | None:
         """The run's newest intact checkpoint; or else the one `given`, in another run; or else None."""
         run, group = self.run, self.group
-        _refuse_a_second_stage(run)
         with keeping_random_state(), run.stopping_if_superseded(), group.together():
             own = run.store(group)
+            if run.stage and run.worker.retention.keep is not None:
+                forget = run.forget if run.worker.retention.key else None
+                group.decide("keep a stage", lambda: keeping.close_stage(own, run.stage - 1, group.pulse, forget))
             listed = run.worker.listed(own) if group.rank == 0 else []
             first, count = run.claim.attempt == 1, run.metrics.fallbacks.inc
             choice = Choice(own, listed, stage=run.stage, to_train=True, first_start=first, on_fallback=count)
             if start := self._fetch(own, choice, "the run's newest intact checkpoint"):
                 self._tell_ray(choice, start.checkpoint, [*listed, *filter(None, [run.reported])])
-                self.parent = start.checkpoint.name
+                self.parent = start.checkpoint.folder
+                self._origin = origins.noted(None, start.manifest, self._model_path) if group.rank == 0 else {}
+                self._keep_if_a_milestone(group, start.checkpoint.name)  # a kill may have come between
                 if group.rank == 0:
                     run.metrics.last_commit.set(start.manifest.created.timestamp())
                 return start
@@ -219,6 +239,7 @@ class Engine:
             start = self._fetch(other, Choice(other, to_train=True), "given, as the run has none of its own")
             if start is None:
                 raise other.not_found()
+            self._origin = origins.noted(start.checkpoint, None, self._model_path) if group.rank == 0 else {}
             return replace(start, source=other.run)
 
     def check_the_next_steps(self, start: Start, obstacle: str | None = None) -> None:
@@ -308,11 +329,3 @@ def _for_rank_0(answers: list[Any]) -> list[Any]:
     """All ranks' notes; and for every rank, whether any has staged something."""
     notes, staged = zip(*answers, strict=True)
     return [[list(notes), any(staged)], *[[[], any(staged)]] * (len(notes) - 1)]
-
-
-def _refuse_a_second_stage(run: Run) -> None:
-    if run.stage and run.worker.retention.keep is not None:
-        raise ConfigurationError(
-            "This is a second train() call or Checkpointer in one run, and num_to_keep would delete the checkpoints "
-            "of the first, which a restart needs. Give each stage of training its own run name, or remove num_to_keep."
-        )

@@ -15,6 +15,7 @@ from ..cluster.run import Run
 from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
+from ..state import models
 from ..state.gradient_order import Buckets
 from . import checks, readers, transformers_api
 from .data.order import DataOrder
@@ -46,6 +47,7 @@ class Session(TrainerCallback):
             self.state,
             chosen if trainer else chosen._replace(background=False, on_divergence=None),
             keep=max(args.save_total_limit or 0, 0) or (1 if self.prepared else None),
+            model_path=models.loaded_from(model),
         )
 
     def check_settings(self, args: Any, state: Any, optimizer: Any, *, keeps_rows: bool = False) -> None:

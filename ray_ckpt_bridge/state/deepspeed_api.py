@@ -1,5 +1,6 @@
 """All that this package knows of DeepSpeed's internals: how ZeRO's shards load on another number of ranks."""
 
+import copy
 import io
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -51,10 +52,15 @@ def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) 
     for group, settings in zip(torch_api.innermost(engine.optimizer).param_groups, saved, strict=True):
         group.update({key: value for key, value in settings.items() if key != "params"})
 
+    # The groups also share one count of steps, which each of them would raise.
+    for state in torch_api.innermost(engine.optimizer).state.values():
+        state["step"] = copy.deepcopy(state["step"])
+
     # Frozen weights are not loaded at all. An adapter's checkpoint holds none.
     frozen = {name: weight for name, weight in engine.module.named_parameters() if not weight.requires_grad}
     files = sorted(folder.glob("global_step*/*_model_states.pt"), key=lambda file: (len(file.name), file.name))
-    parts = [_read(file).get("frozen_param_fragments") or {} for file in files] if frozen else [{}]
+    where = "frozen_param_fragments" if engine.zero_optimization_partition_weights() else "module"
+    parts = [_read(file).get(where) or {} for file in files] if frozen else [{}]
     for name in frozen.keys() & parts[0].keys():
         weight, whole = frozen[name], torch.cat([part[name].reshape(-1) for part in parts])
         own = torch_api.own_shard(weight)

@@ -19,6 +19,11 @@ def unwrapped(model: Any) -> Any:
     return model
 
 
+def loaded_from(model: Any) -> str:
+    """The folder or the name that `from_pretrained` was given, if any."""
+    return str(getattr(getattr(unwrapped(model), "config", None), "_name_or_path", ""))
+
+
 def is_adapted(model: Any) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False)) or _is_pefts(unwrapped(model))
 

@@ -214,8 +214,13 @@ def controller_callback(watcher: Any) -> Any:
     from ray.train.v2._internal.execution import callback
 
     class Watching(callback.ControllerCallback, callback.WorkerGroupCallback):
-        bridged_watcher = watcher
         _group, _is_resize = None, False
+
+        def __init__(self, watcher: Any) -> None:
+            self.bridged_watcher = watcher
+
+        def __getstate__(self) -> dict[str, Any]:  # the controller sends its RunConfig on to the workers
+            return {"bridged_watcher": self.bridged_watcher}
 
         def after_controller_start(self, context: Any = None) -> None:
             self.bridged_watcher.began(_plain(getattr(context, "run_id", "")))
@@ -232,7 +237,7 @@ def controller_callback(watcher: Any) -> Any:
             if self._is_resize:
                 self.bridged_watcher.before_a_resize(Workers(self._group))
 
-    return Watching()
+    return Watching(watcher)
 
 
 class Workers:

@@ -16,6 +16,9 @@ class Watcher:
         self._open_run, self._timeout = open_run, timeout
         self._heart: Heart | None = None
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Watcher, (self._open_run, self._timeout)
+
     def began(self, run_id: str) -> None:
         self._run, self._run_id = self._open_run(), run_id
         self._heart = Heart(self._run)

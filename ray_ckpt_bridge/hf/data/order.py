@@ -5,7 +5,7 @@ keep a generator of its own. `group_by_length` does, and so does the default sam
 What is missing goes under more keys of each rank's random-state file, which the Trainer ignores.
 """
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,6 @@ class DataOrder:
         self._loader: Any = None
         self._place: Place | None = None
         self._loading = False
-        self._own_draws: Callable[[], None] | None = None  # gives this rank its generators back, at the first step
         self._epoch_start: str | None = None  # the generators, as this epoch found them
 
     def resume_from(self, folder: str | bool | None, start: Start | None) -> None:
@@ -80,7 +79,7 @@ class DataOrder:
     @property
     def has_random_state(self) -> bool:
         """Whether it was loaded before the first batches were made, which the Trainer would now undo."""
-        return bool(self._own_draws or (self._place and self._place.has_random_state)) and not self._loading
+        return bool(self._resize.own_draws or (self._place and self._place.has_random_state)) and not self._loading
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -127,7 +126,7 @@ class DataOrder:
             self._load_random_state()
         mine = generators.states_of(everyones := generators.global_generators())
         generators.put_back(everyones, self._group.agree("shuffle alike", None if self._group.rank else mine))
-        self._own_draws = partial(generators.put_back, everyones if self._group.rank else {}, mine)
+        self._resize.own_draws = partial(generators.put_back, everyones if self._group.rank else {}, mine)
 
     def _resume(self, loader: Any, is_ours: bool) -> None:
         trainer, notes = self._trainer, self._start.manifest.state if self._start else {}
@@ -163,15 +162,12 @@ class DataOrder:
         elif is_moved and self._group.rank == 0:
             logger.warning("The checkpoint's place in the stream does not fit this loader, so rows may be repeated.")
         elif is_resized and has_order and not is_between_epochs(trainer.state):
-            self._own_draws = self._load_random_state  # the epoch's order is drawn first
+            self._resize.own_draws = self._load_random_state  # the epoch's order is drawn first
         return fits
 
     def step_began(self) -> None:
         if self._watch:
             self._watch.step_began()
-        if self._own_draws:
-            self._own_draws()
-            self._own_draws = None
 
     def batch_trained(self) -> None:
         if self._place:

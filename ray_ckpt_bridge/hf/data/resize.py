@@ -30,6 +30,7 @@ class Resize(TrainerCallback):
         self.keeps_the_place = True  # whether the rows go on from where they were
         self.counts_rows = False  # whether we tell the Trainer where it stands, in place of its own arithmetic
         self.can_deal = False
+        self.own_draws: Callable[[], None] | None = None  # gives this rank its generators back, once an order is drawn
         self._before: Batching | None = None
         self._saved: Manifest | None = None
         self._dealer: Dealer | None = None
@@ -141,6 +142,11 @@ class Resize(TrainerCallback):
             first = self.batching.first.batch
             if self.batching.now.batch != first or self.batching.at.rows % first:
                 self._pace_the_schedule(self.batching)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.own_draws:
+            self.own_draws()
+            self.own_draws = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.batching and self.counts_rows and self._length:

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+from transformers import GPT2LMHeadModel
 
 from harness.jobs import data_recipes
 from harness.jobs.cues import note
@@ -27,6 +28,13 @@ BEST = {"scores": {6: 1.0}, "load_best_model_at_end": True}  # which 3 workers s
 
 def adapted():
     return lora(gpt2(dropout=0.0), lora_dropout=0.0)
+
+
+def untied():
+    """On one worker, FSDP1 fails by itself where a tied weight is frozen."""
+    config = gpt2(dropout=0.0).config
+    config.tie_word_embeddings = False
+    return lora(GPT2LMHeadModel(config), lora_dropout=0.0)
 
 
 def partly_frozen(workers):
@@ -99,7 +107,7 @@ FAMILIES = {
         "fsdp1-sharded": in_fsdp(1, "SHARDED"),
         "fsdp2-full": in_fsdp(2, "FULL"),
         "fsdp2-sharded": in_fsdp(2, "SHARDED"),
-        "fsdp1-full, lora": in_fsdp(1, "FULL", adapted),
+        "fsdp1-full, lora": in_fsdp(1, "FULL", untied),
         "fsdp2-sharded, lora": in_fsdp(2, "SHARDED", adapted),
     },
     "zero": {
