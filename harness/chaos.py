@@ -9,18 +9,18 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import redirect_stdout, suppress
-from functools import partial
 from pathlib import Path
 
 from harness.cluster import Cluster
-from harness.jobs import data_recipes, stateful_recipes
+from harness.jobs import lightning_recipes
+from harness.jobs.chaos_jobs import GROUPS, JOBS
 from harness.jobs.cues import node_number, note, wait_for_signal
 from harness.jobs.job import Job
-from harness.jobs.recipes import scored
-from harness.jobs.worker import On, train
+from harness.jobs.resizing import TOLERANCE, by_step, distance
 from harness.proxy import FaultProxy
 from harness.s3 import AWS_ENV, KEY, SECRET, S3Server, wait_until
-from ray_ckpt_bridge import BridgeError, RayTrainReportCallback
+from ray_ckpt_bridge import BridgeError
+from ray_ckpt_bridge.store.backends.backend import join
 
 STEPS_PER_FAULT, SAVE_STEPS = 4, 3
 NETWORK = ["reset", "stall", "500", "503", "lost_reply"]
@@ -34,31 +34,14 @@ WEIGHTS = {
     "damaged_manifest": 1,
     "copied_in": 1,
 }
+FAULTS = {"main": 70, "layouts": 7, "resizes": 8, "loops": 10, "lightning": 7, "recipes": 1}  # for each job
 RANKED = {"num_to_keep": 4, "checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min"}
 CREDENTIALS = f"[default]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n"
 
 
-def main_job(max_steps, save_steps):
-    """Every fourth save is the best until the next such, and the last is the best of all."""
-    scores = {step: -step - 10 * (step % 12 == 3) for step in range(max_steps)} | {max_steps: -2 * max_steps}
-    return scored(
-        scores, max_steps=max_steps, save_steps=save_steps, eval_steps=save_steps, load_best_model_at_end=True
-    )
-
-
-JOBS = {"main": main_job, **data_recipes.RECIPES, **stateful_recipes.RECIPES}
-
-
-def make(name, steps):
-    return JOBS[name](max_steps=steps, save_steps=SAVE_STEPS)
-
-
-def undisturbed(name, steps, shared):
-    """A plain Trainer's run. It can load its best model only from a folder that the ranks share."""
-    trainer = make(name, steps)
-    trainer.args.output_dir = shared
-    trainer.args.save_strategy = trainer.args.save_strategy if name == "main" else "no"
-    train(trainer, prepare=None)
+def weights_for(group):
+    usual = {name: weight for name, weight in WEIGHTS.items() if name != "damaged_best"}
+    return {"main": WEIGHTS, "resizes": {**KILLS, "resize": 12}, "recipes": KILLS}.get(group, usual)
 
 
 class Chaos:
@@ -66,23 +49,29 @@ class Chaos:
 
     def __init__(self, job, proxy, name, steps, draws):
         self.job, self.proxy, self.name, self.steps, self.random = job, proxy, name, steps, draws
+        self.workers = 2
         self.submit()
 
     def submit(self):
         name, steps = self.name, self.steps
 
-        def work():
-            def gate(control):
-                step = trainer.state.global_step
-                if step % STEPS_PER_FAULT == 0 and step + STEPS_PER_FAULT <= steps:
-                    wait_for_signal(str(step))
+        def gate(step):
+            if step % STEPS_PER_FAULT == 0 and step + STEPS_PER_FAULT <= steps:
+                wait_for_signal(str(step))
 
+        def work():
             note("process", [os.getpid(), node_number()])
-            trainer = make(name, steps)
-            train(trainer, RayTrainReportCallback(timeout=20), On("step_begin", None, gate))
+            JOBS[name](steps, SAVE_STEPS, gate, ours=True)
 
         retention = RANKED if name == "main" else {"num_to_keep": 4}
-        self.running = self.job.submit(work, prepare=True, max_failures=-1, retention=retention)
+        self.running = self.job.submit(
+            work,
+            prepare=True,
+            max_failures=-1,
+            retention=retention,
+            workers=self.workers,
+            per_node=1 + (self.workers > 2),
+        )
 
     def stretch(self, number, fault):
         start = number * STEPS_PER_FAULT
@@ -100,7 +89,7 @@ class Chaos:
         return fault
 
     def victim(self):
-        return self.running.notes("process", rank=self.random.randrange(2))[-1]
+        return self.running.notes("process", rank=self.random.randrange(self.workers))[-1]
 
     def outage(self):
         self.proxy.down()
@@ -132,7 +121,9 @@ class Chaos:
 
     def wait_for_a_restart(self, starts):
         def has_restarted():
-            return len(self.running.notes("process")) >= starts + 2 or self.running.process.poll() is not None
+            return (
+                len(self.running.notes("process")) >= starts + self.workers or self.running.process.poll() is not None
+            )
 
         wait_until(has_restarted, "a restart")
 
@@ -148,6 +139,10 @@ class Chaos:
         self.job.cluster.wipe()
         self.submit()
 
+    def resize(self):
+        self.workers = self.random.choice([count for count in (1, 2, 3) if count != self.workers])
+        self.driver()
+
     def flip_a_bit(self, found, path):
         key = f"{self.job.prefix}/run/{found.name}/{path}"
         data = bytearray(self.job.s3.read(key))
@@ -156,7 +151,10 @@ class Chaos:
 
     def damage(self):
         def harm(intact):
-            self.flip_a_bit(intact[-1], f"checkpoint/{self.random.choice(intact[-1].contents.files).path}")
+            saved = intact[-1].contents
+            self.flip_a_bit(
+                intact[-1], join(saved.folder, self.random.choice([each for each in saved.files if each.size]).path)
+            )
 
         self.driver(harm)
 
@@ -183,14 +181,14 @@ class Chaos:
         self.driver(copy)
 
 
-def run(name, faults, draws, cluster, s3, folder, say):
+def run(group, name, faults, draws, cluster, s3, folder, say):
     """Returns what was done, and whether the job ended as it should."""
     steps = -(-(faults + 1) * STEPS_PER_FAULT // SAVE_STEPS) * SAVE_STEPS
-    weights = WEIGHTS if name == "main" else KILLS
+    weights = weights_for(group)
     cluster.wipe()
     with redirect_stdout(None):
         plain = Job(cluster, s3, folder / "plain")
-        expected = plain.run(partial(undisturbed, name, steps, str(folder / "shared"))).weights
+        expected = plain.run(lambda: JOBS[name](steps, SAVE_STEPS, lambda step: None, ours=False))
     with FaultProxy(s3.port) as proxy:
         job, done = Job(cluster, s3, folder / "chaos"), Counter()
         job.through(proxy)
@@ -201,7 +199,7 @@ def run(name, faults, draws, cluster, s3, folder, say):
                 done[kind := chaos.stretch(number, fault)] += 1
                 say(f"{name}, fault {number}: {kind}")
             with redirect_stdout(None):
-                actual = chaos.running.succeeded().weights
+                actual = chaos.running.succeeded()
         except (AssertionError, TimeoutError, BridgeError):
             print(chaos.running.log[-8000:])
             raise
@@ -211,17 +209,24 @@ def run(name, faults, draws, cluster, s3, folder, say):
     lines |= {"exact replays": "repeated exactly", "divergences": "diverged"}
     done.update({title: sum(len(each.lines(text)) for each in job.submissions) for title, text in lines.items()})
     done.update({"steps": steps, "steps taken": sum(len(each.steps) for each in job.submissions)})
-    return done, actual == expected and job.store.latest().step == steps and not done["divergences"]
+    if group == "resizes":
+        rows = {step: each for done in job.submissions for step, each in by_step(done.notes("rows")).items()}
+        is_same = distance(plain.folder / "weights", job.folder / "weights") < TOLERANCE
+        is_same &= {step: {*each} for step, each in rows.items()} == {
+            step: {*each} for step, each in by_step(expected.notes("rows")).items()
+        }
+    else:
+        is_same = set(actual.notes("weights")) == set(expected.notes("weights")) != set()
+    return done, is_same and job.store.latest().step == steps and not done["divergences"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(map(repr, JOBS))} (default: all)")
-    parser.add_argument("--faults", type=int, default=50, help="for the main job")
-    parser.add_argument("--kills", type=int, default=1, help="for each other job")
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(map(repr, GROUPS | JOBS))} (default: all)")
+    parser.add_argument("--faults", type=int, help=f"for each job (default: {FAULTS})")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    if unknown := set(options.jobs) - JOBS.keys():
+    if unknown := set(options.jobs) - (GROUPS | JOBS).keys():
         parser.error(f"there is no job {unknown.pop()!r}")
     os.environ.update(AWS_ENV)
     began, draws, failed = time.monotonic(), random.Random(options.seed), []
@@ -231,17 +236,22 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch, S3Server(scratch) as s3:
         (file := Path(scratch, "credentials")).write_text(CREDENTIALS)
-        cluster = Cluster(env={"AWS_SHARED_CREDENTIALS_FILE": str(file)})
+        cluster = Cluster(env={"AWS_SHARED_CREDENTIALS_FILE": str(file), **lightning_recipes.ENV})
         del cluster.env["AWS_ACCESS_KEY_ID"], cluster.env["AWS_SECRET_ACCESS_KEY"]
         with cluster:
-            for name in options.jobs or JOBS:
-                faults = options.faults if name == "main" else options.kills
-                done, is_right = run(name, faults, draws, cluster, s3, Path(scratch, name), say)
-                say(f"{name}: {dict(done)}")
-                failed += [] if is_right else [name]
+            for group, jobs in GROUPS.items():
+                total = Counter()
+                for name in (name for name in jobs if not options.jobs or {name, group} & {*options.jobs}):
+                    faults = options.faults or FAULTS[group]
+                    done, is_right = run(group, name, faults, draws, cluster, s3, Path(scratch, name), say)
+                    total += done + Counter(faults=faults, jobs=1)
+                    failed += [] if is_right else [name]
+                    say(f"{name}: {'as undisturbed' if is_right else 'FAILED'}")
+                if total:
+                    say(f"== {group}: {dict(total)}")
     if failed:
         sys.exit(f"FAILED: these did not end as an undisturbed run does: {', '.join(failed)}.")
-    print(f"Seed {options.seed}: all final weights equal an undisturbed run's, bit for bit.")
+    print(f"Seed {options.seed}: all final weights equal an undisturbed run's: bit for bit, or to rounding if resized.")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from .background import Background
 from .disks import fetch, ship
 from .disks.disk import Disk
 from .disks.write_out import write_out
+from .group import Group
 from .ray import resizing, shards
 from .resume_check import ResumeCheck
 from .run import Run, keeping_random_state

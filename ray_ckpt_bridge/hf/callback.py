@@ -117,7 +117,7 @@ class RayTrainReportCallback(TrainerCallback):
         self._folder_name()
         dataset = getattr(kwargs.get("train_dataloader"), "dataset", None)
         session = self._session = Session(run, args, kwargs.get("model"), dataset, self)
-        session.check_settings(args, state, kwargs.get("optimizer"))
+        session.check_settings(args, state, kwargs.get("model"), kwargs.get("optimizer"))
         session.state.best.take_from_trainer(state)
         return session
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..cluster.group import Group
-from ..cluster.ray.ray_api import Retention
+from ..cluster.ray.ray_api import Retention, Worker
 from ..core import layouts, versions
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
@@ -67,7 +67,7 @@ def check_settings(args: Any, state: Any, retention: Retention, world_size: int)
         )
 
 
-def check_elastic(args: Any, optimizer: Any, *, prepared: bool, keeps_rows: bool) -> None:
+def check_elastic(args: Any, model: Any, optimizer: Any, worker: Worker, *, prepared: bool, keeps_rows: bool) -> None:
     """For a job that Ray may resize, which must not find out after its first lost node."""
     reason = transformers_api.why_it_cannot_reshard(args, torch_api.innermost(optimizer))
     if not reason and transformers_api.expected_layout(args) in layouts.ZERO:
@@ -75,6 +75,8 @@ def check_elastic(args: Any, optimizer: Any, *, prepared: bool, keeps_rows: bool
             reason = "ZeRO's shards are converted only under ray_ckpt_bridge.prepare_trainer"
         elif not deepspeed_api.can_convert():
             reason = "this DeepSpeed is too old to convert its shards"
+    if worker.may_be_alone and torch_api.fails_alone(model):
+        reason = "FSDP1 fails on one worker where a tied weight is frozen, and FSDP2 does not"
     if reason:
         raise ConfigurationError(
             f"This job is elastic, but could not resume on another number of workers: {reason}. Change that, or give "

@@ -50,7 +50,7 @@ class Session(TrainerCallback):
             model_path=models.loaded_from(model),
         )
 
-    def check_settings(self, args: Any, state: Any, optimizer: Any, *, keeps_rows: bool = False) -> None:
+    def check_settings(self, args: Any, state: Any, model: Any, optimizer: Any, *, keeps_rows: bool = False) -> None:
         def check() -> None:
             retention, leaders = self.engine.run.worker.retention, self.engine.disk.leaders
             if not self.prepared:
@@ -63,7 +63,9 @@ class Session(TrainerCallback):
             with run.giving_up_on(ConfigurationError):
                 self.engine.group.decide(
                     "check that the job can be resized",
-                    lambda: checks.check_elastic(args, optimizer, prepared=self.prepared, keeps_rows=keeps_rows),
+                    lambda: checks.check_elastic(
+                        args, model, optimizer, run.worker, prepared=self.prepared, keeps_rows=keeps_rows
+                    ),
                 )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -132,7 +134,7 @@ class PreparedSession(Session):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         group, saved = self.engine.group, self.start.manifest if self.start else None
         notes = saved.state if saved else {}
-        self.check_settings(args, state, kwargs["optimizer"], keeps_rows=self.resize.can_deal)
+        self.check_settings(args, state, self._trainer.model, kwargs["optimizer"], keeps_rows=self.resize.can_deal)
         self.state.best.point_to(state)
         self.extra.set_up(Path(self.data.folder) if state.global_step else None, self.start)
         if resumed := state.global_step > 0:

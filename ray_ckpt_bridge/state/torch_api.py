@@ -145,6 +145,12 @@ def is_fsdp1(model: Any) -> bool:
     return type(uncompiled(model)).__name__ == "FullyShardedDataParallel"
 
 
+def fails_alone(model: Any) -> bool:
+    """Whether FSDP1, with nothing to shard over, would lose a tied weight that no backward pass puts back."""
+    handle = getattr(uncompiled(model), "_handle", None) if is_fsdp1(model) else None
+    return bool(handle and handle.flat_param._shared_param_infos and not handle.flat_param.requires_grad)
+
+
 def local_part(parameter: Any) -> torch.Tensor:
     """What this rank holds of a parameter, sharing its memory."""
     return getattr(parameter, "_local_tensor", parameter).data

@@ -42,6 +42,7 @@ class Worker(ABC):
     channel = ""  # tells this start's conversations from earlier ones through the same key-value store
     retention = Retention()
     is_elastic = False  # whether Ray may change the number of workers
+    may_be_alone = False  # whether it may go down to one
     goes_on = True  # whether the job may do more under this run once training has returned
     reports_late = True  # whether a checkpoint may be reported some steps after it was named
 
@@ -95,6 +96,7 @@ class _TrainV2(Worker):
         self.filesystem, self.path = storage.storage_filesystem, storage.experiment_fs_path
         self.run_id = _plain(run.run_id)
         self.is_elastic = bool(getattr(getattr(run, "scaling_config", None), "elasticity_enabled", False))
+        self.may_be_alone = self.is_elastic and run.scaling_config.min_workers <= 1
         config = run.run_config.checkpoint_config
         self.retention = Retention(config.num_to_keep, config.checkpoint_score_attribute, config.checkpoint_score_order)
 

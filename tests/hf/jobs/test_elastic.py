@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from harness.jobs import ray_data
 from harness.jobs.cues import note, wait_for_signal
-from harness.jobs.recipes import build, rows, zero
+from harness.jobs.recipes import build, fsdp, lora, rows, zero
 from harness.jobs.resizing import TOLERANCE, by_step, distance, keep_weights, noting_rows, steady
 from harness.jobs.worker import On, crash_at, train, train_alone
 from ray_ckpt_bridge import Checkpointer, ConfigurationError
@@ -85,6 +85,7 @@ def test_what_could_not_be_resized_is_refused_before_the_first_step(job):
         torch.manual_seed(ray.train.get_context().get_world_rank())
         attempt("own models", lambda: Checkpointer("out", {"model": torch.nn.Linear(2, 2)}))
         attempt("weights alone", lambda: train(build(save_only_model=True)))
+        attempt("tied", lambda: train(build(lora(), **fsdp(1, "FULL_STATE_DICT"))))
         attempt("another optimizer", lambda: train(build(optim="adagrad", **zero(2))))
         attempt("callback alone", lambda: train_alone(build(**zero(2))))
 
@@ -93,6 +94,7 @@ def test_what_could_not_be_resized_is_refused_before_the_first_step(job):
     assert done.steps == []
     assert "its own model" in refused["own models"]
     assert "save_only_model" in refused["weights alone"]
+    assert "FSDP1 fails on one worker" in refused["tied"]
     assert "Adagrad" in refused["another optimizer"]
     assert "prepare_trainer" in refused["callback alone"]
 
