@@ -1,6 +1,6 @@
 import pytest
 
-from ray_ckpt_bridge import IncompleteCheckpointError
+from ray_ckpt_bridge import IncompleteCheckpointError, ResumeError
 from ray_ckpt_bridge.core import layouts
 from ray_ckpt_bridge.core.manifest import Manifest
 from ray_ckpt_bridge.core.plan import assign
@@ -128,3 +128,43 @@ def test_each_ranks_extra_state_is_required_is_training_state_and_stands_in_for_
         layouts.require_extra_state(draft, files[:1])
     assert layouts.for_inference(files) == []
     assert layouts.for_ranks(files, "zero3", [2]) == [files[0], files[2]]
+
+
+def _zero(*kinds):
+    return [f"checkpoint/zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt" for rank in (0, 1) for kind in kinds]
+
+
+LIGHTNING_FOLDERS = {
+    "lightning-ddp": [],
+    "lightning-fsdp-full": [],
+    "lightning-fsdp-sharded": ["meta.pt", ".metadata", "__0_0.distcp", "__1_0.distcp"],
+    "lightning-zero0": ["latest", "checkpoint/mp_rank_00_model_states.pt"],
+    "lightning-zero2": ["latest", "checkpoint/mp_rank_00_model_states.pt", *_zero("optim")],
+    "lightning-zero3": ["latest", *_zero("optim", "model")],
+}
+
+
+def lightning_files(layout):
+    inside = [f"checkpoint.ckpt/{path}" for path in LIGHTNING_FOLDERS[layout]]
+    return [*(inside or ["checkpoint.ckpt"]), "_state/rank_0.pt", "_state/rank_1.pt"]
+
+
+@pytest.mark.parametrize("layout", LIGHTNING_FOLDERS)
+def test_a_lightning_checkpoint_needs_every_one_of_its_files(layout):
+    draft, paths = Manifest(1, world_size=2, layout=layout), lightning_files(layout)
+    assert layouts.require_lightning(draft, paths) == draft
+    for lost in paths:
+        with pytest.raises(IncompleteCheckpointError):
+            layouts.require_lightning(draft, {*paths} - {lost})
+
+
+def test_a_lightning_rank_uploads_and_reads_its_own_shards():
+    paths = lightning_files("lightning-zero3")
+    assert [layouts.owner(path) for path in paths] == [None, 0, 0, 1, 1, 0, 1]
+    assert [layouts.owner(path) for path in layouts.for_ranks(paths, "lightning-zero3", [1])] == [None, 1, 1, 0, 1]
+
+
+@pytest.mark.parametrize("other", ["unknown", "ddp", "loop", "lightning-fsdp-full"])
+def test_lightning_resumes_no_other_layout(other):
+    with pytest.raises(ResumeError):
+        layouts.refuse_another_layout(Manifest(1, layout=other), Manifest(0, layout="lightning-ddp"), "uri")

@@ -1,0 +1,305 @@
+"""All that this package knows of Lightning's internals. tests/lightning/test_upstream.py fails when they change.
+
+A save falls between two batches or two epochs, where no hook is called: after any validation, and after every
+scheduler. A resumed loop then has nothing to catch up on, and Lightning's own rules for a restart are switched off.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from packaging.version import Version
+
+from ..core import layouts
+from ..core.errors import ConfigurationError
+from ..state.randomness import generators
+
+try:  # in the order in which Ray's strategies choose
+    import lightning.pytorch as pl
+except ModuleNotFoundError:
+    try:
+        import pytorch_lightning as pl
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError("Lightning is not installed: pip install 'ray-ckpt-bridge[lightning]'") from None
+
+
+def layout(trainer: Any) -> str:
+    """Or an error, for a Trainer that cannot be followed."""
+    strategy, kinds = trainer.strategy, pl.strategies
+    if Version(pl.__version__).release < (2, 6):
+        raise ConfigurationError(f"Lightning {pl.__version__} is too old to resume exactly. Install 2.6 or newer.")
+    if any(
+        isinstance(each, pl.callbacks.BatchSizeFinder | pl.callbacks.LearningRateFinder) for each in trainer.callbacks
+    ):
+        raise ConfigurationError(
+            "The trial steps of a learning rate or batch size finder would be saved as training. Run it on a Trainer "
+            "that has no RayTrainReportCallback."
+        )
+    if pl.utilities.signature_utils.is_param_in_hook_signature(
+        trainer.lightning_module.training_step, "dataloader_iter", explicit=True
+    ):
+        raise ConfigurationError("training_step(dataloader_iter) hides its place in the data. Let it take a batch.")
+    if isinstance(strategy, kinds.DeepSpeedStrategy):
+        if strategy.load_full_weights:
+            raise ConfigurationError("DeepSpeed cannot resume with load_full_weights=True. Remove that argument.")
+        return layouts.LIGHTNING_ZERO[(strategy.config.get("zero_optimization") or {}).get("stage", 0)]
+    if isinstance(strategy, kinds.FSDPStrategy):
+        return layouts.LIGHTNING_SHARDED if strategy._state_dict_type == "sharded" else layouts.LIGHTNING_FULL
+    if isinstance(strategy, kinds.DDPStrategy | kinds.SingleDeviceStrategy):
+        return layouts.LIGHTNING_DDP
+    raise ConfigurationError(
+        f"The files of {type(strategy).__name__} are not known. Use RayDDPStrategy, RayFSDPStrategy or "
+        "RayDeepSpeedStrategy."
+    )
+
+
+def follow(trainer: Any, session: Any) -> ExitStack:
+    """Until the result is closed, each of these calls goes to the session's method, with the original first."""
+    fit, undo = trainer.fit_loop, ExitStack()
+    for owner, name, around in (
+        (trainer._checkpoint_connector, "_restore_modules_and_callbacks", session.load),
+        (trainer, "_run_sanity_check", session.check_sanity),
+        (fit, "run", session.train),
+        (fit, "setup_data", session.place.make_loaders),
+        (fit, "_load_combined_loader_states", session.place.loaders_made),
+        (fit, "on_advance_start", session.begin_epoch),
+        (fit.epoch_loop, "reset", session.count_from_zero),
+        (fit.epoch_loop, "on_run_start", session.begin_pass),
+        (fit.epoch_loop, "on_advance_end", session.end_batch),
+        (fit, "on_advance_end", session.end_epoch),
+        (fit.epoch_loop._results, "update_metrics", session.logged.update),
+    ):
+        undo.enter_context(patch.object(owner, name, partial(around, getattr(owner, name))))
+    return undo
+
+
+# The files.
+
+
+class _DirectIO(pl.plugins.TorchCheckpointIO):
+    """Lightning's own makes the whole file in memory first, out of the sight of staging."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        torch.save(checkpoint, path)
+
+
+def _has_usual_io(trainer: Any) -> bool:
+    return type(trainer.strategy.checkpoint_io) in (pl.plugins.TorchCheckpointIO, pl.plugins.AsyncCheckpointIO)
+
+
+def own_way_of_saving(trainer: Any) -> str | None:
+    """Code of the user's that could read the files as soon as they are saved."""
+    for owner in (trainer, trainer.strategy):
+        if not getattr(owner.save_checkpoint, "__module__", "").startswith(pl.__name__):
+            return f"{type(owner).__name__} has a save_checkpoint of its own"
+    return None if _has_usual_io(trainer) else f"{type(trainer.strategy.checkpoint_io).__name__} writes the files"
+
+
+@contextmanager
+def _on_each_disk(strategy: Any, path: str) -> Iterator[None]:
+    """Sharding strategies would have every rank use rank 0's path."""
+    broadcast = strategy.broadcast
+    with patch.object(strategy, "broadcast", lambda obj, src=0: obj if obj is path else broadcast(obj, src)):
+        yield
+
+
+def save(trainer: Any, file: Path, *, between_epochs: bool) -> None:
+    strategy, path, counts = trainer.strategy, str(file), trainer.fit_loop.epoch_loop.batch_progress
+    with _on_each_disk(strategy, path), ExitStack() as stack:
+        if _has_usual_io(trainer):
+            stack.enter_context(patch.object(strategy, "_checkpoint_io", _DirectIO()))
+        if between_epochs:  # or Lightning alone, under max_steps, would take the next epoch for finished
+            stack.enter_context(patch.multiple(counts, current=type(counts.current)(), is_last_batch=False))
+        trainer.save_checkpoint(path, weights_only=False)
+
+
+def load(trainer: Any, restore: Callable[..., None], file: Path) -> None:
+    """The file is verified, and holds whatever the module has pickled, as does the state beside it."""
+    with _on_each_disk(trainer.strategy, path := str(file)):
+        restore(path, False)
+
+
+# The loops.
+
+
+def holds_gradients(trainer: Any, stepped: bool) -> bool:
+    """After a batch. DeepSpeed counts for itself, and accumulates across the end of an epoch."""
+    if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+        engine = trainer.strategy.model
+        return bool(engine.micro_steps % engine.gradient_accumulation_steps())
+    return not stepped
+
+
+def epoch_is_over(trainer: Any) -> bool:
+    return trainer.fit_loop.epoch_loop.done
+
+
+def epoch_was_cut_short(trainer: Any) -> bool:
+    return not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def is_finished(trainer: Any) -> bool:
+    """As the loop's `done`, which would also announce it."""
+    limits = ((trainer.global_step, trainer.max_steps), (trainer.current_epoch, trainer.max_epochs))
+    return any(0 <= most <= now for now, most in limits) or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+
+
+def loop_state(trainer: Any) -> dict[str, Any]:
+    """What Lightning's checkpoint leaves out."""
+    fit, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    loaders = getattr(validation._combined_loader, "flattened", [])
+    return {
+        "loaded_at": (fit._last_train_dl_reload_epoch, validation._last_val_dl_reload_epoch),
+        "validators": [getattr(each, "_iterator", None) is not None for each in loaders],
+        "syncs_buffers": getattr(trainer.strategy.model, "require_forward_param_sync", None),
+    }
+
+
+def small_buffers(module: Any) -> dict[str, torch.Tensor]:
+    """Such as a batch norm's. They may differ between ranks, and Lightning saves one rank's."""
+    return {
+        f"{path}.{name}": each
+        for path, part in module.named_modules()
+        for name, each in part.named_buffers(recurse=False)
+        if name not in part._non_persistent_buffers_set and type(each) is torch.Tensor and each.numel() <= 1 << 18
+    }
+
+
+def go_on(trainer: Any, saved: dict[str, Any]) -> None:
+    """As if the loops had never stopped. It may draw random numbers."""
+    fit, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    for loop in (fit, fit.epoch_loop, validation):
+        loop.on_iteration_done()
+    fit.setup_data()
+    if saved["validators"]:
+        trainer.validating = True
+        validation.setup_data()
+        trainer.training = True
+        loaders = getattr(validation._combined_loader, "flattened", [])
+        for loader, had_workers in zip(loaders, saved["validators"], strict=False):
+            if had_workers and getattr(loader, "persistent_workers", False):
+                iter(loader)  # starting them takes a draw, which must not come again
+    if saved["syncs_buffers"] is not None:
+        trainer.strategy.model.require_forward_param_sync = saved["syncs_buffers"]
+
+
+def keep_reloading_in_step(trainer: Any, saved: dict[str, Any]) -> None:
+    """As the first epoch begins: the loaders are to be made again when they would have been."""
+    fit = trainer.fit_loop
+    fit._last_train_dl_reload_epoch, fit.epoch_loop.val_loop._last_val_dl_reload_epoch = saved["loaded_at"]
+
+
+def end_without_a_step(trainer: Any) -> None:
+    """Lightning would leave out `on_train_end`, which the job may not have lived to see."""
+    trainer.fit_loop.on_run_start()
+    trainer.fit_loop.on_run_end()
+
+
+def stay_in_the_epoch(trainer: Any) -> None:
+    """So that it is not counted twice. As in Lightning's own resume, `on_train_epoch_start` is not called again."""
+    fit = trainer.fit_loop
+    fit._restart_stage, fit._resuming_from_checkpoint = pl.loops.fit_loop.RestartStage.RESTARTED_MID_EPOCH, True
+    trainer._logger_connector._first_loop_iter = False
+    for callback in trainer.callbacks:
+        if isinstance(callback, pl.callbacks.GradientAccumulationScheduler):  # it has no other state
+            callback.on_train_epoch_start(trainer)
+
+
+def count_batches(trainer: Any, batches: int) -> None:
+    counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    counts.reset()
+    counts.increment_by(batches)
+
+
+# The data.
+
+
+def loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
+@contextmanager
+def idle_loaders(trainer: Any) -> Iterator[None]:
+    """Lightning begins a pass as soon as it has the loaders. Within this, that pass is over stand-ins."""
+    stand_ins: list[Any] = []
+    for loader in loaders(trainer):
+        stand_ins.append(repeat(None))
+        with suppress(TypeError, NotImplementedError):
+            stand_ins[-1] = range(len(loader))
+    with patch.object(trainer.fit_loop._combined_loader, "_flattened", stand_ins):
+        yield
+
+
+def hides_its_sampler(loader: Any) -> bool:
+    """Lightning's wrapper has no state, and shuffles anew each time that loading a loader's state touches it."""
+    return any(type(part).__name__ == "DistributedSamplerWrapper" for part in generators.parts_of(loader))
+
+
+def begins_a_pass(trainer: Any) -> bool:
+    """Whether the epoch's start does. The first epoch reads the pass that began when the loaders were made."""
+    return trainer.current_epoch > 0 and not trainer.fit_loop.is_resuming and not trainer.fit_loop.epoch_loop.restarting
+
+
+def fetcher(trainer: Any) -> Any:
+    """It has `fetched` so many batches, and holds the `batches` that are not yet trained on: one, of a stream."""
+    return trainer.fit_loop._data_fetcher
+
+
+def begin_pass(trainer: Any, *, ahead: list[Any] | None = None) -> None:
+    """With `ahead`, those batches stand for the ones that it would read ahead."""
+    if ahead is None:
+        iter(fetcher(trainer))
+    else:
+        with patch.object(fetcher(trainer), "prefetch_batches", 0):
+            iter(fetcher(trainer)).batches = ahead
+
+
+# What was logged.
+
+
+class Logged:
+    """The latest metrics and the epoch's running sums, on which schedulers and early stopping act."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._sums: dict[str, dict[str, Any]] = {}  # until their key is logged again
+
+    def _metrics(self) -> dict[str, Any]:
+        import torchmetrics
+
+        modules = self._trainer.lightning_module.named_modules()
+        return {name: each for name, each in modules if isinstance(each, torchmetrics.Metric)}
+
+    def record(self) -> dict[str, Any]:
+        def state(metric: Any) -> dict[str, Any]:
+            return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
+
+        results = self._trainer.fit_loop.epoch_loop._results.items()
+        return {
+            "latest": dict(self._trainer.callback_metrics),
+            "sums": self._sums | {key: state(each) for key, each in results if each.is_tensor and each.meta.on_epoch},
+            "metrics": {name: state(each) for name, each in self._metrics().items()},
+        }
+
+    def resume(self, saved: dict[str, Any], *, with_sums: bool) -> None:
+        self._trainer.callback_metrics.update(self._on_device(saved["latest"]))
+        if with_sums:
+            self._sums = saved["sums"]
+            for name, metric in self._metrics().items():
+                vars(metric).update(self._on_device(saved["metrics"].get(name, {})))
+
+    def update(self, update: Callable[..., None], key: str, *args: Any, **kwargs: Any) -> None:
+        if key in self._sums:
+            vars(self._trainer.fit_loop.epoch_loop._results[key]).update(self._on_device(self._sums.pop(key)))
+        update(key, *args, **kwargs)
+
+    def epoch_ended(self) -> None:
+        self._sums = {}
+
+    def _on_device(self, values: dict[str, Any]) -> dict[str, Any]:
+        return pl.utilities.move_data_to_device(values, self._trainer.strategy.root_device)

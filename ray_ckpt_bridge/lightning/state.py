@@ -1,0 +1,129 @@
+"""A Lightning Trainer as the engine's `State`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..cluster.engine import Start
+from ..cluster.run import Run
+from ..core import layouts
+from ..core.errors import ConfigurationError, ResumeError
+from ..core.manifest import Manifest
+from ..state import load_checks, objects
+from ..state.randomness import device_random, generators, new_ranks
+from ..state.step_probe import StepProbe
+from ..store.catalog import StoredCheckpoint
+from ..store.installed import installed_versions
+from . import lightning_api
+
+
+class LightningState:
+    def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any]) -> None:
+        worker, retention = run.worker, run.worker.retention
+        self._trainer, self._named, self._rank = trainer, named, worker.rank
+        self.reader = lightning_api.layout(trainer)
+        self.job = Manifest(
+            step=0,
+            folder="",
+            world_size=worker.size,
+            layout=self.reader,
+            resumable=True,
+            max_steps=max(trainer.max_steps, 0),
+            ranking={"key": retention.key, "mode": retention.mode} if retention.key else {},
+            versions={**installed_versions(), "lightning": lightning_api.pl.__version__},
+            arguments={"max_epochs": trainer.max_epochs, "precision": str(trainer.precision)},
+        )
+        self._draft = self.job
+        self._score: tuple[Any, int | None] = (None, None)  # the metric that ranks checkpoints, and its step
+        if trainer.world_size != worker.size:
+            raise ConfigurationError(
+                f"Lightning sees {trainer.world_size} of the {worker.size} workers. Give the Trainer one of Ray's "
+                "strategies, and plugins=[RayLightningEnvironment()]."
+            )
+        if worker.is_elastic and self.reader in layouts.LIGHTNING_ZERO:
+            raise ConfigurationError(
+                "Lightning loads DeepSpeed's shards only on the number of workers that saved them, and this job is "
+                "elastic. Give ScalingConfig one number of workers, or use FSDP."
+            )
+
+    def watch_the_score(self) -> None:
+        """After each batch and epoch. Lightning keeps a metric until it is logged again."""
+        if self.job.ranking:
+            value = self._trainer.callback_metrics.get(self.job.ranking["key"])
+            self._score = self._score if value is self._score[0] else (value, self._trainer.global_step)
+
+    def take_metrics(self, epoch: int, *, finished: bool) -> None:
+        step = self._trainer.global_step
+        metrics = {
+            key: each.item() if each.numel() == 1 else each.tolist()
+            for key, each in self._trainer.callback_metrics.items()
+            if torch.is_tensor(each)
+        }
+        if self._score[1] != step:  # another step's score must not rank these weights
+            metrics.pop(self.job.ranking.get("key", ""), None)
+        notes = {"named": sorted(self._named)}
+        self._draft = replace(
+            self.job, metrics={**metrics, "epoch": epoch, "step": step}, finished=finished, state=notes
+        )
+
+    def own(self) -> dict[str, Any]:
+        """What this rank holds for itself."""
+        return {
+            "named": {name: objects.state_of(each) for name, each in self._named.items()},
+            "buffers": lightning_api.small_buffers(self._trainer.lightning_module),
+            "should_stop": self._trainer.should_stop,
+            "generators": generators.states_of(generators.global_generators()),
+            "devices": device_random.capture(),
+        }
+
+    def load(self, start: Start, own: dict[str, Any]) -> None:
+        """After Lightning has loaded its file."""
+        for optimizer, steps in zip(self._trainer.optimizers, (start.notes or {}).get("optimizers", ()), strict=False):
+            if load_checks.optimizer_is_lost(optimizer, {"optimizer": steps}):
+                raise ResumeError(f"{start.folder} did not restore the optimizer. Configure it as it was when saved.")
+        for name, each in self._named.items():
+            objects.load_into(each, own["named"][name])
+        for name, each in lightning_api.small_buffers(self._trainer.lightning_module).items():
+            if name in own["buffers"] and own["buffers"][name].shape == each.shape:
+                each.data.copy_(own["buffers"][name])
+        self._trainer.should_stop = own["should_stop"] and start.source is None  # a new run is meant to train
+        self._score = (self._trainer.callback_metrics.get(self.job.ranking.get("key")), None)
+
+    def put_back_random_state(self, own: dict[str, Any], saved_by: int) -> None:
+        if self._rank >= saved_by:
+            new_ranks.reseed(self._rank, self._trainer.global_step)
+        else:
+            generators.put_back(generators.global_generators(), own["generators"])
+            device_random.restore(own["devices"])
+
+    def notes(self) -> dict[str, Any]:
+        return {"optimizers": [load_checks.optimizer_progress(each) for each in self._trainer.optimizers]}
+
+    def describe(self, name: str) -> Manifest:
+        return self._draft
+
+    def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
+        return layouts.require_lightning(draft, paths)
+
+    def size(self) -> int:
+        return load_checks.checkpoint_bytes(self._trainer.lightning_module, next(iter(self._trainer.optimizers), None))
+
+    def probe(self) -> StepProbe:
+        trainer = self._trainer
+        return StepProbe([trainer.lightning_module], trainer.optimizers, mixed_precision="16" in str(trainer.precision))
+
+    def admit(self, found: StoredCheckpoint) -> None:
+        saved = found.contents
+        layouts.refuse_another_layout(saved, self.job, found.uri)
+        if saved.state["named"] != sorted(self._named):
+            raise ResumeError(
+                f"{found.uri} holds the state {saved.state['named']}, and this job names {sorted(self._named)}. Name "
+                "the same objects in state=."
+            )
+        if saved.layout in layouts.LIGHTNING_ZERO and saved.world_size != self.job.world_size:
+            raise ResumeError(
+                f"{found.uri} holds DeepSpeed's shards for {saved.world_size} workers, which Lightning cannot load on "
+                f"{self.job.world_size}. Run it with num_workers={saved.world_size}."
+            )
