@@ -219,7 +219,7 @@ def _rule(kind: Any) -> Callable[[Any], bool]:
 
 def _check_paths(manifest: Manifest) -> None:
     paths = [entry.path for entry in manifest.files]
-    others = [manifest.folder, manifest.parent, manifest.best_name, *manifest.configs]
+    others = [manifest.folder or None, manifest.parent, manifest.best_name, *manifest.configs]
     for path in paths + [path for path in others if path is not None]:
         if not names.is_safe_path(path):
             raise ValueError(f"it names the path {path!r:.200}, which is outside its folder")

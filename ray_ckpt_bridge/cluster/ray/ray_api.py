@@ -45,6 +45,7 @@ class Worker(ABC):
     may_be_alone = False  # whether it may go down to one
     goes_on = True  # whether the job may do more under this run once training has returned
     reports_late = True  # whether a checkpoint may be reported some steps after it was named
+    validation: Any = False  # what Ray is to validate each checkpoint by, as in `ray.train.report`
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
@@ -106,7 +107,10 @@ class _TrainV2(Worker):
     def report(self, name: str, metrics: dict[str, Any]) -> None:
         if modes := getattr(ray.train, "CheckpointUploadMode", None):
             stored = ray.train.Checkpoint(posixpath.join(self.path, name), self.filesystem)
-            ray.train.report(metrics, stored, checkpoint_dir_name=name, checkpoint_upload_mode=modes.NO_UPLOAD)
+            options = {"validation": self.validation} if self.validation else {}
+            ray.train.report(
+                metrics, stored, checkpoint_dir_name=name, checkpoint_upload_mode=modes.NO_UPLOAD, **options
+            )
         else:
             _report_nothing_new(metrics, checkpoint_dir_name=name)
 

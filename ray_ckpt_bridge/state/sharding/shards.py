@@ -66,6 +66,8 @@ def download_weights(
 
 
 def _merge(shards: Path, inside: str) -> dict[str, Any]:
+    if inside == layouts.LIGHTNING_FILE and (shards / inside / "latest").exists():
+        shards, inside = shards / inside, ""
     if inside and not (shards / inside / ".metadata").exists():
         raise ConfigurationError(
             f"Each rank held other weights in {inside}, so they cannot be merged. Restore the whole checkpoint, which "
@@ -73,7 +75,7 @@ def _merge(shards: Path, inside: str) -> dict[str, Any]:
         )
     if inside:
         merged = torch_api.read_sharded(shards / inside)
-        return merged["model"] if inside == layouts.FSDP_WEIGHTS else merged
+        return merged["model"] if inside in (layouts.FSDP_WEIGHTS, layouts.LIGHTNING_FILE) else merged
     try:
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
     except ImportError:
