@@ -145,6 +145,7 @@ class Engine:
         """An empty folder for this step, on every disk."""
         self.background.make_way()  # report the save before, or raise its error
         self.working_until, self._stages = time.monotonic(), None
+        self.stager.take()  # of a save that was never stored
         with self.group.together(), self.disk.writing(step, self._state.size) as folder:
             yield folder
             shards.save(self.run, folder)

@@ -93,6 +93,7 @@ class PreparedSession(Session):
         super().__init__(run, trainer.args, trainer.model, trainer.train_dataset, options, trainer)
         self._trainer = trainer
         self.start: Start | None = None
+        self.is_between_steps = self._may_stage = False  # the first is true while the Trainer logs, evaluates and saves
         self.resize = Resize(trainer, run, self.state.job)
         self.data = DataOrder(trainer, self.engine, self.resize)
         self.load_zero = partial(universal.load, self.engine.group, self.engine.disk)
@@ -208,7 +209,7 @@ class PreparedSession(Session):
             self.extra.check_files()
 
     def _staging(self, folder: Path) -> AbstractContextManager[None]:
-        if is_over(self._trainer.state, self._trainer.control):  # which is waited for
+        if not self._may_stage:
             return nullcontext()
         return self.engine.staging(folder, readers.is_large, readers.obstacle(self._trainer))
 
@@ -216,6 +217,9 @@ class PreparedSession(Session):
     def writing(self) -> Iterator[None]:
         """Around the Trainer's own save."""
         state, self.state.optimizer = self._trainer.state, self._trainer.optimizer
+        # No on_save follows a save that other code asks for, and the last is waited for.
+        control = self._trainer.control
+        self._may_stage = self.is_between_steps and control.should_save and not is_over(state, control)
         with self.engine.writing(state.global_step) as folder:
             with transformers_api.writing_in_place(folder, self.engine.group.rank), self._staging(folder):
                 self._check_what_is_written()

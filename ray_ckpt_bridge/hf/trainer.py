@@ -208,11 +208,14 @@ class PreparedTrainer(_Base):
             return super()._evaluate(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if self._session:
-            self._borrow("save_total_limit", None)  # the Trainer would prune one disk only, and at the wrong time
+        if not (session := self._session):
+            return super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._borrow("save_total_limit", None)  # the Trainer would prune one disk only, and at the wrong time
+        session.is_between_steps = True
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        if self._session and is_over(self.state, self.control):
-            self._session.engine.background.finish()  # on_train_end finds whole files
+        session.is_between_steps = False
+        if is_over(self.state, self.control):
+            session.engine.background.finish()  # so that on_train_end finds whole files
 
     @_seeing_fsdp
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

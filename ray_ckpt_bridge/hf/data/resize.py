@@ -84,7 +84,7 @@ class Resize(TrainerCallback):
             self._dealer = Dealer(sampler, self._length, self._given.rows, *transformers_api.share_of(loader))
             self._dealer.start = batching.begins_at(batching.position(self._step, self._length).epoch)
             transformers_api.use_batch_sampler(loader, self._dealer)
-        if self._run.worker.rank == 0 and batching.now != before.now:
+        if self._run.worker.rank == 0 and (batching.now != before.now or (before.since and not self.counts_rows)):
             self._announce(before, batching)
 
     def _announce(self, before: Batching, after: Batching) -> None:

@@ -16,6 +16,8 @@ def has_ended(saved: Manifest, args: Any, state: Any) -> bool:
     """Whether the run had finished, and is asked for no more than it was then."""
     if args.max_steps <= 0 and _counts_epochs(saved):
         return saved.finished and args.num_train_epochs <= saved.arguments["num_train_epochs"]
+    if args.max_steps > 0 and saved.arguments.get("max_steps", 0) > 0:  # the last step moves with the batch
+        return saved.finished and args.max_steps <= saved.arguments["max_steps"]
     return saved.finished and state.max_steps <= saved.max_steps
 
 

@@ -1,5 +1,6 @@
 """Jobs that Ray resizes by itself, and jobs that come back on another number of workers."""
 
+import os
 import time
 from collections import Counter
 
@@ -17,7 +18,19 @@ from ray_ckpt_bridge import Checkpointer, ConfigurationError
 from ray_ckpt_bridge.cluster.ray import resizing
 from tests.needs import need_programs
 
-ELASTIC = {"workers": (1, 2), "scaling": {"elastic_resize_monitor_interval_s": 0.5}, "prepare": True}
+
+def impatiently(make_trainer):
+    """Ray still counts a node that has just gone, and would wait a minute for it."""
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "5"
+    return make_trainer().fit()
+
+
+ELASTIC = {
+    "workers": (1, 2),
+    "scaling": {"elastic_resize_monitor_interval_s": 0.5},
+    "prepare": True,
+    "launch": impatiently,
+}
 
 
 def until_ray_asks(control):
@@ -53,7 +66,7 @@ def test_a_node_leaves_and_returns(job, cluster):
     assert by_step(done.notes("rows")) == by_step(done.notes("plain"))  # a repeated step would have its rows twice
     assert set(Counter(row for _, _, batch in done.notes("rows") for row in batch).values()) == {1}
     assert distance(folder / "plain", folder / "resized") < TOLERANCE
-    assert done.kept == [4, 7, 8, 12, 16]
+    assert done.kept == job.steps()
     assert done.lines("about to change the number of workers")
     assert done.lines("WARNING") == []
 

@@ -84,11 +84,17 @@ def test_whoever_reads_the_folder_right_after_a_save_finds_it_whole(job):
         trainer.args.push_to_hub, trainer._push_from_checkpoint = True, read
         return trainer
 
+    def saving_by_itself():
+        trainer = build(**{**short, "save_strategy": "no"})
+        trainer.add_callback(On("step_end", None, lambda control: read(trainer._save_checkpoint(trainer.model, None))))
+        return trainer
+
     def work():
         for make in (
             lambda: build(extras={"callbacks": [] if rank() else [On("save", None, read)]}, **short),
             lambda: build(kind=Reading, **short),
             pushing,
+            saving_by_itself,
         ):
             seen.clear()
             train(make())
@@ -96,7 +102,7 @@ def test_whoever_reads_the_folder_right_after_a_save_finds_it_whole(job):
 
     seen, short = [], {"max_steps": 3, "save_steps": 1}
     done = job.run(work)
-    assert done.notes("seen", rank=0) == [[True] * 3] * 3
+    assert done.notes("seen", rank=0) == [[True] * 3] * 4
     reasons = [line.partition(", as ")[2].split()[0] for line in done.lines("Training waits while its files")]
     assert reasons == ["On.on_save", "Reading._save_checkpoint", "push_to_hub"]
 
