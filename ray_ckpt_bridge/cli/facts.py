@@ -17,6 +17,8 @@ def summary(found: StoredCheckpoint) -> dict[str, Any]:
     manifest = found.manifest
     return {
         "step": found.step,
+        "stage": found.stage,
+        "kept": found.kept,
         "name": found.name,
         "uri": found.uri,
         "status": found.status,

@@ -11,6 +11,7 @@ from ..core.manifest import plain
 from ..core.secrets.redaction import redacted
 
 NOT_APPLIED = "Nothing was changed. Add --yes to carry out this plan."
+_closed: list[TextIO] = []
 
 
 class Styled(NamedTuple):
@@ -49,10 +50,10 @@ def error(text: str) -> None:
     _write(sys.stderr, [[Styled("error: ", "bold red"), Styled(for_stderr(text), "")]])
 
 
-def data(value: Any) -> None:
+def data(value: Any, indent: int | None = 2) -> None:
     """Strict JSON in ASCII."""
     with _unless_closed(sys.stdout):
-        sys.stdout.write(json.dumps(plain(value), indent=2, allow_nan=False) + "\n")
+        sys.stdout.write(json.dumps(plain(value), indent=indent, allow_nan=False) + "\n")
 
 
 def table(header: Sequence[str] | None, rows: Sequence[Sequence[Cell]], right: Collection[int] = ()) -> None:
@@ -73,6 +74,11 @@ def table(header: Sequence[str] | None, rows: Sequence[Sequence[Cell]], right: C
             pieces.append(Styled(text if is_last else text + "  ", style))
         lines.append(pieces)
     _write(sys.stdout, lines)
+
+
+def reader_has_left() -> bool:
+    """Whether stdout was a pipe that has been closed."""
+    return sys.stdout in _closed
 
 
 def count(number: int, noun: str) -> str:
@@ -106,5 +112,6 @@ def _unless_closed(stream: TextIO) -> Iterator[None]:
         yield
         stream.flush()
     except BrokenPipeError:
+        _closed.append(stream)
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())

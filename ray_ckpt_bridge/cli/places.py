@@ -85,10 +85,15 @@ def _buckets(store: CheckpointStore) -> list[str]:
 
 
 def choose(
-    store: CheckpointStore, step: int | None, best: bool, export: str | None
+    store: CheckpointStore,
+    step: int | None,
+    best: bool = False,
+    export: str | None = None,
+    kept: str | None = None,
+    stage: int | None = None,
 ) -> tuple[CheckpointStore, StoredCheckpoint]:
     """The checkpoint, and the store to read it through."""
     store = narrowed(store)
     if export is not None:
         store = store.export(export)
-    return store, choice.exactly(store, step, best, output.warn)
+    return store, choice.exactly(store, step, best, output.warn, stage=stage, kept=kept)

@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import layouts, names, versions
 from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
-from ..state import models
-from ..state.sharding.shards import download_weights
+from ..state import model_folder, models
 from ..store import arguments, cache, catalog
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore, is_run
@@ -18,6 +17,7 @@ from ..store.choice import Choice, exactly
 from ..store.installed import installed_versions
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
+from . import origins
 from .disks.disk import Signature, find_leaders, ranks_beside
 from .disks.fetch import first_intact, for_ranks, on_every_disk
 from .group import Group
@@ -32,6 +32,8 @@ def restore(
     step: int | None = None,
     best: bool = False,
     export: str | None = None,
+    kept: str | None = None,
+    stage: int | None = None,
     weights_only: bool = False,
     overwrite: bool = False,
 ) -> str | None:
@@ -39,29 +41,44 @@ def restore(
 
     `source` is a run or one checkpoint: a URI, a path or a Ray `Checkpoint`. With none, it is this worker's own
     run, and all ranks must call. The result is the newest intact checkpoint, or None if the run has none yet;
-    `step`, `best` or `export` picks another. `weights_only` leaves out training state, and merges sharded weights.
+    `step`, `best`, `export` or `kept` picks another, and `stage` looks within one `train()` call, counted from 0.
+    `weights_only` leaves out training state, and merges sharded weights. An adapter that was trained on a restored
+    base comes with that base, where this machine lacks it.
     Other files in `to` that are in the way are replaced only under `overwrite`. With no `to`, the folder is in
     `$RAY_CKPT_CACHE` or `~/.cache/ray-ckpt`, and stays as it is while this process lives.
     """
     step, best = arguments.step(step), arguments.switch(best, "best")
     weights_only, overwrite = arguments.switch(weights_only, "weights_only"), arguments.switch(overwrite, "overwrite")
-    if (step is not None) + best + (export is not None) > 1:
-        raise ConfigurationError("Pass at most one of step=, best= and export=.")
+    if (step is not None) + best + (export is not None) + (kept is not None) > 1:
+        raise ConfigurationError("Pass at most one of step=, best=, export= and kept=.")
+    if stage is not None and (export is not None or kept is not None):
+        raise ConfigurationError("An export or a kept checkpoint is chosen by its name alone. Leave out stage=.")
+    wanted = _Wanted(step, best, export, None if kept is None else names.kept_name(kept), arguments.stage(stage))
     run = current_run()
     if source is None and run is None:
         raise ConfigurationError("Outside a Ray Train worker, restore() needs a source: <storage_path>/<run name>.")
-    request = _Request(to, step, best, export, weights_only, overwrite)
+    request = _Request(to, wanted, weights_only, overwrite)
     with keeping_random_state():
         folder = request.of_own_run(run) if run and source is None else request.of_source(source, run)
     return str(folder) if folder else None
 
 
+class _Wanted(NamedTuple):
+    step: int | None = None
+    best: bool = False
+    export: str | None = None
+    kept: str | None = None
+    stage: int | None = None
+
+    @property
+    def is_particular(self) -> bool:
+        return self != _Wanted()
+
+
 class _Request:
-    def __init__(
-        self, to: Any, step: int | None, best: bool, export: str | None, weights_only: bool, overwrite: bool
-    ) -> None:
+    def __init__(self, to: Any, wanted: _Wanted, weights_only: bool, overwrite: bool) -> None:
         self.to = None if to is None else arguments.local_folder(to)
-        self.step, self.best, self.export = step, best, export
+        self.wanted, self.export = wanted, wanted.export
         self.weights_only, self.overwrite = weights_only, overwrite or to is None
         self.speaks = True
 
@@ -76,7 +93,7 @@ class _Request:
         leaders = find_leaders(group, self.to or cache.home(store))
 
         # A bare restore() is for resuming, where each node needs only the shards that its ranks read.
-        to_resume = not (self.to or self.weights_only or self.best) and self.step is None and self.export is None
+        to_resume = not (self.to or self.weights_only or self.wanted.is_particular)
 
         def download(found: StoredCheckpoint) -> None:
             saved, folder = found.contents, self._folder(store, found)
@@ -85,7 +102,7 @@ class _Request:
                     paths, ranks = [entry.path for entry in saved.files], ranks_beside(group.rank, leaders)
                     for_ranks(group, ranks, store, found, saved.layout, paths, folder, others)
                 else:
-                    self._fill(store, found, group, others)
+                    self._fill(store, found, group, others, with_base=not to_resume)
 
         def fetch(found: StoredCheckpoint) -> None:
             group.decide("check the weights", lambda: _refuse_unloadable(found))
@@ -110,7 +127,7 @@ class _Request:
                 candidates.reject(found, str(error))
         if run and group:
             # Another rank may have come before a new commit, or have met damage that this one did not.
-            key = cache.digest(store.uri, self.step, self.best)
+            key = cache.digest(store.uri, *self.wanted)
             run.requests[key] = run.requests.get(key, 0) + 1
             name = group.first_answer(f"{key}/{run.requests[key]}", found and found.name)
             if name != (found and found.name):
@@ -132,8 +149,9 @@ class _Request:
 
     def _candidates(self, store: CheckpointStore, listed: list[str] | None, first_start: bool = True) -> Choice:
         # Whoever asks for one particular model must never get another in its place.
-        exact = self.step is not None or self.best or self.export is not None or store.only
-        only = (lambda: exactly(store, self.step, self.best)) if exact else None
+        step, best, _, kept, stage = self.wanted
+        exact = self.wanted.is_particular or store.only
+        only = (lambda: exactly(store, step, best, stage=stage, kept=kept)) if exact else None
         return Choice(store, listed, first_start=first_start, only=only)
 
     def _folder(self, store: CheckpointStore, found: StoredCheckpoint) -> Path:
@@ -143,6 +161,7 @@ class _Request:
         if self.to is None:  # each rank is a holder, not only the one that downloaded
             with disk_errors(cache.home(store), 0, "restore a checkpoint"):
                 cache.hold(self._folder(store, found))
+        origins.remember(self._folder(store, found), found)
         if self.speaks:
             verified = "verified" if found.status == "committed" else "unverified, as it has no manifest"
             logger.info(f"Restored {found.label} from {found.uri} to {self._folder(store, found)}: {verified}.")
@@ -171,14 +190,28 @@ class _Request:
         with disk_errors(self.to or folder.parent, found.contents.size, "restore a checkpoint"), turn as others:
             yield others or []
 
-    def _fill(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None, others: list[Path]) -> None:
+    def _fill(
+        self,
+        store: CheckpointStore,
+        found: StoredCheckpoint,
+        group: Group | None,
+        others: list[Path],
+        with_base: bool = True,
+    ) -> None:
         folder, progress = self._folder(store, found), group.pulse if group else lambda size: None
-        if self.weights_only and layouts.weight_shards([entry.path for entry in found.contents.files]):
-            download_weights(store, found, folder, overwrite=self.overwrite, progress=progress)
-        else:
-            store.download(
-                found, folder, weights_only=self.weights_only, overwrite=self.overwrite, hints=others, progress=progress
-            )
+        model_folder.fill(
+            store,
+            found,
+            folder,
+            weights_only=self.weights_only,
+            overwrite=self.overwrite,
+            hints=others,
+            progress=progress,
+        )
+        if with_base and (
+            base := model_folder.add_base(store, found, folder, overwrite=self.overwrite, progress=progress)
+        ):
+            origins.remember(folder / model_folder.BASE, base)
 
 
 def _refuse_unloadable(found: StoredCheckpoint) -> None:

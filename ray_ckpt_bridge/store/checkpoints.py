@@ -17,7 +17,21 @@ from urllib.parse import unquote
 from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
 from ..core.units import Duration, seconds, some
-from . import arguments, catalog, choice, history, keeping, snapshot, upkeep
+from . import (
+    arguments,
+    catalog,
+    choice,
+    copying,
+    difference,
+    following,
+    heartbeat,
+    history,
+    keeping,
+    removal,
+    snapshot,
+    upkeep,
+    usage,
+)
 from .backends import location
 from .backends.backend import Backend, join
 from .catalog import StoredCheckpoint
@@ -102,7 +116,13 @@ class CheckpointStore:
         above, name = posixpath.split(self.remote.backend.root)
         root, shelf = posixpath.split(above)
         if shelf in _SHELVES and root and not set(_MARKS).intersection(self.remote.children()):
-            return CheckpointStore.over(Remote(self.remote.backend.at(root), self.remote.retry)), join(shelf, name)
+            run = Remote(self.remote.backend.at(root), self.remote.retry)
+            try:
+                if is_run(run.children()):
+                    return CheckpointStore.over(run), join(shelf, name)
+            except StorageError as error:  # a role may be limited to this prefix
+                if error.code == "unreachable":
+                    raise
         return self.run, ""
 
     def exists(self) -> bool:
@@ -114,12 +134,13 @@ class CheckpointStore:
         found = _snapshot(self.remote)
         return found.names if found else None
 
-    def newest_first(self, listed: Collection[str] | None = None) -> Iterator[StoredCheckpoint]:
+    def newest_first(
+        self, listed: Collection[str] | None = None, *, skip: Collection[str] = ()
+    ) -> Iterator[StoredCheckpoint]:
         """Every checkpoint folder, read as it is asked for. `listed` stands in for Ray's snapshot."""
-        return self._scan_live() if listed is None else self._scan(listed)
+        return self._scan_live(set(skip)) if listed is None else self._scan(listed, skip)
 
-    def _scan_live(self) -> Iterator[StoredCheckpoint]:
-        seen: set[str] = set()
+    def _scan_live(self, seen: set[str]) -> Iterator[StoredCheckpoint]:
         while True:
             listed = _reports(self.remote)
             for found in self._scan(listed, seen):
@@ -200,8 +221,88 @@ class CheckpointStore:
         run, inside = self.owner()
         if inside.startswith(names.EXPORTS):
             raise ConfigurationError(f"{checkpoint.uri} is an export, which retention never deletes.")
-        found = replace(_checked(checkpoint, self), name=join(inside, checkpoint.name))
-        return keeping.keep(run, found, name, arguments.switch(quick, "quick"), progress)
+        return keeping.keep(run, self.in_run(checkpoint), name, arguments.switch(quick, "quick"), progress)
+
+    def copy(
+        self,
+        to: str | os.PathLike[str] | CheckpointStore,
+        checkpoint: StoredCheckpoint | None = None,
+        *,
+        quick: bool = False,
+        progress: Progress = no_progress,
+    ) -> copying.Copy:
+        """Copy the run, or one checkpoint with what its resume needs, so that `to` is a run. Safe beside a live job.
+
+        Each copy is read back and verified, unless `quick`. Called again, it copies only what `to` lacks. Damage is
+        an error once all that is intact has been copied.
+        """
+        run, inside = self.owner()
+        if checkpoint is None and (self.only or inside):
+            checkpoint = choice.exactly(self, None, False)
+        if not isinstance(to, str | os.PathLike | CheckpointStore):
+            raise ConfigurationError(f"A {type(to).__name__} names no place to copy to. Pass a URI, a path or a store.")
+        one = None if checkpoint is None else self.in_run(checkpoint)
+        target = to if isinstance(to, CheckpointStore) else CheckpointStore(to, timeout=self.remote.retry.timeout or 1)
+        return copying.copy(run, one, target, arguments.switch(quick, "quick"), progress)
+
+    def remove(
+        self,
+        step: int | None = None,
+        *,
+        stage: int | None = None,
+        kept: str | None = None,
+        export: str | None = None,
+        everything: bool = False,
+        dry_run: bool = False,
+        force: bool = False,
+        progress: Progress = no_progress,
+    ) -> removal.Removal:
+        """Delete a step's checkpoint, a kept one, an export, the whole run, or the folder that this store is opened on.
+
+        Ray's list stays right. A run that looks live is refused, unless `force`. Called again after an interruption,
+        it finishes the work.
+        """
+        everything, force = arguments.switch(everything, "everything"), arguments.switch(force, "force")
+        plan = removal.plan(self, arguments.step(step), arguments.stage(stage), kept, export, everything)
+        if not arguments.switch(dry_run, "dry_run"):
+            removal.carry_out(self.owner()[0].remote, plan, force, progress)
+        return plan
+
+    def usage(self) -> usage.Usage:
+        """The run's bytes, by what they hold. It lists every file."""
+        run = self.owner()[0]
+        return usage.measure(run.remote, run.listed_by_ray() or ())
+
+    @staticmethod
+    def diff(first: StoredCheckpoint, second: StoredCheckpoint) -> difference.Difference:
+        """What differs between two checkpoints, of any runs. It reads nothing, and is false if nothing does."""
+        if not (isinstance(first, StoredCheckpoint) and isinstance(second, StoredCheckpoint)):
+            raise ConfigurationError("diff() compares two checkpoints, such as store.get(500) and store.latest().")
+        return difference.between(first.contents, second.contents)
+
+    def follow(self, *, every: Duration = "5s", patience: Duration = "1h") -> Iterator[StoredCheckpoint]:
+        """Each usable checkpoint once, oldest first: those that are there, then new ones, until the run ends.
+
+        It looks `every` so often. `patience` is how long it waits for a store that is out of reach, and for a job
+        that gives no sign of life.
+        """
+        pause, limit = seconds(every, "every"), seconds(patience, "patience")
+        if self.only or self.owner()[1]:
+            raise ConfigurationError(f"{self.uri} is a place within a run. Follow the run itself.")
+        if not is_run(children := self.remote.children()) and names.HEARTBEAT not in children:
+            raise self.not_found()
+        return following.follow(self, pause, limit)
+
+    def in_run(self, checkpoint: StoredCheckpoint) -> StoredCheckpoint:
+        """A usable checkpoint of this store, named by its path below the `owner`."""
+        if not isinstance(checkpoint, StoredCheckpoint) or checkpoint.uri != self.remote.uri(checkpoint.name):
+            raise ConfigurationError(
+                f"{getattr(checkpoint, 'uri', checkpoint)!r:.200} is not a checkpoint of {self.uri}. Pass one that "
+                "this store gave, such as store.get(500)."
+            )
+        if checkpoint.status == "incomplete":
+            raise choice.never_finished(checkpoint)
+        return replace(checkpoint, name=join(self.owner()[1], checkpoint.name), manifest=checkpoint.contents)
 
     def not_found(self) -> CheckpointNotFoundError:
         """The error for a place with no checkpoint, naming what is there or next to it."""
@@ -302,8 +403,15 @@ class CheckpointStore:
             upkeep.collect(self.remote, garbage)
         return garbage
 
-    def repair(self, *, dry_run: bool = False, quick: bool = False, progress: Progress = no_progress) -> upkeep.Repair:
-        """Take lost and damaged checkpoints off Ray's list, or rebuild the list. Stop the job first."""
+    def repair(
+        self, *, dry_run: bool = False, quick: bool = False, force: bool = False, progress: Progress = no_progress
+    ) -> upkeep.Repair:
+        """Take lost and damaged checkpoints off Ray's list, or rebuild the list.
+
+        A run that looks live is refused, unless `force`.
+        """
+        if not (arguments.switch(force, "force") or dry_run):
+            heartbeat.refuse_if_live(self.remote)
         plan = upkeep.plan_repair(
             self.remote, self.run.list, lambda found: self.verify(found, quick=quick, progress=progress)
         )
@@ -316,18 +424,6 @@ class CheckpointStore:
 def is_run(children: Collection[str]) -> bool:
     """Whether a folder with these entries is a run, if only one that has yet to save."""
     return any(name in _MARKS or names.is_checkpoint(name) for name in children)
-
-
-def _checked(checkpoint: Any, store: CheckpointStore) -> StoredCheckpoint:
-    """A usable checkpoint of this store."""
-    if not isinstance(checkpoint, StoredCheckpoint) or checkpoint.uri != store.remote.uri(checkpoint.name):
-        given = getattr(checkpoint, "uri", checkpoint)
-        raise ConfigurationError(
-            f"{given!r:.200} is not a checkpoint of {store.uri}. Pass one that this store gave, such as store.get(500)."
-        )
-    if checkpoint.status == "incomplete":
-        raise choice.never_finished(checkpoint)
-    return replace(checkpoint, manifest=checkpoint.contents)
 
 
 def as_typed(remote: Remote, typed: str) -> Remote:

@@ -14,6 +14,11 @@ def interleaved(live: Iterable[StoredCheckpoint], kept: Iterable[StoredCheckpoin
     return heapq.merge(live, kept, key=lambda found: names.order(found.name), reverse=True)
 
 
+def every(live: Sequence[StoredCheckpoint], kept: Sequence[StoredCheckpoint]) -> list[StoredCheckpoint]:
+    """Oldest first, originals and copies alike."""
+    return [*interleaved(live[::-1], kept[::-1])][::-1]
+
+
 def merged(live: Sequence[StoredCheckpoint], kept: Sequence[StoredCheckpoint]) -> list[StoredCheckpoint]:
     """Oldest first, each save once: the original, unless only a copy is usable."""
     once: dict[str, StoredCheckpoint] = {}

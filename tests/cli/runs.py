@@ -5,13 +5,14 @@ import os
 import pty
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.core.names import SaveName
 from ray_ckpt_bridge.store import claims
+from ray_ckpt_bridge.store.heartbeat import Heart
 from tests.store import saving
 
 COMMAND = [sys.executable, "-m", "ray_ckpt_bridge.cli"]
@@ -113,3 +114,26 @@ def on_a_terminal(*arguments, stdout=None):
         out = process.stdout.read().decode() if stdout else ""
     os.close(ours)
     return Outcome(process.returncode, out, shown.decode())
+
+
+@contextmanager
+def living(run):
+    """A job's heart beats in the run, and says at the end that the job has ended."""
+    heart = Heart(run.remote)
+    try:
+        yield heart
+    finally:
+        heart.set("ended")
+
+
+def killed_at(held, proxy, *arguments):
+    """Kill a command while the proxy holds one of its requests, which then never reaches the store."""
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], cwd=ROOT, stdout=subprocess.DEVNULL) as process:
+        try:
+            held.wait()
+        finally:
+            process.kill()
+    proxy.down()
+    proxy.clear()
+    proxy.up()
+    proxy.log.clear()

@@ -13,6 +13,7 @@ from ray_ckpt_bridge.core.names import Claim
 from ray_ckpt_bridge.store import choice, claims, keeping
 from ray_ckpt_bridge.store.choice import Choice
 from ray_ckpt_bridge.store.transfer.remote import no_progress
+from tests.store.conftest import open_run
 from tests.store.saving import BLOCK, read_tree, save, tell_ray, trainer_files
 
 
@@ -65,7 +66,9 @@ def job(run, tmp_path):
     return Job(run, tmp_path)
 
 
-def test_a_kept_copy_outlives_its_original(any_run, tmp_path):
+@pytest.mark.parametrize("kind", ["boto3", "s3fs-as-is", "path"])
+def test_a_kept_copy_outlives_its_original(kind, s3, tmp_path):
+    any_run = open_run(kind, s3, tmp_path / "bucket")
     job, files = Job(any_run, tmp_path), trainer_files(1, BLOCK + 7) | {"sub/empty": b""}
     name = job.save(1, files)
     any_run.write(f"{name}/.next-steps-0.json.gz", b"record")

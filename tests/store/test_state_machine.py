@@ -1,5 +1,6 @@
 """Random histories of one run, against promises 1 (whole or absent), 3 (immutable) and 4 (verified)."""
 
+import re
 import shutil
 import tempfile
 from contextlib import contextmanager, suppress
@@ -10,10 +11,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ray_ckpt_bridge import CheckpointStore, DamagedCheckpointError, StorageError, SupersededError
+from ray_ckpt_bridge import (
+    CheckpointNotFoundError,
+    CheckpointStore,
+    DamagedCheckpointError,
+    StorageError,
+    SupersededError,
+)
 from ray_ckpt_bridge.core import names
 from ray_ckpt_bridge.store import claims, snapshot
 from ray_ckpt_bridge.store.backends.backend import Missing, Stat, Transient, join
+from ray_ckpt_bridge.store.choice import Choice
 from ray_ckpt_bridge.store.transfer.remote import Remote
 from ray_ckpt_bridge.store.transfer.retry import Retrier
 from tests.core.fuzzing import SEEDED
@@ -58,7 +66,8 @@ class Bucket:
 
     def put(self, key, body):
         data = body if isinstance(body, bytes) else b"".join(iter(body.read, b""))
-        is_commit = f"run/{self.uri(key).split('/')[1]}/manifest.json" in self.objects
+        folder = re.match(r".*?/checkpoint_[^/]*/", self.uri(key))
+        is_commit = folder and f"{folder[0]}manifest.json" in self.objects
         assert not is_commit or self.objects.get(self.uri(key)) == data, "a committed object was overwritten"
         self._answer(self.objects.update({self.uri(key): data}))
 
@@ -87,6 +96,7 @@ class Run(RuleBasedStateMachine):
         self.harmed = set()
         self.restored = set()
         self.listed = []
+        self.kept = set()  # paths that a keep returned, until they are removed
 
     @initialize(commits=st.integers(0, 2))
     def begin(self, commits):
@@ -103,8 +113,22 @@ class Run(RuleBasedStateMachine):
 
     def whole(self):
         """The commits that nobody harmed, oldest first."""
-        folders = [key.split("/")[1] for key in self.objects if key.endswith("/manifest.json")]
+        folders = [key.split("/")[1] for key in self.objects if re.fullmatch("run/[^/]*/manifest.json", key)]
         return sorted(set(folders) - self.harmed, key=names.order)
+
+    def cut_short(self, at):
+        """The run's store, for a process that dies after that many requests."""
+
+        def event(since):
+            if at is not None and since >= 0:
+                raise Crash
+
+        return CheckpointStore.over(self.interrupted(at or 0, event))
+
+    def copies(self, below="run/kept/"):
+        """The paths of the manifests' folders."""
+        keys = [key for key in self.objects if key.startswith(below) and key.endswith("/manifest.json")]
+        return {key.removesuffix("/manifest.json") for key in keys}
 
     @rule(run_id=st.sampled_from(["d1", "d5", "d9"]))
     def start_workers(self, run_id):
@@ -168,7 +192,7 @@ class Run(RuleBasedStateMachine):
             self.objects[key] = stored[:at] + (bytes([stored[at] ^ 1]) + stored[at + 1 :] if harm == "flip" else b"")
         self.harmed.add(name)
 
-    @precondition(lambda self: self.listed and not self.harmed)
+    @precondition(lambda self: self.listed and not self.harmed and self.whole())
     @rule(is_lost=st.booleans())
     def lose_the_snapshot_and_repair(self, is_lost):
         self.run.delete(snapshot.FILE) if is_lost else self.run.write(snapshot.FILE, b"{")
@@ -220,6 +244,69 @@ class Run(RuleBasedStateMachine):
             assert read_tree(out) == files_of(chosen) if chosen else damaged == self.harmed & set(self.listed)
         assert damaged <= self.harmed
 
+    @precondition(lambda self: self.promised)
+    @rule(data=st.data(), crash_at=st.none() | st.integers(0, 24), again=st.booleans())
+    def keep(self, data, crash_at, again):
+        name = data.draw(st.sampled_from(sorted(self.promised)))
+        found = next(found for found in self.store.list() if found.name == name)
+        for store in [self.cut_short(crash_at), *[self.store] * again]:
+            try:
+                self.kept.add(f"run/{store.keep(found).name}")
+            except DamagedCheckpointError:
+                assert name in self.harmed
+            except Crash:
+                pass
+
+    @precondition(lambda self: self.listed or self.kept)
+    @rule(data=st.data(), crash_at=st.none() | st.integers(0, 40))
+    def remove(self, data, crash_at):
+        path = data.draw(st.sampled_from([*self.listed, *sorted(self.kept)]))
+        step, before = names.parse(path.rpartition("/")[2]).step, dict(self.objects)
+        choice, prefix = ({"kept": f"step-{step}"}, "run/kept/") if path in self.kept else ({"step": step}, "run/check")
+        with suppress(Crash):
+            self.cut_short(crash_at).remove(**choice)
+        self.listed = self.store.listed_by_ray() or []
+        assert all(name in self.whole() or name in self.harmed for name in self.listed)
+        with suppress(CheckpointNotFoundError):
+            self.store.remove(**choice)
+
+        doomed = {key for key in before if key.startswith(prefix) and f"_step{step:08d}_" in key}
+        self.listed = self.store.listed_by_ray() or []
+        assert {key for key in before if self.objects.get(key) != before[key]} - {f"run/{snapshot.FILE}"} == doomed
+        self.promised -= {key.split("/")[1] for key in doomed}
+        self.harmed -= {key.split("/")[1] for key in doomed}
+        self.kept -= {"/".join(key.split("/")[:4]) for key in doomed}
+
+    @precondition(lambda self: self.whole())
+    @rule(crash_at=st.none() | st.integers(0, 60))
+    def copy(self, crash_at):
+        before, to = dict(self.objects), CheckpointStore.over(Remote(Bucket(self.objects, root="copy"), Retrier(0)))
+        for store in (self.cut_short(crash_at), self.store):
+            try:
+                store.copy(to)
+            except DamagedCheckpointError:
+                assert self.harmed
+            except Crash:
+                pass
+            self.assert_whole(self.copies("copy/"))
+            assert all(f"copy/{name}" in self.copies("copy/") for name in to.listed_by_ray() or ())
+        wanted = {*self.whole(), *(path.removeprefix("run/") for path in self.copies())}
+        assert self.copies("copy/") == {f"copy/{path}" for path in wanted}
+        to.remove(everything=True)
+        assert self.objects == before
+
+    def assert_whole(self, paths):
+        for path in paths:
+            files = files_of(path.rpartition("/")[2])
+            assert {file: self.objects.get(f"{path}/checkpoint/{file}") for file in files} == files
+
+    @invariant()
+    def kept_copies_are_whole_and_stay(self):
+        assert self.kept <= self.copies()
+        self.assert_whole(self.copies())
+        if self.kept:
+            assert Choice(self.store, self.listed).next()
+
     @rule()
     def restart(self):
         self.start_workers(self.attempts[-1].run_id)
@@ -235,4 +322,4 @@ class Run(RuleBasedStateMachine):
 
 
 TestRun = Run.TestCase
-TestRun.settings = settings(SEEDED, max_examples=60, stateful_step_count=15)
+TestRun.settings = settings(SEEDED, max_examples=60, stateful_step_count=20)

@@ -1,6 +1,7 @@
 """`ray-ckpt ls`."""
 
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -9,33 +10,39 @@ from ...core import names
 from ...core.errors import DamagedCheckpointError, UnsupportedFormatError
 from ...core.manifest import Manifest
 from ...core.units import human_size, some
-from ...store import choice
+from ...store import choice, history
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore, is_run
 from .. import facts, output, places
 from ..exits import Exit
 from ..output import Cell, Styled
 
+_COLUMNS = ["STAGE", "STEP", "AGE", "SIZE", "LAYOUT", "MARKS", "METRICS"]
 _METRICS_SHOWN = 4
 # What the Trainer logs about the run, as against the model.
 _BOOKKEEPING = re.compile(r"step|epoch|learning_rate|grad_norm|total_flos|.*_(runtime|per_second|seen|time)")
 
 
-def ls(store: CheckpointStore, *, as_json: bool) -> Exit:
-    checkpoints = store.list()
+def ls(store: CheckpointStore, stage: int | None, *, as_json: bool) -> Exit:
+    live, kept = store.list(), store.kept()
+    checkpoints = history.every(live, kept)
     if not checkpoints:
         children = [] if store.only else store.remote.children()
         runs = places.trials_of(store, children) if is_run(children) else places.runs_in(store, children)
         if (runs and not is_run(children)) or len(runs) > 1:
             return _runs(runs, as_json)
         if runs:
-            return ls(next(iter(runs.values())), as_json=as_json)
+            return ls(next(iter(runs.values())), stage, as_json=as_json)
         if not is_run(children):
             raise store.not_found()
         output.note(f"{store.uri} has no checkpoint yet.")
 
     # "Latest" and "best" are said of the run, also where only one of its checkpoints is shown.
-    whole = store.run.list() if store.only else checkpoints
+    whole = history.current(store.run.list() if store.only else live, kept)
+    has_stages = any(found.stage for found in checkpoints)
+    if stage is not None:
+        checkpoints = choice.in_stage(store, checkpoints, stage)
+        whole = history.of_stage(history.merged(live, kept), stage)
     latest, best = choice.latest_of(whole), None
     with suppress(DamagedCheckpointError):  # then none is marked, and the damage is
         best = choice.best_of(whole)
@@ -47,7 +54,8 @@ def ls(store: CheckpointStore, *, as_json: bool) -> Exit:
         return Exit.OK
     if rows:
         cells = [_cells(row, found.manifest) for row, found in zip(rows, checkpoints, strict=True)]
-        output.table(["STEP", "AGE", "SIZE", "LAYOUT", "MARKS", "METRICS"], cells, right=(0, 1, 2))
+        first = 0 if has_stages else 1
+        output.table(_COLUMNS[first:], [row[first:] for row in cells], right=range(4 - first))
     for found in checkpoints:
         if found.status == "damaged":
             output.warn(str(found.problem))
@@ -56,15 +64,51 @@ def ls(store: CheckpointStore, *, as_json: bool) -> Exit:
     return Exit.OK
 
 
+def follow(store: CheckpointStore, stage: int | None, *, as_json: bool) -> Exit:
+    """A line for each commit, as it comes."""
+
+    def print_row(cells: Sequence[Cell]) -> None:
+        stage, step, _, size, layout, marks, metrics = (cell if isinstance(cell, str) else cell.text for cell in cells)
+        output.line(f"{stage:>5}  {step:>8}  {size:>8}  {layout:<12}  {' '.join(filter(None, [marks, metrics]))}")
+
+    commits = places.narrowed(store).follow()
+    if not as_json:
+        print_row([*_COLUMNS[:5], "", _COLUMNS[6]])
+    for found in (found for found in commits if stage in (None, found.stage)):
+        if as_json:
+            output.data(facts.summary(found), indent=None)
+        else:
+            print_row(_cells(facts.summary(found), found.manifest))
+        if output.reader_has_left():
+            break
+    return Exit.OK
+
+
+def total(store: CheckpointStore, *, as_json: bool) -> Exit:
+    run = places.whole_run(store.owner()[0])
+    usage = run.usage()
+    sizes = vars(usage) | {"total": usage.total}
+    if as_json:
+        output.data({"uri": run.uri, **sizes})
+    else:
+        output.table(["SIZE", "OF"], [[human_size(size), kind] for kind, size in sizes.items()], right=(0,))
+    if usage.garbage:
+        output.note("`ray-ckpt gc` removes the garbage.")
+    return Exit.OK
+
+
 def _same(found: StoredCheckpoint, other: StoredCheckpoint | None) -> bool:
     return other is not None and found.name == other.name
 
 
 def _cells(row: dict[str, Any], manifest: Manifest | None) -> list[Cell]:
-    marks = [mark for mark in ("latest", "best") if row[mark]]
+    marks = [mark for mark in ("latest", "best") if row.get(mark)]
+    if row["kept"]:
+        marks.append(f"kept:{row['kept']}")
     if row["status"] != "committed":
         marks.append(row["status"])
     return [
+        facts.value(row["stage"]),
         facts.value(row["step"]),
         facts.age(row["time"]),
         "-" if row["size"] is None else human_size(row["size"]),

@@ -5,6 +5,7 @@ from pathlib import Path
 from ...core import layouts
 from ...core.errors import DamagedCheckpointError
 from ...core.units import human_size
+from ...state import model_folder
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from .. import bars, output
@@ -19,12 +20,8 @@ def pull(
     size = sum(sizes[path] for path in ({*layouts.for_inference(sizes), *shards} if weights_only else sizes))
     try:
         with bars.bar(f"Pulling {found.label}", size) as progress:
-            if shards:
-                from ...state.sharding.shards import download_weights  # imports torch
-
-                download_weights(store, found, to, overwrite=force, progress=progress)
-            else:
-                store.download(found, to, weights_only=weights_only, overwrite=force, progress=progress)
+            model_folder.fill(store, found, to, weights_only=weights_only, overwrite=force, progress=progress)
+            base = model_folder.add_base(store, found, to, overwrite=force, progress=progress)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(
             f"{found.label[0].upper()}{found.label[1:]} is damaged: {str(error).rstrip('.')}. `ray-ckpt verify` "
@@ -38,8 +35,10 @@ def pull(
     if not verified:
         output.warn("Ray itself stored this checkpoint, so there are no hashes to check its files against.")
     output.note(f"Pulled {found.label} ({human_size(size)}{', verified' if verified else ''}).")
+    if base:
+        output.note(f"Its base model, {base.uri}, is in {to / model_folder.BASE}, where the adapter now looks for it.")
     if as_json:
-        identity = {"step": found.step, "name": found.name, "uri": found.uri}
+        identity = {"step": found.step, "name": found.name, "uri": found.uri, "base": base and base.uri}
         output.data(identity | {"path": str(to), "size": size, "verified": verified, "merged": bool(shards)})
     else:
         output.line(str(to))

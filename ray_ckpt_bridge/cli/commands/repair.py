@@ -1,13 +1,15 @@
 """`ray-ckpt repair`: show a plan, and carry out that very plan if asked."""
 
-from ...store import upkeep
+from ...store import heartbeat, upkeep
 from ...store.checkpoints import CheckpointStore
 from .. import bars, output, places
 from ..exits import Exit
 
 
-def repair(store: CheckpointStore, *, yes: bool, quick: bool, as_json: bool) -> Exit:
+def repair(store: CheckpointStore, *, yes: bool, quick: bool, force: bool, as_json: bool) -> Exit:
     run = places.whole_run(store)
+    if yes and not force:
+        heartbeat.refuse_if_live(run.remote)
     with bars.bar("Verifying", 0 if quick else _bytes_to_verify(run)) as progress:
         plan = run.repair(dry_run=True, quick=quick, progress=progress)
     listed = plan.mended.names if plan.mended else run.listed_by_ray() or []

@@ -3,9 +3,12 @@
 from typing import Any
 
 from ...core.units import human_size
+from ...store import origin
 from ...store.catalog import StoredCheckpoint
 from .. import facts, output
 from ..exits import Exit
+
+_ORIGINS = {"base": "Base model", "start": "Started from"}
 
 
 def show(found: StoredCheckpoint, *, as_json: bool) -> Exit:
@@ -16,6 +19,8 @@ def show(found: StoredCheckpoint, *, as_json: bool) -> Exit:
         "max_steps": manifest.max_steps or None,
         "finished": manifest.finished,
         "best_step": manifest.best_step,
+        "base": origin.recorded(manifest, "base"),
+        "start": origin.recorded(manifest, "start"),
         "model": manifest.model,
         "versions": manifest.versions,
         "arguments": manifest.arguments,
@@ -38,6 +43,7 @@ def _print(details: dict[str, Any]) -> None:
         [
             ["Checkpoint", details["uri"]],
             ["Step", value(details["step"]) + (f" of {details['max_steps']}" if details["max_steps"] else "")],
+            ["Stage", value(details["stage"])],
             ["Status", facts.status(details["status"])],
             ["Saved", f"{details['time']} ({facts.age(details['time'])} ago)"],
             ["Size", f"{human_size(details['size'])} in {output.count(len(details['files']), 'file')}"],
@@ -46,6 +52,7 @@ def _print(details: dict[str, Any]) -> None:
             ["Resumable", "yes" if details["resumable"] else "no"],
             ["Finished", "yes" if details["finished"] else "no"],
             ["Best step", value(details["best_step"])],
+            *([title, _source(details[key])] for key, title in _ORIGINS.items() if details[key]),
         ],
     )
     files = [[file["path"], human_size(file["size"]), value(file["rank"])] for file in details["files"]]
@@ -55,6 +62,11 @@ def _print(details: dict[str, Any]) -> None:
     for key, title in (("model", "MODEL"), ("versions", "LIBRARY"), ("arguments", "ARGUMENT")):
         rows = [[name, str(item)] for name, item in sorted(details[key].items())]
         _section([title, "VERSION" if key == "versions" else "VALUE"], rows)
+
+
+def _source(record: dict[str, Any]) -> str:
+    what = f"export {record['export']}" if record.get("export") else f"step {facts.value(record.get('step'))}"
+    return f"{what} of {record['run']}"
 
 
 def _section(header: list[str], rows: list[list[str]], right: tuple[int, ...] = ()) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...core.errors import DamagedCheckpointError
 from ...core.units import human_size
-from ...store import choice, snapshot
+from ...store import choice, history, snapshot
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from ...store.transfer.remote import Progress
@@ -20,17 +20,22 @@ class _Target(NamedTuple):
     export: str | None = None
 
 
-def verify(store: CheckpointStore, step: int | None, *, quick: bool, as_json: bool) -> Exit:
+def verify(
+    store: CheckpointStore, step: int | None, stage: int | None, kept: str | None, *, quick: bool, as_json: bool
+) -> Exit:
     store = places.narrowed(store)
-    is_whole_run = step is None and not store.only
+    is_whole_run = step is None and stage is None and kept is None and not store.only
     listed = store.listed_by_ray() or ()
-    targets = [_Target(store, found) for found in store.list() if step in (None, found.step)]
+    checkpoints = history.every(store.list(), store.kept()) if kept is None else choice.kept_as(store, kept)
+    if stage is not None:
+        checkpoints = choice.in_stage(store, checkpoints, stage)
+    targets = [_Target(store, found) for found in checkpoints if step in (None, found.step)]
     if is_whole_run:
         for name in store.exports():
             versions = store.export(name)
             targets += [_Target(versions, found, name) for found in versions.list()]
     if all(target.found.status == "incomplete" for target in targets):  # success would say that something is good
-        raise choice.never_finished(targets[-1].found if targets else store.get(step))
+        raise choice.never_finished(targets[-1].found if targets else store.get(step, stage=stage))
 
     total = 0 if quick else sum(target.found.contents.size for target in targets if target.found.usable)
     with bars.bar("Verifying", total) as progress:
@@ -57,6 +62,7 @@ def _check(target: _Target, listed: Collection[str], quick: bool, progress: Prog
     else:
         result = "damaged"
     identity = {"step": found.step, "name": found.name, "uri": found.uri, "export": export, "size": found.size}
+    identity |= {"stage": None if export else found.stage, "kept": found.kept}
     return identity | {"status": result, "problems": problems}
 
 
@@ -75,6 +81,7 @@ def _check_snapshot(store: CheckpointStore) -> list[dict[str, Any]]:
     except DamagedCheckpointError as error:
         uri = store.remote.uri(snapshot.FILE)
         identity = {"step": None, "name": snapshot.FILE, "uri": uri, "export": None, "size": None}
+        identity |= {"stage": None, "kept": None}
         return [identity | {"status": "damaged", "problems": [str(error)]}]
     return []
 

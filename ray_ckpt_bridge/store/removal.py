@@ -1,0 +1,194 @@
+"""Removing checkpoints, kept copies, exports or a whole run: a plan, and an order that can be cut short anywhere."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..core import layouts, names
+from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
+from ..core.units import some
+from . import catalog, choice, heartbeat, history, snapshot, upkeep
+from .backends.backend import join
+from .catalog import StoredCheckpoint
+from .transfer.remote import Progress, Remote
+
+if TYPE_CHECKING:
+    from .checkpoints import CheckpointStore
+
+_BACKUP = re.compile(rf"{re.escape(snapshot.FILE)}\.\d{{8}}T\d{{6}}Z-[0-9a-f]{{6}}\.bak")
+_SHELVES = (names.KEPT, names.EXPORTS)
+
+
+@dataclass(frozen=True)
+class Removal:
+    folders: dict[str, int] = field(default_factory=dict)  # size by path below the run, in the order of deletion
+    files: list[str] = field(default_factory=list)  # a whole run's records
+    left: list[str] = field(default_factory=list)  # what lies in a whole run, and is neither ours nor Ray's
+    warnings: list[str] = field(default_factory=list)  # what the run will miss
+
+    @property
+    def size(self) -> int:
+        return sum(self.folders.values())
+
+
+def plan(
+    store: CheckpointStore, step: int | None, stage: int | None, kept: str | None, export: str | None, everything: bool
+) -> Removal:
+    """Nothing is chosen by its rank, such as the newest, so that no second call can remove a second checkpoint."""
+    run, inside = store.owner()
+    if (step is not None) + (kept is not None) + (export is not None) + everything + bool(store.only or inside) != 1:
+        raise ConfigurationError(
+            "Say what to remove, in one way: a step, a kept checkpoint, an export, one checkpoint's own folder, or "
+            "the whole run (--step, --kept, --export or --all; in Python step=, kept=, export= or everything=True)."
+        )
+    if stage is not None and step is None:
+        raise ConfigurationError("A stage only says which step is meant. Give the step too.")
+    if everything:
+        return _whole_run(run)
+    if step is not None:
+        paths = _of_step(run, step, stage)
+    elif kept is not None:
+        paths = [found.name for found in choice.kept_as(run, kept)]
+    else:
+        if export is not None:
+            inside = run.export(export).owner()[1]
+        there = set(run.remote.children(inside)).union(() if inside else run.listed_by_ray() or ())
+        paths = [join(inside, name) for name in catalog.newest_first(there, None)[::-1] if store.only in (None, name)]
+        if not paths:
+            raise store.not_found()
+    if not inside and kept is None:
+        snapshot.read(run.remote)  # a list that cannot be read cannot be left right
+    return Removal(_sizes(run.remote, paths), warnings=_consequences(run, paths))
+
+
+def _of_step(run: CheckpointStore, step: int, stage: int | None) -> list[str]:
+    """Every save of that step: it may have been trained twice, and an earlier removal may have left a part."""
+    live = run.list()
+    line = history.merged(live, run.kept())
+    if stage is not None:
+        line = history.of_stage(line, stage)
+    history.refuse_if_ambiguous(line, step)
+    within = {found.name for found in line}
+    matching = [found for found in live if found.step == step]
+    if paths := [found.name for found in matching if found.name in within or found.status == "incomplete"]:
+        return paths
+    if not live and not line:
+        raise run.not_found()
+    steps = sorted({found.step for found in live if found.name in within and found.step is not None}, reverse=True)
+    copy = next((found for found in line if found.step == step and found.kept), None)
+    hint = f"It is kept as {copy.kept!r}, which --kept removes." if copy else f"Its steps: {some(steps, 20) or 'none'}."
+    where = "" if stage is None else f" in stage {stage}"
+    raise CheckpointNotFoundError(f"{run.uri} has no checkpoint of step {step}{where}. {hint}")
+
+
+def _whole_run(run: CheckpointStore) -> Removal:
+    """The newest checkpoint goes last: a job that starts on what is left does not go back to an older one."""
+    remote, children = run.remote, run.remote.children()
+    reports = None
+    with suppress(DamagedCheckpointError):
+        reports = known.reports if (known := snapshot.read(remote)) else None
+    live = [name for name in catalog.newest_first(children, reports)[::-1] if name in children]
+    shelved = [path for shelf in _SHELVES for path in catalog.folders_below(remote, shelf)]
+    files = [name for name in children if name in (snapshot.FILE, names.HEARTBEAT) or _BACKUP.fullmatch(name)]
+    claims = [join(names.ATTEMPTS, name) for name in remote.children(names.ATTEMPTS) if names.parse_claims([name])]
+    files += claims + [name for name in children if name == names.RAY_MARKER]
+    if not (live or claims or snapshot.FILE in files or (children == files and files)):
+        raise run.not_found()  # Train V1 puts Ray's marker beside folders of trials
+
+    known_paths = {*live, *shelved, *files}
+    below = {shelf: [join(shelf, path) for path in remote.walk(shelf)] for shelf in (*_SHELVES, names.ATTEMPTS)}
+    entries = [path for name in children for path in below.get(name, [name])]
+    markers = [path for path in entries if path.endswith(names.OUTRANKED) and _is_marker(path)]
+    left = [path for path in entries if not {path, "/".join(path.split("/")[:3])} & {*known_paths, *markers}]
+    return Removal(_sizes(remote, shelved + live), markers + files, left)
+
+
+def _is_marker(path: str) -> bool:
+    return names.is_checkpoint(posixpath.basename(path).removesuffix(names.OUTRANKED))
+
+
+def _sizes(run: Remote, paths: Sequence[str]) -> dict[str, int]:
+    return {path: 0 if _link(run, path) else sum(stat.size for stat in run.walk(path).values()) for path in paths}
+
+
+def _consequences(run: CheckpointStore, paths: Sequence[str]) -> list[str]:
+    live, kept = run.list(), run.kept()
+    before = [found for found in history.current(live, kept) if found.usable]
+    rest = [[found for found in each if found.name not in paths] for each in (live, kept)]
+    after = [found for found in history.current(*rest) if found.usable]
+    staying = {found.folder for found in after}
+
+    def goes(found: StoredCheckpoint | None) -> bool:
+        return found is not None and found.folder not in staying
+
+    warnings = []
+    if before and goes(before[-1]):
+        instead = f"go back to {after[-1].label}" if after else "start from step 0"
+        warnings.append(f"{before[-1].label.capitalize()} is the newest checkpoint, so a resume will {instead}.")
+    with suppress(DamagedCheckpointError):
+        if (best := choice.best_of(before)) and goes(best):
+            warnings.append(f"{best.label.capitalize()} is the run's best checkpoint.")
+    for stage, last in {found.stage: found for found in before}.items():
+        if goes(last) and after and (after[-1].stage or 0) > (stage or 0):
+            warnings.append(f"{last.label.capitalize()} ends stage {stage}, and a restart of this run needs it.")
+    return warnings
+
+
+def carry_out(run: Remote, removal: Removal, force: bool, progress: Progress) -> None:
+    """Ray does not start if it lists a folder that is gone, so its list changes first."""
+    if not force:
+        heartbeat.refuse_if_live(run)
+    waiting = dict(removal.folders)
+    if snapshot.FILE in removal.files:
+        for path in [path for path in waiting if not names.is_checkpoint(posixpath.basename(path))]:
+            _delete(run, path)  # only the list says that this is a checkpoint
+            progress(waiting.pop(path))
+        run.delete(snapshot.FILE)
+    else:
+        known = snapshot.read(run) if any("/" not in path for path in waiting) else None
+        if known and waiting.keys() & set(known.names):
+            run.write(snapshot.FILE, known.without(waiting).dumps())
+    for path, size in waiting.items():
+        _delete(run, path)
+        progress(size)
+    for path in removal.files:
+        run.delete(path)
+    parents = {posixpath.dirname(path) for path in [*removal.folders, *removal.files]}
+    for folder in sorted({*parents, *map(posixpath.dirname, parents)}, reverse=True):
+        if folder or removal.files:
+            _drop_if_empty(run, folder)
+
+
+def _delete(run: Remote, path: str) -> None:
+    if link := _link(run, path):
+        os.unlink(link)  # what it points to is not under this run
+        return
+    upkeep.abort_uploads(run, path)
+    run.delete(join(path, names.MANIFEST))
+    if not names.parse(posixpath.basename(path)):  # the Trainer's state goes last: it says which step this was
+        for file in run.walk(path):
+            if posixpath.basename(file) != layouts.STATE:
+                run.delete(join(path, file))
+    run.delete_folder(path)
+    run.delete(path + names.OUTRANKED)
+
+
+def _link(run: Remote, path: str) -> str | None:
+    place = run.uri(path)
+    return place if os.path.isabs(place) and os.path.islink(place) else None
+
+
+def _drop_if_empty(run: Remote, folder: str) -> None:
+    """Neither way can take a file with it."""
+    parent, name = posixpath.split(join(run.backend.root, folder))
+    if getattr(run.backend, "is_local", False):
+        with suppress(OSError):
+            os.rmdir(run.uri(folder))
+    elif run.backend.parts and parent and not run.children(folder):
+        Remote(run.backend.at(parent), run.retry).delete(f"{name}/")  # Arrow's marker of a folder

@@ -1,0 +1,86 @@
+"""What a manifest says of its base and its start, and an adapter on a machine that lacks its base."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
+from ray_ckpt_bridge.cli import main
+from ray_ckpt_bridge.cluster import origins
+from ray_ckpt_bridge.core.manifest import Manifest
+from tests.store.saving import read_tree, save
+
+BASE = {"config.json": b"{}", "model.safetensors": b"merged"}
+
+
+@pytest.fixture
+def sft(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_CKPT_CACHE", str(tmp_path / "cache"))
+    store = CheckpointStore(tmp_path / "sft")
+    save(store.remote, tmp_path, step=1)
+    save(store.remote, tmp_path, BASE, parent_folder="exports/merged/", layout="export")
+    return store
+
+
+def adapter_on(folder, tmp_path):
+    config = json.dumps({"base_model_name_or_path": folder, "r": 8}).encode()
+    files = {"adapter_config.json": config, "adapter_model.safetensors": b"lora"}
+    save(CheckpointStore(tmp_path / "dpo").remote, tmp_path, files, origin=origins.noted(None, None, folder))
+    return tmp_path / "dpo"
+
+
+def base_of(folder):
+    return Path(json.loads(Path(folder, "adapter_config.json").read_text())["base_model_name_or_path"])
+
+
+@pytest.mark.parametrize("fate", ["gone", "filled with another model"])
+def test_an_adapter_comes_with_the_base_that_it_was_trained_on(sft, tmp_path, fate):
+    trained_on = restore(sft.uri, tmp_path / "base", export="merged")
+    dpo = adapter_on(trained_on, tmp_path)
+    assert base_of(restore(dpo)) == Path(trained_on)
+
+    save(sft.remote, tmp_path, BASE | {"model.safetensors": b"newer!"}, parent_folder="exports/merged/")
+    shutil.rmtree(trained_on) if fate == "gone" else restore(sft.uri, trained_on, export="merged", overwrite=True)
+    for folder in ("to", "to", "moved"):
+        if folder == "moved":
+            (tmp_path / "to").rename(tmp_path / folder)
+        base = base_of(restore(dpo, tmp_path / folder))
+        assert base == tmp_path / folder / "base_model"
+        assert BASE.items() <= read_tree(base).items()
+
+
+def test_a_base_that_retention_took_comes_from_its_kept_copy_or_is_missed_aloud(sft, tmp_path, caplog):
+    dpo = adapter_on(restore(sft.uri, tmp_path / "base"), tmp_path)
+    weights = (tmp_path / "base/model.safetensors").read_bytes()
+    shutil.rmtree(tmp_path / "base")
+    sft.keep(sft.get(1))
+    sft.remove(1)
+    assert (base_of(restore(dpo, tmp_path / "one")) / "model.safetensors").read_bytes() == weights
+    sft.remove(kept="step-1")
+    assert base_of(restore(dpo, tmp_path / "two")) == tmp_path / "base"
+    assert "could not be fetched" in caplog.text
+
+
+def test_show_names_the_base_and_the_start_also_after_a_resume(sft, tmp_path, capsys, caplog):
+    first = origins.noted(sft.keep(sft.get(1)), None, restore(sft.uri, export="merged"))
+    resumed = origins.noted(None, Manifest(1, origin=first), "")
+    save(CheckpointStore(tmp_path / "dpo").remote, tmp_path, origin=resumed)
+    with pytest.raises(SystemExit):
+        main(["show", str(tmp_path / "dpo")])
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {f"Base model export merged of {sft.uri}", f"Started from step 1 of {sft.uri}"} <= set(lines)
+
+    assert "other weights" not in caplog.text
+    origins.noted(None, Manifest(1, origin=first), restore(sft.uri))
+    assert "other weights" in caplog.text
+
+
+def test_restore_takes_a_stage_or_a_kept_checkpoint(sft, tmp_path):
+    sft.keep(sft.get(1), "first")
+    save(sft.remote, tmp_path, BASE, step=1, stage=1)
+    assert read_tree(restore(sft.uri, kept="first")) == read_tree(restore(sft.uri, stage=0)) != BASE
+    assert read_tree(restore(sft.uri, step=1, stage=1)) == BASE
+    with pytest.raises(ConfigurationError, match="more than one stage"):
+        restore(sft.uri, step=1)
