@@ -28,8 +28,8 @@ def test_a_run_comes_back_the_same_through_a_bucket_and_another_endpoint(cli, ru
         assert cli("cp", run.uri, first, "--to-endpoint-url", endpoint, "--json").json["left"] == ["notes.txt"]
     assert cli("cp", first, second, "--endpoint-url", endpoint).code == 0
     assert proxy.requests("PUT", "model.safetensors") and not proxy.requests(when=is_a_copy)
-    assert cli("cp", second, tmp_path / "exports" / "back").code == 0
-    assert Run(tmp_path / "exports" / "back", tmp_path).contents() == expected
+    assert cli("cp", second, tmp_path / "disk/exports/back").code == 0
+    assert Run(tmp_path / "disk/exports/back", tmp_path).contents() == expected
 
 
 def test_the_store_copies_where_it_will_and_a_killed_copy_continues(cli, s3, prefix, s3_run, proxy, tmp_path):

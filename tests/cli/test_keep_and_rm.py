@@ -28,7 +28,7 @@ def test_a_kept_checkpoint_is_listed_verified_pulled_and_removed(cli, run, tmp_p
     run.flip_a_bit(kept["name"])
     assert [row["status"] for row in cli("verify", run.uri, "--json").json] == ["damaged", "ok"]
     assert cli("rm", run.uri, "--kept", "early", "-y").code == 0
-    assert run.remote.children() == ["attempts", second, snapshot.FILE]
+    assert run.remote.children() == [".heartbeat", "attempts", second, snapshot.FILE]
 
 
 def test_stages_are_shown_and_chosen(cli, run):
