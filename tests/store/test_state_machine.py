@@ -19,7 +19,7 @@ from ray_ckpt_bridge import (
     SupersededError,
 )
 from ray_ckpt_bridge.core import names
-from ray_ckpt_bridge.store import claims, snapshot
+from ray_ckpt_bridge.store import claims, removal, snapshot
 from ray_ckpt_bridge.store.backends.backend import Missing, Stat, Transient, join
 from ray_ckpt_bridge.store.choice import Choice
 from ray_ckpt_bridge.store.transfer.remote import Remote
@@ -258,20 +258,20 @@ class Run(RuleBasedStateMachine):
                 pass
 
     @precondition(lambda self: self.listed or self.kept)
-    @rule(data=st.data(), crash_at=st.none() | st.integers(0, 40))
+    @rule(data=st.data(), crash_at=st.none() | st.integers(0, 12))
     def remove(self, data, crash_at):
         path = data.draw(st.sampled_from([*self.listed, *sorted(self.kept)]))
         step, before = names.parse(path.rpartition("/")[2]).step, dict(self.objects)
         choice, prefix = ({"kept": f"step-{step}"}, "run/kept/") if path in self.kept else ({"step": step}, "run/check")
-        with suppress(Crash):
-            self.cut_short(crash_at).remove(**choice)
-        self.listed = self.store.listed_by_ray() or []
-        assert all(name in self.whole() or name in self.harmed for name in self.listed)
+        with suppress(Crash):  # the plan only reads, so the crash comes after it
+            removal.carry_out(self.cut_short(crash_at).remote, self.store.remove(**choice, dry_run=True), False, bool)
+        assert set(self.store.listed_by_ray() or ()) <= {*self.whole(), *self.harmed}
         with suppress(CheckpointNotFoundError):
             self.store.remove(**choice)
 
         doomed = {key for key in before if key.startswith(prefix) and f"_step{step:08d}_" in key}
-        self.listed = self.store.listed_by_ray() or []
+        self.listed = [name for name in self.listed if "kept" in choice or names.parse(name).step != step]
+        assert self.listed == (self.store.listed_by_ray() or [])
         assert {key for key in before if self.objects.get(key) != before[key]} - {f"run/{snapshot.FILE}"} == doomed
         self.promised -= {key.split("/")[1] for key in doomed}
         self.harmed -= {key.split("/")[1] for key in doomed}
