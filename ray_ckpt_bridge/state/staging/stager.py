@@ -98,7 +98,9 @@ class Stager:
 
     def _save(self, real: Any, within: Any, obj: Any, f: Any, *args: Any, **options: Any) -> None:
         self._forget(path := within(f))
-        if path and not args and not options:
+        if path and (args or options not in ({}, {"_use_new_zipfile_serialization": True})):
+            self._explain("torch.save is asked for another format than its usual one")
+        elif path:
             records, storages = torch_api.records_of(obj)
             if (copies := self._copy(path, [*storages.values()])) is not None:
                 self.staged.files[path] = partial(

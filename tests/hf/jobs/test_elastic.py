@@ -74,15 +74,17 @@ def test_a_node_leaves_and_returns(job, cluster):
 def test_a_stuck_save_does_not_block_a_resize(job, cluster):
     def work():
         note("workers", dist.get_world_size())
-        stuck = On("save", None if dist.get_world_size() == 1 else -1, lambda control: wait_for_signal("never"))
-        train(steady(max_steps=4), On("step_begin", 0, lambda control: note("began")), stuck)
+        stuck = On("save", None if dist.get_world_size() == 2 else -1, lambda control: wait_for_signal("never"))
+        train(steady(max_steps=4), stuck)
 
-    cluster.kill(2)
-    running = job.submit(work, **{**ELASTIC, "prepare": {"timeout": 2}})
+    running = job.submit(work, **{**ELASTIC, "workers": (2, 3), "prepare": {"timeout": 2}})
     running.wait_for(lambda: running.notes("waiting"))
-    cluster.heal()
-    done = running.succeeded()
-    assert done.notes("workers", rank=0) == [1, 2]
+    cluster.start(3)
+    try:
+        done = running.succeeded()
+    finally:
+        cluster.kill(3)
+    assert done.notes("workers", rank=0) == [2, 3]
     assert "Resizing without a save" in done.log
 
 
