@@ -120,7 +120,9 @@ def test_the_sft_then_dpo_example_gives_an_adapter_that_loads_on_another_machine
     config = GPT2Config(vocab_size=len(vocabulary), n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
 
-    run_example(job, "sft_then_dpo.py", f"--model={tmp_path / 'model'}", "--steps=2", "--save-steps=1", "--workers=1")
+    run_example(
+        job, "sft_then_dpo.py", f"--model={tmp_path / 'model'}", "--steps=2", "--save-steps=1", "--cpus-per-worker=4"
+    )
 
     assert [(found.stage, found.step) for found in job.store.list()] == [(1, 1), (1, 2)]
     assert kept(job) == [("stage-0-last", 2)]
