@@ -17,7 +17,7 @@ from ..core import layouts, scores
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.manifest import Manifest
-from ..store import choice
+from ..store import ranking
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from . import transformers_api
@@ -122,7 +122,7 @@ class Best:
 
         def as_noted() -> list[StoredCheckpoint]:
             stage = None if place.run else run.stage
-            found = [] if place.folder else choice.locate(store, place.step, place.name, stage)
+            found = [] if place.folder else ranking.locate(store, place.step, place.name, stage)
             if place.name and not found:
                 uri = store.remote.uri(place.name)
                 return [StoredCheckpoint(place.name, uri, "damaged", place.step, problem="it is gone")]
@@ -137,7 +137,7 @@ class Best:
         store, newest, name = own, Manifest(run.step, stage=run.stage), engine.parent
         if self._start and source and not name:
             store, newest, name = source.owner()[0], self._start.manifest, self._start.checkpoint.name
-        others = partial(choice.best_candidates, store, newest, name, self._key, self._mode)
+        others = partial(ranking.best_candidates, store, newest, name, self._key, self._mode)
         found = self._fetch_first(engine, store, _Contenders(others, damaged))
         self._place = _Place(found.contents.step, found.folder, None if store is own else store.uri) if found else None
 

@@ -11,7 +11,7 @@ from typing import Any
 from ..core import layouts
 from ..core.errors import BridgeError, CheckpointNotFoundError, LocalDiskError
 from ..core.log import logger
-from ..store import choice, origin
+from ..store import origin, ranking
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.transfer.download import intact
@@ -110,7 +110,7 @@ def _open(store: CheckpointStore, record: dict[str, Any]) -> tuple[CheckpointSto
 
     for place in (lambda: run, elsewhere):
         source = place()
-        for base in choice.locate(source, 0, name, None) if name else source.list():
+        for base in ranking.locate(source, 0, name, None) if name else source.list():
             if base.usable and origin.weights_of(base.contents) == record.get("weights"):
                 return source, base
     raise CheckpointNotFoundError("it is gone")

@@ -27,6 +27,7 @@ from . import (
     heartbeat,
     history,
     keeping,
+    ranking,
     removal,
     snapshot,
     upkeep,
@@ -193,7 +194,7 @@ class CheckpointStore:
 
         It is an error if a damaged checkpoint may be the best, or may name it.
         """
-        return choice.best_of(history.current(self.list(), self.kept()), metric, mode)
+        return ranking.best_of(history.current(self.list(), self.kept()), metric, mode)
 
     def get(
         self, step: int | None = None, *, best: bool = False, stage: int | None = None, kept: str | None = None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..core import names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
 from ..core.units import some
-from . import catalog, choice, claims, heartbeat, history, keeping, replica, snapshot
+from . import catalog, claims, heartbeat, history, keeping, ranking, replica, snapshot
 from .backends.backend import join
 from .catalog import StoredCheckpoint
 from .transfer.copy import in_one_store
@@ -57,7 +57,7 @@ def _needed_by(run: CheckpointStore, one: StoredCheckpoint) -> Iterator[tuple[st
         manifest = last.contents
         if manifest.best_step in (None, manifest.step) or manifest.state.get("best_run"):
             continue
-        for best in choice.locate(run, manifest.best_step or 0, manifest.best_name, manifest.stage):
+        for best in ranking.locate(run, manifest.best_step or 0, manifest.best_name, manifest.stage):
             if best.usable:
                 kept = best.name if stage is None else join(names.KEPT, keeping.stage_name(stage, "best"), best.folder)
                 yield kept, best

@@ -35,6 +35,20 @@ def current(live: Sequence[StoredCheckpoint], kept: Sequence[StoredCheckpoint]) 
     return merged(live, kept)
 
 
+def comparable(newest_first: Iterable[StoredCheckpoint]) -> Iterator[StoredCheckpoint]:
+    """Where a run has commits or a Trainer's checkpoints, whatever else it reported stands in for none of them."""
+    remaining = iter(newest_first)
+    seen: list[StoredCheckpoint] = []
+    for found in remaining:
+        if found.plain:
+            rest = [found, *remaining]
+            is_mixed = any(names.parse(each.name) or (each.manifest and not each.plain) for each in seen + rest)
+            yield from (each for each in rest if not (is_mixed and each.plain))
+            return
+        seen.append(found)
+        yield found
+
+
 def stages(checkpoints: Sequence[StoredCheckpoint]) -> dict[str, range]:
     """The stages that each may be of, by name. With no manifest, one lies between its neighbours, oldest first."""
     known = [found.stage for found in checkpoints]

@@ -11,7 +11,7 @@ from ..core import names
 from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
 from ..core.manifest import Manifest
-from . import catalog, choice, history, replica
+from . import catalog, history, ranking, replica
 from .backends.backend import join
 from .catalog import StoredCheckpoint
 from .transfer.remote import Progress
@@ -51,8 +51,11 @@ def keep_milestone(store: CheckpointStore, name: str, every: int, pulse: Progres
     if found.status != "committed" or found.kept or found.contents.step // every <= _step_before(store, found) // every:
         return
     path = join(names.KEPT, step_name(found.contents), found.folder)
-    if replica.make(store.remote, found, store.remote, path, True, pulse):
-        logger.info(f"Kept {found.label} as {store.remote.uri(path)}.")
+    try:
+        if replica.make(store.remote, found, store.remote, path, True, pulse):
+            logger.info(f"Kept {found.label} as {store.remote.uri(path)}.")
+    except ConfigurationError as error:  # Train V1 hands out a name again, and every retry would meet this
+        logger.warning(f"Did not keep {found.label}: {error}")
 
 
 def _step_before(store: CheckpointStore, found: StoredCheckpoint) -> int:
@@ -95,7 +98,7 @@ def close_stage(
         return
     best, is_safe = None, last is line[-1]
     with suppress(DamagedCheckpointError):
-        best = choice.best_of(line[: line.index(last) + 1])
+        best = ranking.best_of(line[: line.index(last) + 1])
     if best and best is not last:
         is_safe &= keep_as(best, "best")
     if forget and own and is_safe:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
 from ..core.units import some
-from . import catalog, choice, heartbeat, history, snapshot, upkeep
+from . import catalog, choice, heartbeat, history, ranking, snapshot, upkeep
 from .backends.backend import join
 from .catalog import StoredCheckpoint
 from .transfer.remote import Progress, Remote
@@ -132,7 +132,7 @@ def _consequences(run: CheckpointStore, paths: Sequence[str]) -> list[str]:
         instead = f"go back to {after[-1].label}" if after else "start from step 0"
         warnings.append(f"{before[-1].label.capitalize()} is the newest checkpoint, so a resume will {instead}.")
     with suppress(DamagedCheckpointError):
-        if (best := choice.best_of(before)) and goes(best):
+        if (best := ranking.best_of(before)) and goes(best):
             warnings.append(f"{best.label.capitalize()} is the run's best checkpoint.")
     for stage, last in {found.stage: found for found in before}.items():
         if goes(last) and after and (after[-1].stage or 0) > (stage or 0):

@@ -9,12 +9,13 @@ from ray_ckpt_bridge import (
     DamagedCheckpointError,
     ResumeError,
 )
+from ray_ckpt_bridge.core.manifest import Manifest
 from ray_ckpt_bridge.core.names import Claim
-from ray_ckpt_bridge.store import choice, claims, keeping
+from ray_ckpt_bridge.store import claims, commit, keeping, ranking
 from ray_ckpt_bridge.store.choice import Choice
 from ray_ckpt_bridge.store.transfer.remote import no_progress
 from tests.store.conftest import open_run
-from tests.store.saving import BLOCK, read_tree, save, tell_ray, trainer_files
+from tests.store.saving import BLOCK, read_tree, save, stage, tell_ray, trainer_files
 
 
 class Job:
@@ -143,11 +144,22 @@ def test_milestones_are_the_first_commits_at_or_past_each_multiple(job):
     assert job.kept() == [("step-12", 12), ("step-20", 20), ("step-45", 45), ("stage-1-step-1010", 1010)]
 
 
+def test_a_milestone_is_not_overwritten_where_train_v1_uses_a_name_again(job, tmp_path, caplog):
+    for weights in (b"first", b"again"):
+        job.run.delete_folder("checkpoint_000001")
+        entries = stage(job.run, job.claim, "checkpoint_000001", tmp_path / "v1", {"model": weights})
+        commit.commit(job.run, job.claim, "checkpoint_000001", Manifest(10, entries, parent="checkpoint_000000"))
+        keeping.keep_milestone(job.store, "checkpoint_000001", 10, no_progress)
+    assert read_tree(job.store.download(job.store.get(kept="step-10"), tmp_path / "out")) == {"model": b"first"}
+    assert "Did not keep step 10" in caplog.text
+
+
 def test_a_resume_takes_kept_copies_once_the_others_have_run_out(job):
     first, second = job.save(1), job.save(2)
     job.store.keep(job.store.get(2))
     job.retire(second)
     assert job.resumes() == (1, None)  # rolled back
+    assert job.store.get(stage=0).step == 1
     job.run.write(f"{first}/manifest.json", b"{")
     assert job.resumes() == (2, "step-2")
     assert job.store.latest().kept == "step-2"
@@ -179,7 +191,7 @@ def test_a_finished_stage_resumes_from_its_last_step_whatever_retention_spared(j
     job.retire(best)
     keeping.close_stage(job.store, 0, no_progress, None)
     assert job.kept() == [("stage-0-best", 4), ("stage-0-last", 12)]
-    assert [found.kept for found in choice.locate(job.store, 4, best, 0)] == ["stage-0-best"]
+    assert [found.kept for found in ranking.locate(job.store, 4, best, 0)] == ["stage-0-best"]
     assert job.store.get(best=True, stage=0).step == 4
 
 

@@ -10,7 +10,7 @@ from ...core import names
 from ...core.errors import DamagedCheckpointError, UnsupportedFormatError
 from ...core.manifest import Manifest
 from ...core.units import human_size, some
-from ...store import choice, history
+from ...store import choice, history, ranking
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore, is_run
 from .. import facts, output, places
@@ -45,7 +45,7 @@ def ls(store: CheckpointStore, stage: int | None, *, as_json: bool) -> Exit:
         whole = history.of_stage(history.merged(live, kept), stage)
     latest, best = choice.latest_of(whole), None
     with suppress(DamagedCheckpointError):  # then none is marked, and the damage is
-        best = choice.best_of(whole)
+        best = ranking.best_of(whole)
     rows = [
         facts.summary(found) | {"latest": _same(found, latest), "best": _same(found, best)} for found in checkpoints
     ]
