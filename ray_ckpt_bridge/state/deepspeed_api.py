@@ -1,9 +1,7 @@
 """All that this package knows of DeepSpeed's internals: how ZeRO's shards load on another number of ranks."""
 
 import copy
-import io
 from argparse import Namespace
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -38,8 +36,7 @@ def convert(folder: Path, to: Path) -> None:
         strict=True,
         inject_missing_state=True,
     )
-    with redirect_stdout(io.StringIO()):
-        ds_to_universal.main(options)
+    ds_to_universal.main(options)
 
 
 def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) -> None:

@@ -40,6 +40,7 @@ def test_zero_is_not_downloaded_for_a_conversion_that_has_no_room(job, proxy):
         note("errors", [str(disk.value), str(memory.value)])
 
     size = job.store.latest().size
+    job.cluster.wipe()
     [[disk, memory]] = job.run(work, workers=1).notes("errors")
     assert "to convert ZeRO's shards" in disk
     assert "num_workers=2" in memory
