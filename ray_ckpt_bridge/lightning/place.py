@@ -135,7 +135,11 @@ class Place:
         is_same_epoch = saved["batches"] == (trainer.num_training_batches, trainer.accumulate_grad_batches)
         return saved["shape"] == self._shape() and (is_same_epoch or not saved["taken"])
 
-    def before_the_next_epoch(self, saved: dict[str, Any]) -> None:
+    def before_the_next_epoch(self, saved: dict[str, Any], *, fits: bool) -> None:
+        if not fits:
+            if saved["states"] and self._group.rank == 0:
+                logger.warning("The data is split in another way than at the save, so the loaders' state is not used.")
+            return
         self._carried = saved["carried"]
         for loader, state in zip(self._loaders, saved["states"] or (), strict=False):
             loader.load_state_dict(state)

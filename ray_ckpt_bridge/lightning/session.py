@@ -116,8 +116,7 @@ class Session:
             self._fits = self.engine.group.agree("compare the data", self.place.resume(self._saved["place"]), all)
             self._warn_of_changes(self._start)
             if not self._is_within_an_epoch():
-                if self._fits:
-                    self.place.before_the_next_epoch(self._saved["place"])
+                self.place.before_the_next_epoch(self._saved["place"], fits=self._fits)
                 self._go_on(self._start)
         begin()
 

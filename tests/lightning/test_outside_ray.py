@@ -1,0 +1,78 @@
+"""Bad input, and what needs no cluster."""
+
+import subprocess
+import sys
+
+import pytest
+import ray.train
+from torch.utils.data import DataLoader
+
+from harness.cluster import ROOT
+from harness.jobs.lightning_recipes import Net, Rows, pl
+from ray_ckpt_bridge import ConfigurationError
+from ray_ckpt_bridge.lightning import RayTrainReportCallback, lightning_api, prepare_trainer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"every_n_train_steps": 0},
+        {"every_n_train_steps": "5"},
+        {"checkpoint_frequency": True},
+        {"checkpoint_upload_mode": ray.train.CheckpointUploadMode.NO_UPLOAD},
+        {"save_every": 5},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(ConfigurationError, match=next(iter(options))):
+        RayTrainReportCallback(**options)
+
+
+def test_prepare_trainer_refuses_what_rays_does_and_state_that_cannot_be_restored():
+    with pytest.raises(RuntimeError, match="Invalid strategy class"):
+        prepare_trainer(pl.Trainer(accelerator="cpu"))
+    with pytest.raises(ConfigurationError, match="cannot be restored in place"):
+        prepare_trainer(pl.Trainer(accelerator="cpu"), state={"count": 1})
+    with pytest.raises(ConfigurationError, match="For Transformers"):
+        prepare_trainer(object())
+
+
+class TakesAnIterator(Net):
+    def training_step(self, dataloader_iter):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("module", "callbacks", "cause"),
+    [(TakesAnIterator, [], "dataloader_iter"), (Net, [pl.callbacks.LearningRateFinder()], "finder")],
+)
+def test_a_loop_that_cannot_be_followed_is_refused(module, callbacks, cause):
+    trainer = pl.Trainer(accelerator="cpu", callbacks=callbacks)
+    trainer.strategy.connect(module())
+    with pytest.raises(ConfigurationError, match=cause):
+        lightning_api.layout(trainer)
+
+
+def test_outside_ray_the_callback_leaves_training_alone(tmp_path):
+    quiet = {"logger": False, "enable_checkpointing": False, "default_root_dir": tmp_path}
+    trainer = pl.Trainer(accelerator="cpu", max_steps=2, callbacks=[RayTrainReportCallback()], **quiet)
+    trainer.fit(Net(), DataLoader(Rows(), 4))
+    assert (trainer.global_step, list(tmp_path.iterdir())) == (2, [])
+
+
+def test_it_imports_under_the_other_package_name_and_without_transformers():
+    code = """
+import sys
+import lightning_utilities.core.imports as checks
+sys.modules.update(lightning=None, transformers=None)
+is_met = checks.RequirementCache.__bool__  # torchmetrics asks the installer's records whether it can import
+checks.RequirementCache.__bool__ = lambda self: "transformers" not in str(self.requirement) and is_met(self)
+import pytorch_lightning as pl
+from ray_ckpt_bridge.lightning import RayTrainReportCallback, lightning_api
+trainer = pl.Trainer(accelerator="cpu", callbacks=[RayTrainReportCallback()], logger=False)
+trainer.strategy.connect(pl.LightningModule())
+print(lightning_api.layout(trainer), lightning_api.own_way_of_saving(trainer))
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.split() == ["lightning-ddp", "None"], done.stderr
