@@ -4,6 +4,7 @@ A relative `output_dir` is therefore on a private disk, and an absolute one on a
 """
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -134,6 +135,13 @@ class Cluster:
         for node in nodes or self.nodes:
             for path in self.disk(node).iterdir():
                 shutil.rmtree(path, ignore_errors=True)
+
+    def forget_old_logs(self):
+        """Ray looks through all of them ten times a second, which slows a cluster that has run hundreds of jobs."""
+        for path in (self.folder / "ray/session_latest/logs").glob("*"):
+            pid = re.fullmatch(r"(?:worker|python-core)-.*[-_](\d+)\.(?:out|err|log)", path.name)
+            if pid and not psutil.pid_exists(int(pid[1])):
+                path.unlink(missing_ok=True)
 
     def drain(self, node_id, seconds):
         """Give notice of a preemption. The node goes on running until it is killed."""

@@ -22,6 +22,7 @@ def jobs(cluster, s3, tmp_path):
     """Makes runs on a whole cluster with empty disks."""
     cluster.heal()
     cluster.wipe()
+    cluster.forget_old_logs()
     made = []
 
     def make(name="run"):

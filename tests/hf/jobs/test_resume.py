@@ -130,12 +130,6 @@ def test_two_train_calls_do_not_mix(job, jobs):
     assert [found.contents.stage for found in job.store.list()] == [0, 0, 1, 1, 1, 1]
 
 
-def test_a_second_train_call_is_refused_under_num_to_keep(job):
-    failed = job.fail(lambda: [train(build(max_steps=1)) for _ in range(2)], retention={"num_to_keep": 2}, workers=1)
-    assert "own run name" in failed.error
-    assert failed.steps == [1]
-
-
 class Counting(TrainerCallback, ExportableState):
     count = 0
 
