@@ -18,8 +18,8 @@ from harness.s3 import AWS_ENV, S3Server
 from ray_ckpt_bridge.core import manifest as manifests
 from ray_ckpt_bridge.core import names
 from ray_ckpt_bridge.core.manifest import FileEntry, Manifest, block_size_for
-from ray_ckpt_bridge.store import snapshot
-from ray_ckpt_bridge.store.snapshot import Snapshot
+from ray_ckpt_bridge.store.records import snapshot
+from ray_ckpt_bridge.store.records.snapshot import Snapshot
 
 TARGETS = {"help": 0.5, "ls": 3.0}  # seconds
 # What DDP on 8 ranks saves of a model with 125M parameters. Sizes decide how many hashes a manifest has.

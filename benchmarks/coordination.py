@@ -31,8 +31,9 @@ from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.core import layouts, names
 from ray_ckpt_bridge.core.manifest import FileEntry, Manifest, block_size_for
 from ray_ckpt_bridge.state import torch_api
-from ray_ckpt_bridge.store import catalog, commit
+from ray_ckpt_bridge.store import catalog
 from ray_ckpt_bridge.store.catalog import StoredCheckpoint
+from ray_ckpt_bridge.store.records import commit
 
 from .report import summary
 

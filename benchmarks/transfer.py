@@ -13,7 +13,7 @@ from harness.machines import store
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.core.manifest import Manifest
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store import claims, commit
+from ray_ckpt_bridge.store.records import claims, commit
 from ray_ckpt_bridge.store.transfer.download import download
 from ray_ckpt_bridge.store.transfer.upload import upload
 

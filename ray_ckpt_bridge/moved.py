@@ -16,6 +16,7 @@ MOVED = {
     "store.fsspec_backend": "store.backends.fsspec_backend",
     "store.remote": "store.transfer.remote",
     "store.retry": "store.transfer.retry",
+    "store.snapshot": "store.records.snapshot",
 }
 _PREFIX = f"{__package__}."
 

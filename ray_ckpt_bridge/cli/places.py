@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from ..core import names
 from ..core.errors import CheckpointNotFoundError, StorageError
 from ..core.units import some
-from ..store import choice
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore, is_run
+from ..store.selection import choice
 from . import output
 
 READERS = 8

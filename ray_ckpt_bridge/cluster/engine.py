@@ -17,10 +17,10 @@ from ..core.units import Duration, human_size, seconds
 from ..state import torch_api
 from ..state.staging.stager import Stager
 from ..state.step_probe import StepProbe
-from ..store import keeping
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from ..store.choice import Choice
+from ..store.copies import keeping
+from ..store.selection.choice import Choice
 from ..store.transfer.sender import Sender
 from . import origins
 from .background import Background

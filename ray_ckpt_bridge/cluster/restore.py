@@ -13,8 +13,8 @@ from ..state import model_folder, models
 from ..store import arguments, cache, catalog
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore, is_run
-from ..store.choice import Choice, exactly
 from ..store.installed import installed_versions
+from ..store.selection.choice import Choice, exactly
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
 from . import origins

@@ -14,10 +14,11 @@ from ..core.log import logger
 from ..core.names import Claim, SaveName
 from ..core.units import human_size
 from ..state import torch_api
-from ..store import claims, probe
+from ..store import probe
 from ..store.backends import location
 from ..store.checkpoints import CheckpointStore, patience_for
-from ..store.heartbeat import Heart
+from ..store.records import claims
+from ..store.records.heartbeat import Heart
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
 from .group import Group

@@ -17,9 +17,9 @@ from ..core import layouts, scores
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.manifest import Manifest
-from ..store import ranking
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
+from ..store.selection import ranking
 from . import transformers_api
 
 

@@ -15,8 +15,8 @@ from ..cluster.ray.ray_api import Worker
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import Manifest
 from ..core.names import order
-from ..store import snapshot
 from ..store.checkpoints import CheckpointStore
+from ..store.records import snapshot
 
 _started = count()
 

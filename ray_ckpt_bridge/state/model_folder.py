@@ -11,9 +11,10 @@ from typing import Any
 from ..core import layouts
 from ..core.errors import BridgeError, CheckpointNotFoundError, LocalDiskError
 from ..core.log import logger
-from ..store import origin, ranking
+from ..store import origin
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
+from ..store.selection import ranking
 from ..store.transfer.download import intact
 from ..store.transfer.local_disk import disk_errors
 from ..store.transfer.remote import Progress, Remote

@@ -17,26 +17,15 @@ from urllib.parse import unquote
 from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
 from ..core.units import Duration, seconds, some
-from . import (
-    arguments,
-    catalog,
-    choice,
-    copying,
-    difference,
-    following,
-    heartbeat,
-    history,
-    keeping,
-    ranking,
-    removal,
-    snapshot,
-    upkeep,
-    usage,
-)
+from . import arguments, catalog, removal, upkeep
 from .backends import location
 from .backends.backend import Backend, join
 from .catalog import StoredCheckpoint
-from .commit import size_problems
+from .copies import copying, keeping
+from .records import heartbeat, snapshot
+from .records.commit import size_problems
+from .reports import difference, following, usage
+from .selection import choice, history, ranking
 from .transfer import download
 from .transfer.download import Spans
 from .transfer.local_disk import disk_errors

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING
 from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
 from ..core.units import some
-from . import catalog, choice, heartbeat, history, ranking, snapshot, upkeep
+from . import catalog, upkeep
 from .backends.backend import join
 from .catalog import StoredCheckpoint
+from .records import heartbeat, snapshot
+from .selection import choice, history, ranking
 from .transfer.remote import Progress, Remote
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from functools import partial
 from ..core import names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
 from ..core.units import some
-from . import claims, commit, snapshot
 from .backends.backend import OpenUpload
 from .catalog import StoredCheckpoint
-from .snapshot import Snapshot
+from .records import claims, commit, snapshot
+from .records.snapshot import Snapshot
 from .transfer.remote import Remote
 
 

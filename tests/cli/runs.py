@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store import claims
-from ray_ckpt_bridge.store.heartbeat import Heart
+from ray_ckpt_bridge.store.records import claims
+from ray_ckpt_bridge.store.records.heartbeat import Heart
 from tests.store import saving
 
 COMMAND = [sys.executable, "-m", "ray_ckpt_bridge.cli"]

@@ -1,8 +1,8 @@
 import os
 
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.store import snapshot
-from ray_ckpt_bridge.store.choice import Choice
+from ray_ckpt_bridge.store.records import snapshot
+from ray_ckpt_bridge.store.selection.choice import Choice
 from tests.cli.runs import Run, killed_at, living
 from tests.store.saving import BLOCK, trainer_files
 

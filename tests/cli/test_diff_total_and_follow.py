@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from ray_ckpt_bridge import CheckpointStore, StorageError
-from ray_ckpt_bridge.store import following
+from ray_ckpt_bridge.store.reports import following
 from tests.cli.runs import Run, living
 from tests.store.saving import trainer_files
 

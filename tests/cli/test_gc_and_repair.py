@@ -1,6 +1,6 @@
 import pytest
 
-from ray_ckpt_bridge.store import commit, snapshot
+from ray_ckpt_bridge.store.records import commit, snapshot
 from tests.store.saving import BLOCK
 
 

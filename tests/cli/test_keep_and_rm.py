@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from ray_ckpt_bridge.store import heartbeat, snapshot
+from ray_ckpt_bridge.store.records import heartbeat, snapshot
 from tests.cli.runs import Run, killed_at, living
 from tests.store.saving import BLOCK, read_tree, trainer_files
 

@@ -4,8 +4,8 @@ import pytest
 
 from ray_ckpt_bridge import CheckpointStore, ResumeError, restore
 from ray_ckpt_bridge.core.manifest import Manifest
-from ray_ckpt_bridge.store import snapshot
-from ray_ckpt_bridge.store.choice import Choice
+from ray_ckpt_bridge.store.records import snapshot
+from ray_ckpt_bridge.store.selection.choice import Choice
 from tests.store.saving import read_tree
 
 DATED = ["checkpoint_2026-01-02_03-04-05.6", "checkpoint_2026-01-02_03-04-06.6"]

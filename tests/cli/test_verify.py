@@ -1,7 +1,7 @@
 import pytest
 
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.store import snapshot
+from ray_ckpt_bridge.store.records import snapshot
 
 
 def statuses(outcome):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ray_ckpt_bridge.core.manifest import MIB, Manifest
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store import claims, commit, snapshot
-from ray_ckpt_bridge.store.snapshot import Snapshot
+from ray_ckpt_bridge.store.records import claims, commit, snapshot
+from ray_ckpt_bridge.store.records.snapshot import Snapshot
 from ray_ckpt_bridge.store.transfer.upload import upload
 
 BLOCK = 5 * MIB

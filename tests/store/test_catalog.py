@@ -13,7 +13,8 @@ from ray_ckpt_bridge import (
     DamagedCheckpointError,
     UnsupportedFormatError,
 )
-from ray_ckpt_bridge.store import catalog, claims
+from ray_ckpt_bridge.store import catalog
+from ray_ckpt_bridge.store.records import claims
 from tests.core.fuzzing import SEEDED, mutations
 from tests.store.saving import read_tree, save, tell_ray, trainer_files, write_tree
 

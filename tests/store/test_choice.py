@@ -6,8 +6,8 @@ import pytest
 
 from ray_ckpt_bridge import CheckpointStore, ResumeError
 from ray_ckpt_bridge.core.manifest import Manifest
-from ray_ckpt_bridge.store.choice import MAX_CATCH_UP, Choice
-from ray_ckpt_bridge.store.ranking import best_candidates
+from ray_ckpt_bridge.store.selection.choice import MAX_CATCH_UP, Choice
+from ray_ckpt_bridge.store.selection.ranking import best_candidates
 from tests.store.saving import save, write_tree
 
 

@@ -14,7 +14,7 @@ from ray_ckpt_bridge import (
 )
 from ray_ckpt_bridge.core.manifest import MIB, Manifest
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store import claims, commit
+from ray_ckpt_bridge.store.records import claims, commit
 from ray_ckpt_bridge.store.transfer.upload import upload
 from tests.store.saving import BLOCK, save, stage, trainer_files, write_tree
 

@@ -4,8 +4,8 @@ import pytest
 
 from ray_ckpt_bridge import CheckpointStore, ResumeError, SupersededError
 from ray_ckpt_bridge.core.names import Claim, SaveName
-from ray_ckpt_bridge.store import claims
-from ray_ckpt_bridge.store.choice import Choice
+from ray_ckpt_bridge.store.records import claims
+from ray_ckpt_bridge.store.selection.choice import Choice
 from tests.store.conftest import open_run
 from tests.store.saving import save
 

@@ -11,8 +11,10 @@ from ray_ckpt_bridge import (
 )
 from ray_ckpt_bridge.core.manifest import Manifest
 from ray_ckpt_bridge.core.names import Claim
-from ray_ckpt_bridge.store import claims, commit, keeping, ranking
-from ray_ckpt_bridge.store.choice import Choice
+from ray_ckpt_bridge.store.copies import keeping
+from ray_ckpt_bridge.store.records import claims, commit
+from ray_ckpt_bridge.store.selection import ranking
+from ray_ckpt_bridge.store.selection.choice import Choice
 from ray_ckpt_bridge.store.transfer.remote import no_progress
 from tests.store.conftest import open_run
 from tests.store.saving import BLOCK, read_tree, save, stage, tell_ray, trainer_files

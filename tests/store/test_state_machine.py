@@ -19,9 +19,10 @@ from ray_ckpt_bridge import (
     SupersededError,
 )
 from ray_ckpt_bridge.core import names
-from ray_ckpt_bridge.store import claims, removal, snapshot
+from ray_ckpt_bridge.store import removal
 from ray_ckpt_bridge.store.backends.backend import Missing, Stat, Transient, join
-from ray_ckpt_bridge.store.choice import Choice
+from ray_ckpt_bridge.store.records import claims, snapshot
+from ray_ckpt_bridge.store.selection.choice import Choice
 from ray_ckpt_bridge.store.transfer.remote import Remote
 from ray_ckpt_bridge.store.transfer.retry import Retrier
 from tests.core.fuzzing import SEEDED

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, DamagedCheckpointError
 from ray_ckpt_bridge.core.manifest import Manifest
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store import claims, commit, snapshot, upkeep
-from ray_ckpt_bridge.store.snapshot import Snapshot
+from ray_ckpt_bridge.store import upkeep
+from ray_ckpt_bridge.store.records import claims, commit, snapshot
+from ray_ckpt_bridge.store.records.snapshot import Snapshot
 from tests.core.fuzzing import SEEDED, mutations
 from tests.needs import need
 from tests.store.saving import BLOCK, read_tree, save, tell_ray

@@ -1,9 +1,9 @@
 """`ray-ckpt cp`."""
 
 from ...core.units import human_size, some
-from ...store import copying
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
+from ...store.copies import copying
 from .. import bars, output
 from ..exits import Exit
 

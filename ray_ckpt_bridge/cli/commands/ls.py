@@ -10,9 +10,9 @@ from ...core import names
 from ...core.errors import DamagedCheckpointError, UnsupportedFormatError
 from ...core.manifest import Manifest
 from ...core.units import human_size, some
-from ...store import choice, history, ranking
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore, is_run
+from ...store.selection import choice, history, ranking
 from .. import facts, output, places
 from ..exits import Exit
 from ..output import Cell, Styled

@@ -1,7 +1,8 @@
 """`ray-ckpt repair`: show a plan, and carry out that very plan if asked."""
 
-from ...store import heartbeat, upkeep
+from ...store import upkeep
 from ...store.checkpoints import CheckpointStore
+from ...store.records import heartbeat
 from .. import bars, output, places
 from ..exits import Exit
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from ...core.errors import DamagedCheckpointError
 from ...core.units import human_size
-from ...store import choice, history, snapshot
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
+from ...store.records import snapshot
+from ...store.selection import choice, history
 from ...store.transfer.remote import Progress
 from .. import bars, facts, output, places
 from ..exits import Exit

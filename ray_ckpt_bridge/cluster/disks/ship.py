@@ -13,8 +13,8 @@ from ...core import layouts, names, plan
 from ...core.errors import IncompleteCheckpointError
 from ...core.manifest import FileEntry, Manifest
 from ...core.secrets import pickled_secrets
-from ...store import commit
 from ...store.backends.backend import join
+from ...store.records import commit
 from ...store.transfer.remote import Progress, Remote
 from ...store.transfer.upload import block_hashes, upload
 from ..group import Group

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...core.errors import BridgeError
-from ...store import claims
-from ...store.heartbeat import Heart
+from ...store.records import claims
+from ...store.records.heartbeat import Heart
 from ...store.transfer.remote import Remote
 from . import resizing
 from .ray_api import Workers

@@ -57,7 +57,7 @@ def test_early_stopping_ends_a_resumed_run_at_the_same_step_and_the_model_is_exp
     assert again.weights == done.expected
 
     exports = job.store.export("model").list()
-    assert [found.uri for found in exports] == [done.notes("export")[0], again.notes("export")[0]]
+    assert [found.uri for found in exports] == done.notes("export")[:1] == again.notes("export")[:1]
     assert not any("checkpoint-" in entry.path or "ray-ckpt" in entry.path for entry in exports[0].contents.files)
     for choice in ({"export": "model"}, {"best": True}, {"step": 4}):
         folder = restore(job.uri, job.folder / "model", weights_only=True, overwrite=True, **choice)

@@ -17,9 +17,9 @@ from harness.proxy import FaultProxy
 from harness.s3 import BUCKET, KEY, SECRET, S3Server
 from ray_ckpt_bridge import CheckpointStore, StorageError
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store import claims, commit
 from ray_ckpt_bridge.store.backends import location
 from ray_ckpt_bridge.store.probe import check_filesystem, probe
+from ray_ckpt_bridge.store.records import claims, commit
 from ray_ckpt_bridge.store.transfer.remote import Remote
 from ray_ckpt_bridge.store.transfer.retry import Retrier
 from tests.needs import need_programs

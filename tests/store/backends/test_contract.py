@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ray_ckpt_bridge import CheckpointStore, DamagedCheckpointError, SupersededError
-from ray_ckpt_bridge.store import claims
 from ray_ckpt_bridge.store.backends.backend import Missing
 from ray_ckpt_bridge.store.probe import probe
+from ray_ckpt_bridge.store.records import claims
 from ray_ckpt_bridge.store.transfer.upload import upload
 from tests.store.conftest import BACKENDS, LOCAL, open_run
 from tests.store.saving import BLOCK, noise, read_tree, save, stage, trainer_files, write_tree

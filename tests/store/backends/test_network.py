@@ -9,11 +9,11 @@ import pytest
 
 from harness.s3 import BUCKET, KEY, SECRET, free_port
 from ray_ckpt_bridge import BridgeError, CheckpointStore, StorageError
-from ray_ckpt_bridge.store import claims
 from ray_ckpt_bridge.store.backends import location
 from ray_ckpt_bridge.store.backends.backend import Transient
 from ray_ckpt_bridge.store.checkpoints import patience_for
 from ray_ckpt_bridge.store.probe import check_filesystem, probe
+from ray_ckpt_bridge.store.records import claims
 from ray_ckpt_bridge.store.transfer.remote import Remote
 from ray_ckpt_bridge.store.transfer.retry import QUICK_TIMEOUT, Retrier
 from ray_ckpt_bridge.store.transfer.upload import upload

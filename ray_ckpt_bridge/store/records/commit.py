@@ -4,16 +4,16 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ..core import manifest as manifests
-from ..core import names
-from ..core.errors import DamagedCheckpointError, IncompleteCheckpointError, StorageError, SupersededError
-from ..core.manifest import Manifest
-from ..core.names import Claim
-from ..core.units import some
+from ...core import manifest as manifests
+from ...core import names
+from ...core.errors import DamagedCheckpointError, IncompleteCheckpointError, StorageError, SupersededError
+from ...core.manifest import Manifest
+from ...core.names import Claim
+from ...core.units import some
+from ..backends.backend import Transient, join
+from ..transfer.remote import Remote
+from ..transfer.upload import in_parts
 from . import claims
-from .backends.backend import Transient, join
-from .transfer.remote import Remote
-from .transfer.upload import in_parts
 
 INTENT = ".uploading"
 

@@ -1,11 +1,11 @@
 """Claims: which start of which driver owns a run's name. Plain writes and listings, so any store will do."""
 
-from ..core import names
-from ..core.errors import ConfigurationError, SupersededError
-from ..core.names import Claim
-from . import catalog
-from .backends.backend import join
-from .transfer.remote import Remote
+from ...core import names
+from ...core.errors import ConfigurationError, SupersededError
+from ...core.names import Claim
+from .. import catalog
+from ..backends.backend import join
+from ..transfer.remote import Remote
 
 
 def listed(run: Remote) -> list[Claim]:

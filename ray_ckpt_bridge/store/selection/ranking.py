@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from ..core import names, scores
-from ..core.errors import ConfigurationError, DamagedCheckpointError
-from ..core.manifest import Manifest
-from . import catalog, history
-from .catalog import StoredCheckpoint
+from ...core import names, scores
+from ...core.errors import ConfigurationError, DamagedCheckpointError
+from ...core.manifest import Manifest
+from .. import catalog
+from ..catalog import StoredCheckpoint
+from . import history
 
 if TYPE_CHECKING:
-    from .checkpoints import CheckpointStore
+    from ..checkpoints import CheckpointStore
 
 
 def best_of(

@@ -7,17 +7,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..core import names
-from ..core.errors import ConfigurationError, DamagedCheckpointError
-from ..core.log import logger
-from ..core.manifest import Manifest
-from . import catalog, history, ranking, replica
-from .backends.backend import join
-from .catalog import StoredCheckpoint
-from .transfer.remote import Progress
+from ...core import names
+from ...core.errors import ConfigurationError, DamagedCheckpointError
+from ...core.log import logger
+from ...core.manifest import Manifest
+from .. import catalog
+from ..backends.backend import join
+from ..catalog import StoredCheckpoint
+from ..selection import history, ranking
+from ..transfer.remote import Progress
+from . import replica
 
 if TYPE_CHECKING:
-    from .checkpoints import CheckpointStore
+    from ..checkpoints import CheckpointStore
 
 
 def keep(

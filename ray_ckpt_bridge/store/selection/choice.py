@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from ..core import layouts, names
-from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, ResumeError
-from ..core.log import logger
-from ..core.units import some
-from . import catalog, claims, history, ranking
-from .catalog import StoredCheckpoint
+from ...core import layouts, names
+from ...core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, ResumeError
+from ...core.log import logger
+from ...core.units import some
+from .. import catalog
+from ..catalog import StoredCheckpoint
+from ..records import claims
+from . import history, ranking
 
 if TYPE_CHECKING:
-    from .checkpoints import CheckpointStore
+    from ..checkpoints import CheckpointStore
 
 Warn = Callable[[str], None]
 MAX_CATCH_UP = 10  # each report can cost Ray's polling interval of 2 s
@@ -148,7 +150,7 @@ class Choice:
             )
         # On a first start, Ray may list what the function itself reported before it began to train.
         lost = self._listed or []
-        if lost and self._is_first_start():
+        if lost and not after_earlier and self._is_first_start():
             lost = [name for name in lost if names.DEFAULT_FOLDER in self._store.remote.children(name)]
         if lost and not after_earlier:
             raise ResumeError(

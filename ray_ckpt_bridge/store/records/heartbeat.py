@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..core import names
-from ..core.errors import BridgeError, ConfigurationError
-from .transfer.remote import Remote
-from .transfer.retry import Retrier
+from ...core import names
+from ...core.errors import BridgeError, ConfigurationError
+from ..transfer.remote import Remote
+from ..transfer.retry import Retrier
 
 PERIOD = 15.0
 _MISSED = 4  # beats, after which a job is taken to be gone

@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from ..core import names
-from ..core.errors import ConfigurationError
-from .catalog import StoredCheckpoint
+from ...core import names
+from ...core.errors import ConfigurationError
+from ..catalog import StoredCheckpoint
 
 
 def interleaved(live: Iterable[StoredCheckpoint], kept: Iterable[StoredCheckpoint]) -> Iterator[StoredCheckpoint]:

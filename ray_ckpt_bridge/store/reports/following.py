@@ -6,14 +6,15 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..core import names
-from ..core.errors import StorageError
-from ..core.log import logger
-from . import catalog, heartbeat
-from .catalog import StoredCheckpoint
+from ...core import names
+from ...core.errors import StorageError
+from ...core.log import logger
+from .. import catalog
+from ..catalog import StoredCheckpoint
+from ..records import heartbeat
 
 if TYPE_CHECKING:
-    from .checkpoints import CheckpointStore
+    from ..checkpoints import CheckpointStore
 
 
 def follow(run: CheckpointStore, every: float, patience: float) -> Iterator[StoredCheckpoint]:

@@ -5,10 +5,10 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..core import scores
-from ..core.errors import DamagedCheckpointError
-from ..core.manifest import Manifest
-from .transfer.remote import Remote
+from ...core import scores
+from ...core.errors import DamagedCheckpointError
+from ...core.manifest import Manifest
+from ..transfer.remote import Remote
 
 FILE = "checkpoint_manager_snapshot.json"
 MAX_BYTES = 256 << 20

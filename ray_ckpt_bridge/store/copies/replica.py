@@ -4,16 +4,17 @@ import json
 import posixpath
 from contextlib import suppress
 
-from ..core import layouts, names
-from ..core import manifest as manifests
-from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
-from ..core.manifest import FileEntry, block_size_for
-from . import commit, snapshot, upkeep
-from .backends.backend import join
-from .catalog import StoredCheckpoint
-from .transfer import download
-from .transfer.copy import copy_files, goes_in_parts
-from .transfer.remote import Progress, Remote
+from ...core import layouts, names
+from ...core import manifest as manifests
+from ...core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
+from ...core.manifest import FileEntry, block_size_for
+from .. import upkeep
+from ..backends.backend import join
+from ..catalog import StoredCheckpoint
+from ..records import commit, snapshot
+from ..transfer import download
+from ..transfer.copy import copy_files, goes_in_parts
+from ..transfer.remote import Progress, Remote
 
 _RECORD = ".next-steps-"
 

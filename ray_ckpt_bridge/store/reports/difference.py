@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.manifest import FileEntry, Manifest, plain
-from . import origin
+from ...core.manifest import FileEntry, Manifest, plain
+from .. import origin
 
 Pairs = dict[str, tuple[Any, Any]]  # the first checkpoint's value and the second's; None where it has none
 _FACTS = ("step", "stage", "max_steps", "world_size", "layout", "resumable", "finished", "best_step")

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 
-from ..core import names
-from ..core.errors import DamagedCheckpointError
-from . import upkeep
-from .transfer.remote import Remote
+from ...core import names
+from ...core.errors import DamagedCheckpointError
+from .. import upkeep
+from ..transfer.remote import Remote
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ..core import names
-from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
-from ..core.units import some
-from . import catalog, claims, heartbeat, history, keeping, ranking, replica, snapshot
-from .backends.backend import join
-from .catalog import StoredCheckpoint
-from .transfer.copy import in_one_store
-from .transfer.remote import Progress, Remote
+from ...core import names
+from ...core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
+from ...core.units import some
+from .. import catalog
+from ..backends.backend import join
+from ..catalog import StoredCheckpoint
+from ..records import claims, heartbeat, snapshot
+from ..selection import history, ranking
+from ..transfer.copy import in_one_store
+from ..transfer.remote import Progress, Remote
+from . import keeping, replica
 
 if TYPE_CHECKING:
-    from .checkpoints import CheckpointStore
+    from ..checkpoints import CheckpointStore
 
 Plan = dict[str, StoredCheckpoint]  # what goes to each path below the destination, in the order of copying
 _ROUNDS = 3  # of catching up with a live job whose retention is quicker than the copy

@@ -1,0 +1,1 @@
+"""Copies of checkpoints, within a run and elsewhere."""

@@ -1,0 +1,1 @@
+"""What is told of a run without changing it: differences, totals and new commits."""
