@@ -1,0 +1,79 @@
+"""Lightning on real workers that share no disk, against Lightning alone."""
+
+
+import pytest
+from safetensors.torch import load_file
+
+from harness.jobs import cues
+from harness.jobs.cues import die, first_time, note, rank
+from harness.jobs.lightning_recipes import Net, Steps, build, fit, pl
+from ray_ckpt_bridge import restore
+from ray_ckpt_bridge.lightning import RayTrainReportCallback
+from tests.lightning.jobs import cases
+from tests.needs import need_programs
+
+
+def note_plain(strategy="ddp", **settings):
+    if first_time("plain"):
+        note("expected", fit(build(strategy, **settings)))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "layout", "workers"),
+    [
+        ("ddp", "lightning-ddp", 3),  # where the order of DDP's sums matters
+        ("fsdp-full", "lightning-fsdp-full", 2),
+        ("fsdp-sharded", "lightning-fsdp-sharded", 2),
+        ("deepspeed", "lightning-zero3", 2),
+    ],
+)
+def test_a_killed_job_resumes_exactly_within_an_epoch_and_at_its_end(job, tmp_path, strategy, layout, workers):
+    if strategy == "deepspeed":
+        need_programs("g++")
+    epoch = {2: 3, 3: 2}[workers]
+    within, end = epoch + 1, 3 * epoch  # the steps of the saves that are resumed
+
+    def crash(done):
+        if done - 1 in (end, within) and rank() == 1 and first_time(f"crash{done}"):
+            cues.wait_for_record(done - 1)
+            die()
+
+    def work():
+        note_plain(strategy, max_epochs=4)
+        cues.wipe()
+
+        class Chosen(pl.Callback):
+            def on_train_end(self, trainer, module):
+                state = cues.whole_state(trainer.strategy.model if "fsdp" in strategy else module)
+                note("bias", state["layers.0.bias"].tolist())
+
+        ours = RayTrainReportCallback(checkpoint_frequency=3, every_n_train_steps=within)
+        note("weights", fit(build(strategy, Steps(crash), Chosen(), ours, max_epochs=4)))
+
+    done = job.run(work, max_failures=2, workers=workers, per_node=workers - 1)
+
+    assert done.notes("step", rank=1) == sorted([*range(1, 4 * epoch + 1), end + 1, within + 1])
+    assert done.weights == done.expected
+    assert len(done.lines("repeated exactly")) == 2
+    assert done.lines("WARNING") == done.lines("Training waits") == job.damage() == []
+    assert job.store.latest().contents.layout == layout
+
+    folder = restore(job.uri, tmp_path / "model", weights_only=True)
+    if strategy in ("ddp", "fsdp-full"):
+        weights = Net.load_from_checkpoint(f"{folder}/checkpoint.ckpt").state_dict()
+    else:
+        weights = load_file(f"{folder}/model.safetensors")
+    assert weights["layers.0.bias"].tolist() == done.notes("bias")[0]
+    assert weights.keys() == Net().state_dict().keys()
+
+
+def test_every_kind_of_state_resumes_exactly_from_another_checkpoint(job):
+    def work():
+        for name, case in cases.CASES.items():
+            cases.resume_at_each(name, **case)
+
+    done = job.run(work)
+
+    assert {name: len({*done.notes(name, rank=0)[0]}) for name in cases.CASES} == dict.fromkeys(cases.CASES, 1)
+    assert len(done.lines("repeated exactly")) == sum(len(case["at"]) for case in cases.CASES.values())
+    assert done.lines("WARNING") == []
