@@ -6,7 +6,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm 
 # Ray's version must equal rayVersion in base/rayjob.yaml.
 RUN pip install --no-cache-dir "ray[default,train]==2.61.0" "torch==2.13.0" "transformers==5.27.1" "accelerate==1.16.0"
 # For the other examples.
-RUN pip install --no-cache-dir "peft==0.22.0" "deepspeed==0.20.3" "torchdata==0.11.0"
+RUN pip install --no-cache-dir "peft==0.22.0" "deepspeed==0.20.3" "torchdata==0.11.0" "trl==1.20.0" \
+    "datasets==5.2.0" "lightning==2.6.6"
 
 COPY pyproject.toml README.md /src/
 COPY ray_ckpt_bridge /src/ray_ckpt_bridge

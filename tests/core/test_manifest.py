@@ -152,7 +152,7 @@ def test_any_number_of_the_smallest_entries_passes(monkeypatch):
 
 @pytest.mark.parametrize("path", ["../x", "/etc/x", "a/../../x", "a//b", "", ".", "a\\b", "C:x", "a\0", "x" * 1025])
 def test_a_path_outside_the_folder_is_refused(path):
-    for fields in ({"files": [vars(ENTRY) | {"path": path}]}, {"folder": path}, {"configs": {path: ""}}):
+    for fields in ({"files": [vars(ENTRY) | {"path": path}]}, {"folder": path or "/"}, {"configs": {path: ""}}):
         with pytest.raises(DamagedCheckpointError, match="outside its folder"):
             loads(changed(**fields), "m")
 
