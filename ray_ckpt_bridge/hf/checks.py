@@ -76,7 +76,7 @@ def check_elastic(args: Any, model: Any, optimizer: Any, worker: Worker, *, prep
         elif not deepspeed_api.can_convert():
             reason = "this DeepSpeed is too old to convert its shards"
     if worker.may_be_alone and torch_api.fails_alone(model):
-        reason = "FSDP1 fails on one worker where a tied weight is frozen, and FSDP2 does not"
+        reason = "FSDP1 fails on one worker where a wrapped layer is frozen, as under LoRA, and FSDP2 does not"
     if reason:
         raise ConfigurationError(
             f"This job is elastic, but could not resume on another number of workers: {reason}. Change that, or give "

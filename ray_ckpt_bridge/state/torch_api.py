@@ -146,9 +146,9 @@ def is_fsdp1(model: Any) -> bool:
 
 
 def fails_alone(model: Any) -> bool:
-    """Whether FSDP1, with nothing to shard over, would lose a tied weight that no backward pass puts back."""
-    handle = getattr(uncompiled(model), "_handle", None) if is_fsdp1(model) else None
-    return bool(handle and handle.flat_param._shared_param_infos and not handle.flat_param.requires_grad)
+    """Whether FSDP1, with nothing to shard over, would lose track of weights that no backward pass reaches."""
+    handles = [vars(module).get("_handle") for module in uncompiled(model).modules()] if is_fsdp1(model) else []
+    return any(handle and not handle.flat_param.requires_grad for handle in handles)
 
 
 def local_part(parameter: Any) -> torch.Tensor:

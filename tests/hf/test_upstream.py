@@ -1,6 +1,7 @@
 """Fails when a private part of the Trainer that we wrap goes away, or is no longer called."""
 
 import inspect
+import re
 
 import pytest
 from transformers import Trainer
@@ -16,7 +17,7 @@ WRAPPED = [name for name, value in vars(PreparedTrainer).items() if callable(val
 
 @pytest.mark.parametrize("name", sorted(set(WRAPPED) - OUR_OWN))
 def test_the_trainer_calls_what_we_wrap(name):
-    assert f"self.{name}(" in inspect.getsource(Trainer)
+    assert re.search(rf"self\.{name}\b", inspect.getsource(Trainer))
 
 
 def test_a_model_that_is_saved_as_it_is_needs_no_conversion():

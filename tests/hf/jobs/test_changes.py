@@ -31,7 +31,7 @@ def test_zero_is_not_downloaded_for_a_conversion_that_has_no_room(job, proxy):
 
     def work():
         with (
-            patch("shutil.disk_usage", return_value=SimpleNamespace(free=2 * size)),
+            patch("shutil.disk_usage", return_value=SimpleNamespace(free=size + 100_000)),
             pytest.raises(LocalDiskError) as disk,
         ):
             train(build(max_steps=4, **zero(2)))

@@ -42,7 +42,9 @@ def until_ray_asks(control):
 
 def test_a_node_leaves_and_returns(job, cluster):
     def make(name):
-        return noting_rows(steady(data=rows(192), max_steps=-1, num_train_epochs=1, save_steps=4), name)
+        return noting_rows(
+            steady(data=rows(192), max_steps=-1, num_train_epochs=1, save_steps=4, output_dir=name), name
+        )
 
     def work():
         if dist.get_world_size() == 2 and not (folder / "plain").exists():

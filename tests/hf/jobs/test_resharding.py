@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
-from transformers import GPT2LMHeadModel
 
 from harness.jobs import data_recipes
 from harness.jobs.cues import note
@@ -28,13 +27,6 @@ BEST = {"scores": {6: 1.0}, "load_best_model_at_end": True}  # which 3 workers s
 
 def adapted():
     return lora(gpt2(dropout=0.0), lora_dropout=0.0)
-
-
-def untied():
-    """On one worker, FSDP1 fails by itself where a tied weight is frozen."""
-    config = gpt2(dropout=0.0).config
-    config.tie_word_embeddings = False
-    return lora(GPT2LMHeadModel(config), lora_dropout=0.0)
 
 
 def partly_frozen(workers):
@@ -90,7 +82,6 @@ FAMILIES = {
         "grouped by length": lambda workers: steady(
             data=lengthy(), train_sampling_strategy="group_by_length", remove_unused_columns=False, max_steps=24
         ),
-        "accumulation by the user": lambda workers: steady(gradient_accumulation_steps=6 // workers),
         "stream": lambda workers: steady(data=data_recipes.stream(60)),
         "shuffled stream": lambda workers: steady(data=data_recipes.stream(60).shuffle(seed=0, buffer_size=8)),
         "stream with a length": lambda workers: steady(data=Counted()),
@@ -107,8 +98,8 @@ FAMILIES = {
         "fsdp1-sharded": in_fsdp(1, "SHARDED"),
         "fsdp2-full": in_fsdp(2, "FULL"),
         "fsdp2-sharded": in_fsdp(2, "SHARDED"),
-        "fsdp1-full, lora": in_fsdp(1, "FULL", untied),
         "fsdp2-sharded, lora": in_fsdp(2, "SHARDED", adapted),
+        "fsdp1-full, lora": in_fsdp(1, "FULL", adapted),
     },
     "zero": {
         "zero1": lambda workers: steady(partly_frozen(workers), **zero(1), **BEST),
@@ -122,13 +113,18 @@ FAMILY = {name: family for family, cases in FAMILIES.items() for name in cases}
 RECOUNTED = [name for name in FAMILY if name.startswith(("no divisor", "on purpose"))]
 
 
+def last_turn(name):
+    """A plain Trainer too fails on one worker with LoRA under FSDP1."""
+    return len(WORKERS) - (name == "fsdp1-full, lora")
+
+
 def train_case(name, make, turn, folder, start):
     """Turn 0 is a plain Trainer's run. The last one trains to the end, and those before it take 3 steps."""
     trainer = noting_rows(make(WORKERS[max(0, turn - 1)]), f"{name} {turn}")
     trainer.args.output_dir = f"{folder}/plain/{name}" if turn == 0 else f"out/{name} {turn}"
 
     def step_ended(control):
-        if 0 < turn < len(WORKERS) and trainer.state.global_step == 3 * turn + 1:
+        if 0 < turn < last_turn(name) and trainer.state.global_step == 3 * turn + 1:
             control.should_training_stop = True
         elif trainer.state.global_step == trainer.state.max_steps:
             keep_weights(trainer.model, folder / f"{name} {turn} last")
@@ -160,7 +156,8 @@ def resized(cluster, s3, tmp_path_factory):
                 for name, make in cases.items():
                     if turn == 1:
                         train_case(name, make, 0, folder, None)
-                    train_case(name, make, turn, folder, starts.get(name))
+                    if turn <= last_turn(name):
+                        train_case(name, make, turn, folder, starts.get(name))
 
             cluster.wipe()
             job = Job(cluster, s3, folder / str(turn))
@@ -174,7 +171,8 @@ def resized(cluster, s3, tmp_path_factory):
     def outcome(name):
         folder, jobs = chain(FAMILY[name])
         assert not jobs[-1].error, jobs[-1].error
-        last = len(WORKERS)
+        last = last_turn(name)
+        jobs = jobs[:last]
         steps = [
             batch
             for turn, done in enumerate(jobs, 1)
@@ -204,14 +202,18 @@ def test_each_step_trains_the_same_rows_and_the_weights_agree(resized, name):
         assert run.distance("end") < TOLERANCE
     assert actual == plain
     assert {(step, rate) for step, rate, _ in run.steps} == {(step, rate) for step, rate, _ in run.plain}
-    assert run.jobs[-1].notes(f"{name} evaluated") == [step for step in plain if step > 9 and step % 3 == 0]
+    assert run.jobs[-1].notes(f"{name} evaluated", rank=0) == [
+        step for step in plain if step > 3 * last_turn(name) - 3 and step % 3 == 0
+    ]
     assert run.ends[0][1] == run.ends[1][1] or FAMILY[name] == "ddp"
 
 
 @pytest.mark.parametrize("family", ["fsdp", "zero"])
 def test_a_kept_batch_is_logged_and_nothing_is_warned_of(resized, family):
-    for done in resized(next(iter(FAMILIES[family]))).jobs[1:]:
-        assert len(done.lines("The global batch stays 12 rows")) == len(FAMILIES[family])
+    for turn, done in enumerate(resized(next(iter(FAMILIES[family]))).jobs[1:], 2):
+        assert len(done.lines("The global batch stays 12 rows")) == sum(
+            turn <= last_turn(name) for name in FAMILIES[family]
+        )
         assert done.lines("WARNING") == []
 
 

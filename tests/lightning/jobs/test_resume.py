@@ -1,6 +1,5 @@
 """Lightning on real workers that share no disk, against Lightning alone."""
 
-
 import pytest
 from safetensors.torch import load_file
 
