@@ -3,13 +3,36 @@
 import os
 import runpy
 import sys
+from unittest.mock import patch
 
 import ray.train
+import ray.train.lightning as rays
 
 from harness.cluster import ROOT
 from harness.jobs.cues import note
 from harness.jobs.lightning_recipes import Net, Steps, build, fit
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
+
+
+def test_rays_own_callback_loses_the_other_nodes_shards_and_ours_reports_what_it_does(job):
+    def work():
+        for prepare in (rays.prepare_trainer, prepare_trainer):
+            with patch("tempfile.tempdir", "tmp"):  # on each node's own disk, as these nodes share /tmp
+                callback = rays.RayTrainReportCallback(checkpoint_frequency=2)
+            fit(prepare(build("fsdp-sharded", callback, max_epochs=2)))
+
+    done = job.run(work)
+
+    def shards(name):
+        return sorted(
+            key.partition(f"{name}/")[2] for key in job.s3.keys(job.prefix) if name in key and "distcp" in key
+        )
+
+    (theirs, their_metrics), (ours, our_metrics) = done.result["kept"]
+    assert shards(theirs) == ["checkpoint.ckpt/__0_0.distcp"]
+    assert shards(ours) == ["checkpoint.ckpt/__0_0.distcp", "checkpoint.ckpt/__1_0.distcp"]
+    assert our_metrics == their_metrics
+    assert done.lines("has checkpoints that other code reported")
 
 
 def test_rays_recipe_its_validation_and_its_ranking_work(job):

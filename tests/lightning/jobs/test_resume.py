@@ -1,11 +1,14 @@
 """Lightning on real workers that share no disk, against Lightning alone."""
 
+import time
+
 import pytest
+import ray
 from safetensors.torch import load_file
 
 from harness.jobs import cues
-from harness.jobs.cues import die, first_time, note, rank
-from harness.jobs.lightning_recipes import Net, Steps, build, fit, pl
+from harness.jobs.cues import die, first_time, node_number, note, rank, wait_for_signal
+from harness.jobs.lightning_recipes import RECIPES, Net, Steps, build, fit, pl
 from ray_ckpt_bridge import restore
 from ray_ckpt_bridge.lightning import RayTrainReportCallback
 from tests.lightning.jobs import cases
@@ -76,3 +79,32 @@ def test_every_kind_of_state_resumes_exactly_from_another_checkpoint(job):
     assert {name: len({*done.notes(name, rank=0)[0]}) for name in cases.CASES} == dict.fromkeys(cases.CASES, 1)
     assert len(done.lines("repeated exactly")) == sum(len(case["at"]) for case in cases.CASES.values())
     assert done.lines("WARNING") == []
+
+
+def test_a_preemption_repeats_no_step_from_before_its_notice(job):
+    def before_step(done):
+        time.sleep(0.3 if 2 <= done < 7 and first_time(f"slow{done}") else 0)
+        if done in (1, 7):
+            wait_for_signal(str(done))
+
+    def work():
+        note("node", [ray.get_runtime_context().get_node_id(), node_number()])
+        note_plain(max_steps=8)
+        RECIPES["ddp"](8, 100, before_step)
+
+    running = job.submit(work, max_failures=1)
+    running.wait_for(lambda: len(running.notes("waiting")) == 2)
+    node_id, node = running.notes("node", rank=1)[0]
+    try:
+        job.cluster.drain(node_id, 120)
+        time.sleep(1)
+        job.signal("1")
+        running.wait_for(lambda: "7" in running.notes("waiting"))
+        [saved] = job.steps()
+    finally:
+        job.cluster.kill(node)
+    job.cluster.heal()
+    job.signal("7")
+
+    assert running.succeeded().weights == running.expected
+    assert running.notes("step", rank=1) == [*range(1, 8), *range(saved + 1, 9)]
