@@ -25,6 +25,7 @@ def write_out(group: Group, place: Remote, disk: Disk, step: int, staged: Staged
             written[disk.leaders[rank]] += [*files, *(places if disk.leaders[rank] == rank else ())]
         return written
 
+    group.agree(f"pin step {step}")  # or a leader could list what another rank is writing
     with group.together(), disk.naming_a_full_disk(step, lambda: 0):
         for path, write in staged.files.items():
             for parent in (unfinished, (folder / path).parent):

@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from harness.jobs.recipes import build, fsdp, gpt2, lora, zero
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import RayTrainReportCallback
 from ray_ckpt_bridge.cluster import engine
+from ray_ckpt_bridge.cluster.disks.disk import Disk
 from ray_ckpt_bridge.hf.readers import is_large
 from ray_ckpt_bridge.state import torch_api
 from tests.needs import need_programs
@@ -67,6 +69,21 @@ def test_files_that_are_written_after_the_next_steps_equal_those_written_at_once
             for files in pair
         )
         assert staged == at_once, name
+
+
+def test_no_rank_writes_while_the_leader_of_its_disk_lists_the_folder(job):
+    def work():
+        def slowly(disk, step, **options):
+            time.sleep(0.5 * disk.leads)
+            if disk.leads and step == 1:
+                note("early", large_files(step))
+            return pin(disk, step, **options)
+
+        pin = Disk.pin
+        with patch.object(Disk, "pin", slowly):
+            train(LAYOUTS["fsdp2-sharded"](max_steps=2, save_steps=1))
+
+    assert job.run(work, per_node=2).notes("early") == [[]]
 
 
 def test_whoever_reads_the_folder_right_after_a_save_finds_it_whole(job):
