@@ -36,7 +36,7 @@ class Ballast(torch.nn.Module):
 
     def __init__(self, size):
         super().__init__()
-        self.weights = torch.nn.ParameterList(torch.nn.Parameter(torch.rand(size // 40), False) for _ in range(10))
+        self.weights = torch.nn.ParameterList(torch.nn.Parameter(torch.rand(size // 40_000, 1000), False) for _ in range(10))
 
 
 def weigh_down(optimizer, size):
@@ -51,7 +51,7 @@ def ballast_of(optimizer):
 def stir(tensors):
     """Change every block, as training would, so that all of them must be sent."""
     for tensor in tensors:
-        own_shard(tensor)[::100_000] += 1
+        own_shard(tensor).view(-1)[::100_000] += 1
 
 
 class RayAsync(TrainerCallback):
