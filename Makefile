@@ -21,8 +21,9 @@ demo: $(ENVS)/demo/.ready
 check: lint
 	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m 'not cluster or quick' $(ARGS)
 
+# One process runs all tests that need a cluster, and the other runs the rest beside it.
 test: $(DEV)/.ready stacks
-	$(DEV)/bin/python -m pytest $(ARGS)
+	$(DEV)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(DEV)/.ready
 	$(DEV)/bin/ruff check .

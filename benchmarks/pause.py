@@ -36,7 +36,9 @@ class Ballast(torch.nn.Module):
 
     def __init__(self, size):
         super().__init__()
-        self.weights = torch.nn.ParameterList(torch.nn.Parameter(torch.rand(size // 40_000, 1000), False) for _ in range(10))
+        self.weights = torch.nn.ParameterList(
+            torch.nn.Parameter(torch.rand(size // 40_000, 1000), False) for _ in range(10)
+        )
 
 
 def weigh_down(optimizer, size):

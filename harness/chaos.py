@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
@@ -34,7 +35,7 @@ WEIGHTS = {
     "damaged_manifest": 1,
     "copied_in": 1,
 }
-FAULTS = {"main": 70, "layouts": 7, "resizes": 8, "loops": 10, "lightning": 7, "recipes": 1}  # for each job
+FAULTS = {"main": 80, "layouts": 7, "resizes": 8, "loops": 10, "lightning": 7, "recipes": 1}  # for each job
 RANKED = {"num_to_keep": 4, "checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min"}
 CREDENTIALS = f"[default]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n"
 
@@ -244,7 +245,12 @@ def main():
                 total = Counter()
                 for name in (name for name in jobs if not options.jobs or {name, group} & {*options.jobs}):
                     faults = options.faults or FAULTS[group]
-                    done, is_right = run(group, name, faults, draws, cluster, s3, Path(scratch, name), say)
+                    try:
+                        done, is_right = run(group, name, faults, draws, cluster, s3, Path(scratch, name), say)
+                    except (AssertionError, TimeoutError, BridgeError):
+                        traceback.print_exc()
+                        done, is_right = Counter(), False
+                        cluster.heal()
                     total += done + Counter(faults=faults, jobs=1)
                     failed += [] if is_right else [name]
                     say(f"{name}: {'as undisturbed' if is_right else 'FAILED'}")

@@ -20,3 +20,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"cluster", "kubectl"} & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
+        if item.get_closest_marker("cluster") and item.config.pluginmanager.has_plugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group("cluster"))
