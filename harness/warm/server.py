@@ -63,6 +63,8 @@ def become(client):
         setup, argv = parser.parse_known_args(argv[1:])
         os.environ.update(json.loads(setup.context or "{}").get("env_vars") or {})
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    if argv[0].endswith("/elastic.py"):  # it imports the example beside it
+        sys.path.insert(0, os.path.dirname(argv[0]))
     sys.argv, status = argv, 0
     try:
         runpy.run_path(argv[0], run_name="__main__")
