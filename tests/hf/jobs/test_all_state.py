@@ -284,7 +284,12 @@ def test_the_log_names_just_what_will_not_or_did_not_come_back(alone):
 
 def test_the_first_save_under_fsdp_warns_of_an_adapter_that_peft_saves_only_in_part(job):
     def work():
-        for name, make in {"whole": partial(build, lora()), "lossy": RECIPES["p-tuning"]}.items():
+        from peft import AdaLoraConfig
+
+        config = AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, total_step=8)
+        # With smoothing the Trainer computes the loss. AdaLoRA's own cannot be computed from shards.
+        lossy = partial(stateful_recipes.adapted, config, label_smoothing_factor=0.1)
+        for name, make in {"whole": partial(build, lora()), "lossy": lossy}.items():
             attempt(name, partial(make, **fsdp(2, "SHARDED_STATE_DICT")))
 
     assert len(job.run(work).lines("only in PEFT's form for inference")) == 1
