@@ -190,17 +190,15 @@ class Engine:
     ) -> AbstractContextManager[None]:
         """Within it, the files that `defers` are only copied to memory, unless any rank has an `obstacle`."""
         if self._stages is None:
-            self._stages = self._may_stage and not self._urgent
-            obstacle = obstacle or (
-                None if not self._stages or torch_api.can_save_later() else "no test covers this torch"
-            )
-            if self._stages and (
-                why := self.group.agree("stage a save", obstacle, lambda all: next(filter(None, all), None))
-            ):
-                self._stages = False
-                if self.group.rank == 0:
-                    self._explain(why)
+            self._stages = self._may_stage and not self._urgent and self._none_has(obstacle)
         return self.stager.intercepting(folder, defers) if self._stages else nullcontext()
+
+    def _none_has(self, obstacle: str | None) -> bool:
+        obstacle = obstacle or (None if torch_api.can_save_later() else "no test covers this torch")
+        why = self.group.agree("stage a save", obstacle, lambda all: next(filter(None, all), None))
+        if why and self.group.rank == 0:
+            self._explain(why)
+        return not why
 
     def _keep_if_a_milestone(self, group: Group, name: str) -> None:
         if every := self._keep_every:

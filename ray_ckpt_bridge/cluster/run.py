@@ -11,12 +11,14 @@ from typing import Any
 from ..core import names
 from ..core.errors import BridgeError, ConfigurationError, StorageError, SupersededError
 from ..core.log import logger
+from ..core.manifest import Manifest
 from ..core.names import Claim, SaveName
 from ..core.units import human_size
 from ..state import torch_api
 from ..store import probe
 from ..store.backends import location
 from ..store.checkpoints import CheckpointStore, patience_for
+from ..store.installed import installed_versions
 from ..store.records import claims
 from ..store.records.heartbeat import Heart
 from ..store.transfer.remote import Remote
@@ -68,6 +70,14 @@ class Run:
         # Ray prints every library's INFO lines, and this one would come from each rank, several times.
         credentials_log = logging.getLogger("botocore.credentials")
         credentials_log.setLevel(credentials_log.level or logging.WARNING)
+
+    def job(self, layout: str, **facts: Any) -> Manifest:
+        """What all saves of a resumable job have in common. `facts` are further fields."""
+        key, mode = self.worker.retention.key, self.worker.retention.mode
+        ranking, versions = {"key": key, "mode": mode} if key else {}, installed_versions() | facts.pop("versions", {})
+        return Manifest(
+            0, world_size=self.worker.size, layout=layout, resumable=True, ranking=ranking, versions=versions, **facts
+        )
 
     def group(self, *, name: str | None = None, nap: float = 0.002) -> Group:
         """A new conversation. Unless it has a name, all ranks must start theirs in the same order."""

@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from ..cluster.engine import Engine, Options, Start
 from ..cluster.ray import shards
 from ..cluster.run import Run, keeping_random_state
 from ..core import layouts
 from ..core.log import logger
+from ..state import rank_state
 from ..state.gradient_order import Buckets
 from . import lightning_api
 from .place import Place
@@ -52,9 +51,7 @@ class Session:
         start = self._start = self.engine.resume(given)
         shards.load(self.engine.run, start.folder if start else None)
         if start:
-            rank = self.engine.group.rank
-            file = start.folder / layouts.loop_rank_file(rank if rank < start.manifest.world_size else 0)
-            self._saved = torch.load(file, map_location="cpu", weights_only=False)
+            self._saved = rank_state.read(start.folder, self.engine.group.rank, start.manifest.world_size)
             self.place.awaits_resume = True
 
     def load(self, restore: Callable[..., None], given: Any = None, weights_only: bool | None = None) -> None:
@@ -186,9 +183,7 @@ class Session:
                 "order": self._buckets.order,
                 "cut_short": last and lightning_api.epoch_was_cut_short(trainer),
             }
-            file = folder / layouts.loop_rank_file(engine.group.rank)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            torch.save(rest, file)
+            rank_state.write(folder, engine.group.rank, rest)
             obstacle = lightning_api.own_way_of_saving(trainer)
             with nullcontext() if last else engine.staging(folder, layouts.is_lightnings, obstacle):
                 lightning_api.save(trainer, folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)

@@ -11,28 +11,22 @@ from ..cluster.run import Run
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.manifest import Manifest
-from ..state import load_checks, objects
-from ..state.randomness import device_random, generators, new_ranks
+from ..state import load_checks, objects, rank_state
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
-from ..store.installed import installed_versions
 from . import lightning_api
 
 
 class LightningState:
     def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any]) -> None:
-        worker, retention = run.worker, run.worker.retention
+        worker = run.worker
         self._trainer, self._named, self._rank = trainer, named, worker.rank
         self.reader = lightning_api.layout(trainer)
-        self.job = Manifest(
-            step=0,
+        self.job = run.job(
+            self.reader,
             folder="",
-            world_size=worker.size,
-            layout=self.reader,
-            resumable=True,
             max_steps=max(trainer.max_steps, 0),
-            ranking={"key": retention.key, "mode": retention.mode} if retention.key else {},
-            versions={**installed_versions(), "lightning": lightning_api.pl.__version__},
+            versions={"lightning": lightning_api.pl.__version__},
             arguments={"max_epochs": trainer.max_epochs, "precision": str(trainer.precision)},
         )
         self._draft = self.job
@@ -74,8 +68,7 @@ class LightningState:
             "named": {name: objects.state_of(each) for name, each in self._named.items()},
             "buffers": lightning_api.small_buffers(self._trainer.lightning_module),
             "should_stop": self._trainer.should_stop,
-            "generators": generators.states_of(generators.global_generators()),
-            "devices": device_random.capture(),
+            **rank_state.random_state(),
         }
 
     def load(self, start: Start, own: dict[str, Any]) -> None:
@@ -92,11 +85,7 @@ class LightningState:
         self._score = (self._trainer.callback_metrics.get(self.job.ranking.get("key")), None)
 
     def put_back_random_state(self, own: dict[str, Any], saved_by: int) -> None:
-        if self._rank >= saved_by:
-            new_ranks.reseed(self._rank, self._trainer.global_step)
-        else:
-            generators.put_back(generators.global_generators(), own["generators"])
-            device_random.restore(own["devices"])
+        rank_state.put_back_random_state(own, self._rank, saved_by, self._trainer.global_step)
 
     def notes(self) -> dict[str, Any]:
         return {"optimizers": [load_checks.optimizer_progress(each) for each in self._trainer.optimizers]}

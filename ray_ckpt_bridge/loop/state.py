@@ -15,12 +15,10 @@ from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import some
-from ..state import load_checks, objects, shared_objects, torch_api
+from ..state import load_checks, objects, rank_state, shared_objects, torch_api
 from ..state.gradient_order import Buckets
-from ..state.randomness import device_random, generators, new_ranks
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
-from ..store.installed import installed_versions
 from .hooks import Hooks
 
 
@@ -38,16 +36,7 @@ class LoopState:
         self._metrics: dict[str, Any] = {}
         self._step = 0
 
-        retention = run.worker.retention
-        self.job = Manifest(
-            step=0,
-            world_size=run.worker.size,
-            layout=layouts.LOOP,
-            resumable=True,
-            ranking={"key": retention.key, "mode": retention.mode} if retention.key else {},
-            versions=installed_versions(),
-            model={name: type(state[name]).__name__ for name in self.names},
-        )
+        self.job = run.job(layouts.LOOP, model={name: type(state[name]).__name__ for name in self.names})
         is_even = all(map(torch_api.shares_rows_evenly, self._modules.values()))
         self.reader = layouts.LOOP if is_even else layouts.UNKNOWN
 
@@ -68,18 +57,13 @@ class LoopState:
     def capture(self, folder: Path, agree: Callable[..., Any]) -> None:
         """All ranks call it. Nothing here draws from a generator after its state is taken."""
         self.step_ended()
-        own = {
-            "objects": {name: objects.state_of(each) for name, each in self._others.items()},
-            "generators": generators.states_of(generators.global_generators()),
-            "devices": device_random.capture(),
-        }
+        own = {"objects": {name: objects.state_of(each) for name, each in self._others.items()}}
+        own |= rank_state.random_state()
         with keeping_random_state():
             for place, shared in self._shared().items():
                 own[place], self._folders[place] = shared.save(folder / place, self._rank, agree)
         self._refuse_to_be_resized([place for place, is_shared in self._folders.items() if not is_shared])
-        file = folder / layouts.loop_rank_file(self._rank)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(own, file)
+        rank_state.write(folder, self._rank, own)
 
     def check(self, agree: Callable[..., Any]) -> None:
         """All ranks call it, before training. What only training sets apart is found at the first save."""
@@ -96,10 +80,8 @@ class LoopState:
 
     def load(self, start: Start) -> None:
         """All ranks call it. The generators come last, as loading may draw from them."""
-        saved, is_new = start.manifest, self._rank >= start.manifest.world_size
-        # The index of a sharded checkpoint is a plain pickle too, so weights_only would protect nothing.
-        file = start.folder / layouts.loop_rank_file(0 if is_new else self._rank)
-        own = torch.load(file, map_location="cpu", weights_only=False)
+        saved = start.manifest
+        own = rank_state.read(start.folder, self._rank, saved.world_size)
         for place, shared in self._shared().items():
             shared.load(start.folder / place, self._rank, own[place], saved.state["folders"][place])
         for name, module in self._modules.items():
@@ -108,11 +90,7 @@ class LoopState:
         for name, each in self._others.items():
             if saved.world_size == self.job.world_size or not isinstance(each, DataLoader):
                 objects.load_into(each, own["objects"][name])
-        if is_new:
-            new_ranks.reseed(self._rank, saved.step)
-        else:
-            generators.put_back(generators.global_generators(), own["generators"])
-            device_random.restore(own["devices"])
+        rank_state.put_back_random_state(own, self._rank, saved.world_size, saved.step)
 
     def _shared(self) -> dict[str, shared_objects.Shared]:
         """By their folders. Modules come first, as an optimizer's state follows their weights."""
