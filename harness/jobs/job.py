@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from ray import cloudpickle
@@ -152,6 +153,26 @@ class Submission:
     def wait_for(self, condition, what="the job to get there"):
         wait_until(lambda: condition() or self.process.poll() is not None, what, 180)
         assert condition(), f"The job ended before {what}:\n{self.log[-6000:]}"
+
+    def preempt(self, notice, loss):
+        """Rank 1's node gets notice while the workers wait for one signal, and goes while they wait for the other.
+
+        They must have noted their `node`. Returns the only step that was committed by then.
+        """
+        job = self.job
+        self.wait_for(lambda: len(self.notes("waiting")) == 2)
+        node_id, node = self.notes("node", rank=1)[0]
+        try:
+            job.cluster.drain(node_id, 120)
+            time.sleep(1)
+            job.signal(notice)
+            self.wait_for(lambda: loss in self.notes("waiting"))
+            [saved] = job.steps()
+        finally:
+            job.cluster.kill(node)
+        job.cluster.heal()
+        job.signal(loss)
+        return saved
 
     def wait(self, timeout=300, quietly=False):
         try:

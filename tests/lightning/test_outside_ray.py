@@ -61,18 +61,11 @@ def test_outside_ray_the_callback_leaves_training_alone(tmp_path):
     assert (trainer.global_step, list(tmp_path.iterdir())) == (2, [])
 
 
-def test_it_imports_under_the_other_package_name_and_without_transformers():
-    code = """
-import sys
-import lightning_utilities.core.imports as checks
-sys.modules.update(lightning=None, transformers=None)
-is_met = checks.RequirementCache.__bool__  # torchmetrics asks the installer's records whether it can import
-checks.RequirementCache.__bool__ = lambda self: "transformers" not in str(self.requirement) and is_met(self)
-import pytorch_lightning as pl
-from ray_ckpt_bridge.lightning import RayTrainReportCallback, lightning_api
-trainer = pl.Trainer(accelerator="cpu", callbacks=[RayTrainReportCallback()], logger=False)
-trainer.strategy.connect(pl.LightningModule())
-print(lightning_api.layout(trainer), lightning_api.own_way_of_saving(trainer))
-"""
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout.split() == ["lightning-ddp", "None"], done.stderr
+def test_it_resumes_under_the_other_package_name_and_without_transformers(tmp_path):
+    command = [sys.executable, "-m", "tests.lightning.other_name", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert "Resuming from step 4" in done.stderr
+    plain, resumed = done.stdout.split()
+    assert plain == resumed

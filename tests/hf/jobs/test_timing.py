@@ -24,18 +24,7 @@ def test_a_preemption_repeats_no_step_from_before_its_notice(job, uninterrupted)
         train(build(save_steps=100), slow, *waits)
 
     running = job.submit(work, max_failures=1)  # to Ray, a node that goes before its deadline has failed
-    running.wait_for(lambda: len(running.notes("waiting")) == 2)
-    node_id, node = running.notes("node", rank=1)[0]
-    try:
-        job.cluster.drain(node_id, 120)
-        time.sleep(1)
-        job.signal("drained")
-        running.wait_for(lambda: "gone" in running.notes("waiting"))
-        [saved] = job.steps()
-    finally:
-        job.cluster.kill(node)
-    job.cluster.heal()
-    job.signal("gone")
+    saved = running.preempt(notice="drained", loss="gone")
 
     assert running.succeeded().weights == uninterrupted
     assert saved >= 3

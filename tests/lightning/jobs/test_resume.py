@@ -93,18 +93,7 @@ def test_a_preemption_repeats_no_step_from_before_its_notice(job):
         RECIPES["ddp"](8, 100, before_step)
 
     running = job.submit(work, max_failures=1)
-    running.wait_for(lambda: len(running.notes("waiting")) == 2)
-    node_id, node = running.notes("node", rank=1)[0]
-    try:
-        job.cluster.drain(node_id, 120)
-        time.sleep(1)
-        job.signal("1")
-        running.wait_for(lambda: "7" in running.notes("waiting"))
-        [saved] = job.steps()
-    finally:
-        job.cluster.kill(node)
-    job.cluster.heal()
-    job.signal("7")
+    saved = running.preempt(notice="1", loss="7")
 
     assert running.succeeded().weights == running.expected
     assert running.notes("step", rank=1) == [*range(1, 8), *range(saved + 1, 9)]

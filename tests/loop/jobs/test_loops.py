@@ -248,18 +248,7 @@ def test_a_preemption_repeats_no_step_from_before_its_notice(job):
         loop(loop_state(), every=100, each_step=each_step)
 
     running = job.submit(work, max_failures=1)
-    running.wait_for(lambda: len(running.notes("waiting")) == 2)
-    node_id, node = running.notes("node", rank=1)[0]
-    try:
-        job.cluster.drain(node_id, 120)
-        time.sleep(1)
-        job.signal("2")
-        running.wait_for(lambda: "10" in running.notes("waiting"))
-        [saved] = job.steps()
-    finally:
-        job.cluster.kill(node)
-    job.cluster.heal()
-    job.signal("10")
+    saved = running.preempt(notice="2", loss="10")
 
     assert running.succeeded().notes("final") == running.notes("plain")
     assert running.steps == [*range(1, 11), *range(saved + 1, 13)]
