@@ -44,6 +44,11 @@ EVERY_RANK_RENAMES = Mix(
     "In Transformers 4.36.0, ranks that share a disk rename a checkpoint's folder while others still write to it.",
     "Call ray_ckpt_bridge.prepare_trainer(trainer), or install Transformers 4.36.2 or newer.",
 )
+LOSES_AN_ADAPTER = Mix(  # not among the KNOWN, as it harms only FSDP1
+    {"peft": ">=0.20"},
+    "Under FSDP1, this PEFT loads no saved adapter, so a resume or load_best_model_at_end would go on without it.",
+    "Call ray_ckpt_bridge.prepare_trainer(trainer), or use FSDP2.",
+)
 KNOWN = (
     Mix({"ray": "<2.9.3"}, "This Ray is older than 2.9.3.", "Upgrade Ray.", fatal=True),
     Mix({"transformers": "<4.25.1"}, "This Transformers is older than 4.25.1.", "Upgrade Transformers.", fatal=True),

@@ -7,7 +7,7 @@ from ..cluster.ray.ray_api import Retention, Worker
 from ..core import layouts, versions
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
-from ..state import deepspeed_api, load_checks, torch_api
+from ..state import deepspeed_api, load_checks, models, torch_api
 from ..store.installed import installed_versions
 from . import transformers_api
 
@@ -35,9 +35,11 @@ def refuse_a_broken_save(model: Any, world_size: int) -> None:
         )
 
 
-def check_callback_alone(args: Any, leaders: list[int]) -> None:
+def check_callback_alone(args: Any, model: Any, leaders: list[int]) -> None:
     """Faults inside the Trainer, which only `prepare_trainer` can reach."""
     installed, disks = installed_versions(), len(set(leaders))
+    if versions.LOSES_AN_ADAPTER.applies_to(installed) and torch_api.is_fsdp1(model) and models.is_adapted(model):
+        logger.warning(str(versions.LOSES_AN_ADAPTER))
     if transformers_api.save_strategy(args) != "no":
         if versions.DELETES_OTHER_NODES.applies_to(installed) and disks > 1 and not args.save_on_each_node:
             raise ConfigurationError(str(versions.DELETES_OTHER_NODES))

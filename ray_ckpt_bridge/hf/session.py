@@ -54,7 +54,7 @@ class Session(TrainerCallback):
         def check() -> None:
             retention, leaders = self.engine.run.worker.retention, self.engine.disk.leaders
             if not self.prepared:
-                checks.check_callback_alone(args, leaders)
+                checks.check_callback_alone(args, model, leaders)
             checks.check_settings(args, state, retention, len(leaders))
             self.state.best.check_settings(state, retention, leaders, prepared=self.prepared)
 

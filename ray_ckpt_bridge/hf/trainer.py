@@ -1,8 +1,7 @@
 """`prepare_trainer`, and every change that it makes to a Trainer: each is a method of `PreparedTrainer`."""
 
-import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -263,14 +262,13 @@ class PreparedTrainer(_Base):
 
     @_seeing_fsdp
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if (
-            checkpoint
-            and torch_api.is_fsdp1(self.model)
-            and os.path.isdir(os.path.join(checkpoint, layouts.FSDP_OPTIMIZER))
-        ):
-            load_checks.allocate_optimizer_state(self.optimizer)
-        extra = self._session and self._session.extra
-        with extra.loading_optimizer(Path(checkpoint)) if extra and checkpoint else nullcontext():
+        with ExitStack() as loading:
+            has_shards = checkpoint and Path(checkpoint, layouts.FSDP_OPTIMIZER).is_dir()
+            if has_shards and torch_api.is_fsdp1(self.model):
+                load_checks.allocate_optimizer_state(self.optimizer)
+                loading.enter_context(torch_api.loading_empty_shards())
+            if checkpoint and self._session:
+                loading.enter_context(self._session.extra.loading_optimizer(Path(checkpoint)))
             super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint:
             omissions.load_scaler(self, Path(checkpoint))
@@ -299,6 +297,9 @@ class PreparedTrainer(_Base):
                 return
         if self._loads_plainly("_load_best_model") and (not session or session.extra.loads_the_best_as_saved()):
             self._load_from_checkpoint(self.state.best_model_checkpoint)  # this one is checked, and knows all adapters
+        elif getattr(self, "is_fsdp_enabled", False):
+            with load_checks.every_weight_restored(self.model, self.state.best_model_checkpoint):
+                super()._load_best_model()
         else:
             with models.loading_adapters_in_place(self.model):
                 super()._load_best_model()

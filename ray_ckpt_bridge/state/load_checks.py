@@ -1,8 +1,9 @@
 """Make sure that what a checkpoint holds really arrives in the model and the optimizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -11,6 +12,7 @@ from ..core.units import some
 from . import models, torch_api
 
 _UNSET = -57344.0  # exact in every floating-point type that is trained in, and no plausible weight
+_PEFTS_PREFIX = "base_model.model."
 
 
 @contextmanager
@@ -19,21 +21,21 @@ def every_weight_restored(model: Any, folder: str) -> Iterator[None]:
     trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
     adapters = getattr(model, "active_adapters", None) if models.is_adapted(model) else None
     originals = {}
-    # FSDP1 loads strictly by itself, and its flat shards may begin with padding.
+    # FSDP1's flat shards may begin with padding, so it is asked what it took.
     for name, first in () if torch_api.is_fsdp1(model) else _first_values(model):
         if trainable[name]:
             originals[name] = first.clone()
             first.fill_(_UNSET)
     try:
-        with every_parameter_kept(model, folder):
+        with every_parameter_kept(model, folder), _loading_into_fsdp1(model) as missed:
             yield
     finally:
-        missed = [(name, first) for name, first in _first_values(model) if name in originals and first == _UNSET]
-        for name, first in missed:
+        marked = {name: first for name, first in _first_values(model) if name in originals and first == _UNSET}
+        for name, first in marked.items():
             first.copy_(originals[name])
-    if missed:
+    if missed := [*missed, *marked]:
         raise ResumeError(
-            f"{folder} did not restore these trainable weights: {some(name for name, _ in missed)}. Build the model "
+            f"{folder} did not restore these trainable weights: {some(missed)}. Build the model "
             "as it was when saved. With PEFT, weights outside the adapter are saved only if modules_to_save names them."
         )
     # Loading adapters makes only the first one active and trainable.
@@ -42,6 +44,34 @@ def every_weight_restored(model: Any, folder: str) -> Iterator[None]:
     for name, weight in model.named_parameters():
         if weight.requires_grad != trainable.get(name, weight.requires_grad):
             weight.requires_grad_(trainable[name])
+
+
+@contextmanager
+def _loading_into_fsdp1(model: Any) -> Iterator[list[str]]:
+    """Gives the trainable weights that a load leaves out.
+
+    An adapter is not loaded strictly, and PEFT names its weights after the model's, which FSDP1 shows only to rank 0.
+    From 0.20 on it also strips a prefix that the wrapper hides from it.
+    """
+    missed: list[str] = []
+    if not (torch_api.is_fsdp1(model) and models.is_adapted(model)):
+        yield missed
+        return
+    gather, load, trained = model.state_dict, model.load_state_dict, torch_api.trained_names(model)
+    prefix = _PEFTS_PREFIX if any(name.startswith(_PEFTS_PREFIX) for name in trained) else ""
+
+    def with_names(*args: Any, **kwargs: Any) -> Any:
+        state = gather(*args, **kwargs)
+        torch.distributed.broadcast_object_list(names := [list(state)], 0)
+        return state or dict.fromkeys(names[0])
+
+    def checked(state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        state = {name if name.startswith("base_model.") else prefix + name: each for name, each in state.items()}
+        missed.extend(name for name in trained if name not in state)
+        return load(state, *args, **kwargs)
+
+    with patch.multiple(model, state_dict=with_names, load_state_dict=checked):
+        yield missed
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from . import torch_api
+
 
 def unwrapped(model: Any) -> Any:
     """The model inside the wrappers for distribution and compilation."""
@@ -40,6 +42,15 @@ def lossy_adapters(model: Any) -> list[str]:
         for name, config in getattr(unwrapped(model), "peft_config", {}).items()
         if config.peft_type in ("P_TUNING", "ADALORA") or getattr(config, "prefix_projection", False)
     ]
+
+
+def trained_beside_the_adapter(model: Any) -> list[str]:
+    """The trainable weights of a PEFT model that the file of its active adapter leaves out."""
+    if not _is_pefts(inner := unwrapped(model)) or not isinstance(active := inner.active_adapter, str):
+        return []
+    has_biases = getattr(inner.peft_config[active], "bias", "none") != "none"
+    trained = torch_api.trained_names(model)
+    return [name for name in trained if active not in name.split(".") and not (has_biases and name.endswith(".bias"))]
 
 
 def _is_pefts(model: Any) -> bool:

@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -143,6 +144,31 @@ def replay_backward(model: Any, parameters: Sequence[torch.Tensor]) -> None:
 
 def is_fsdp1(model: Any) -> bool:
     return type(uncompiled(model)).__name__ == "FullyShardedDataParallel"
+
+
+def trained_names(model: Any) -> list[str]:
+    """The plain names of the trainable weights, also of those that FSDP1 holds as one."""
+    names: list[str] = []
+    for name, weight in model.named_parameters():
+        parts = [name.removesuffix("_flat_param") + part for part in getattr(weight, "_fqns", [""])]
+        names += map(plain_name, parts if weight.requires_grad else ())
+    return names
+
+
+@contextmanager
+def loading_empty_shards() -> Iterator[None]:
+    """A rank with no row of an FSDP1 weight lacks its key, and torch then takes the files for those of torch 2.3."""
+    from torch.distributed.checkpoint import default_planner as plans
+
+    guessing = plans.DefaultLoadPlanner.create_local_plan
+
+    def plan(planner: Any) -> Any:
+        if planner.state_dict.keys() <= planner.metadata.state_dict_metadata.keys():
+            return plans.create_default_local_load_plan(planner.state_dict, planner.metadata)
+        return guessing(planner)
+
+    with patch.object(plans.DefaultLoadPlanner, "create_local_plan", plan):
+        yield
 
 
 def fails_alone(model: Any) -> bool:

@@ -34,6 +34,6 @@ def test_the_callback_alone_warns_where_the_loss_scale_is_lost(tmp_path, monkeyp
     monkeypatch.setattr(transformers_api, "FORGETS_THE_SCALER", forgets)
     monkeypatch.setattr(checks.logger, "warning", warnings.append)
 
-    checks.check_callback_alone(args, [0])
+    checks.check_callback_alone(args, None, [0])
 
     assert any("loss scale" in warning for warning in warnings) == (forgets and fp16)

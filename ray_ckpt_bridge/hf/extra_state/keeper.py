@@ -148,7 +148,14 @@ class Keeper(TrainerCallback):
                 )
 
     def _check_adapters(self) -> None:
-        if self._trainer.args.fsdp and (lossy := models.lossy_adapters(self._trainer.model)):
+        args, model = self._trainer.args, self._trainer.model
+        holds_one_adapter = torch_api.is_fsdp1(model) or transformers_api.expected_layout(args) == "fsdp-sharded"
+        if holds_one_adapter and (others := models.trained_beside_the_adapter(model)):
+            logger.warning(
+                f"This checkpoint may not resume: in this layout it holds only the active adapter, and so not "
+                f"{some(others)}. Name them in modules_to_save, train one adapter, or use FSDP2 with FULL_STATE_DICT."
+            )
+        if args.fsdp and (lossy := models.lossy_adapters(model)):
             logger.warning(
                 f"This checkpoint may not resume: under FSDP it holds the adapter {some(lossy)} only in PEFT's form "
                 "for inference. Train that adapter without FSDP."

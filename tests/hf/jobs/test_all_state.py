@@ -289,7 +289,15 @@ def test_the_first_save_under_fsdp_warns_of_an_adapter_that_peft_saves_only_in_p
         config = AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, total_step=8)
         # With smoothing the Trainer computes the loss. AdaLoRA's own cannot be computed from shards.
         lossy = partial(stateful_recipes.adapted, config, label_smoothing_factor=0.1)
-        for name, make in {"whole": partial(build, lora()), "lossy": lossy}.items():
+        for name, make in {
+            "whole": partial(build, lora()),
+            "lossy": lossy,
+            "norms": RECIPES["lora-with-norms"],
+        }.items():
             attempt(name, partial(make, **fsdp(2, "SHARDED_STATE_DICT")))
 
-    assert len(job.run(work).lines("only in PEFT's form for inference")) == 1
+    done = job.run(work)
+
+    assert len(done.lines("only in PEFT's form for inference")) == 1
+    [left_out] = done.lines("holds only the active adapter")
+    assert ".ln_" in left_out and "lora_" not in left_out

@@ -99,7 +99,9 @@ FAMILIES = {
         "fsdp2-full": in_fsdp(2, "FULL"),
         "fsdp2-sharded": in_fsdp(2, "SHARDED"),
         "fsdp2-sharded, lora": in_fsdp(2, "SHARDED", adapted),
+        "fsdp2-full, lora": in_fsdp(2, "FULL", adapted),
         "fsdp1-full, lora": in_fsdp(1, "FULL", adapted),
+        "fsdp1-sharded, lora": in_fsdp(1, "SHARDED", adapted),
     },
     "zero": {
         "zero1": lambda workers: steady(partly_frozen(workers), **zero(1), **BEST),
@@ -115,19 +117,22 @@ RECOUNTED = [name for name in FAMILY if name.startswith(("no divisor", "on purpo
 
 def last_turn(name):
     """A plain Trainer too fails on one worker with LoRA under FSDP1."""
-    return len(WORKERS) - (name == "fsdp1-full, lora")
+    return len(WORKERS) - (name in ("fsdp1-full, lora", "fsdp1-sharded, lora"))
 
 
 def train_case(name, make, turn, folder, start):
     """Turn 0 is a plain Trainer's run. The last one trains to the end, and those before it take 3 steps."""
     trainer = noting_rows(make(WORKERS[max(0, turn - 1)]), f"{name} {turn}")
     trainer.args.output_dir = f"{folder}/plain/{name}" if turn == 0 else f"out/{name} {turn}"
+    notes_its_best = turn == 0 and trainer.args.load_best_model_at_end  # it cannot load an adapter under FSDP1
 
     def step_ended(control):
         if 0 < turn < last_turn(name) and trainer.state.global_step == 3 * turn + 1:
             control.should_training_stop = True
         elif trainer.state.global_step == trainer.state.max_steps:
             keep_weights(trainer.model, folder / f"{name} {turn} last")
+        elif notes_its_best and trainer.state.global_step in BEST["scores"]:
+            keep_weights(trainer.model, folder / f"{name} 0 end")
 
     def note_the_draws(control):
         note(f"{name} draws", [random.random(), numpy.random.rand(), torch.rand(()).item()])
@@ -137,7 +142,8 @@ def train_case(name, make, turn, folder, start):
     if name == "ddp" and turn == 2:
         trainer.add_callback(On("step_begin", 3, note_the_draws))
     (prepare_trainer(trainer) if turn else trainer).train(start)
-    keep_weights(trainer.model, folder / f"{name} {turn} end")
+    if not notes_its_best:
+        keep_weights(trainer.model, folder / f"{name} {turn} end")
     note(f"{name} {turn} end", [trainer.state.epoch, type(trainer.model_wrapped).__name__])
 
 
