@@ -31,7 +31,6 @@ def trainer_job(make, steps, save_steps, before_step, ours):
         return train(trainer, RayTrainReportCallback(timeout=TIMEOUT), gate)
     # A plain Trainer can load its best model only from a folder that the ranks share.
     trainer.args.output_dir = f"{os.environ['JOB_FOLDER']}/shared"
-    trainer.args.save_strategy = trainer.args.save_strategy if trainer.args.load_best_model_at_end else "no"
     return train(trainer, prepare=None)
 
 

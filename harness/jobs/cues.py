@@ -15,7 +15,6 @@ import torch.distributed as dist
 from harness.jobs.job import run_in
 from harness.s3 import wait_until
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.state.torch_api import uncompiled
 
 
 def rank():
@@ -82,7 +81,10 @@ def digest(model):
 
 
 def whole_state(model):
-    model = uncompiled(model)
+    if hasattr(model, "_orig_mod"):  # imported only then, as the released package runs these jobs too
+        from ray_ckpt_bridge.state.torch_api import uncompiled
+
+        model = uncompiled(model)
 
     def named():
         return {name.replace("_fsdp_wrapped_module.", ""): p for name, p in model.named_parameters()}

@@ -20,13 +20,21 @@ from ray_ckpt_bridge.hf.readers import is_large
 from ray_ckpt_bridge.state import torch_api
 from tests.needs import need_programs
 
+
+def in_zero3(**changes):
+    import deepspeed
+
+    deepspeed.zero.Init.param_id = 0  # it numbers weights across all models of a process, and stores the numbers
+    return build(**zero(3), **changes)
+
+
 LAYOUTS = {
     "ddp": lambda **changes: build(**changes),
     "lora": lambda **changes: build(lora(), **changes),
     "fsdp1-full": lambda **changes: build(**fsdp(1, "FULL_STATE_DICT"), **changes),
     "fsdp2-sharded": lambda **changes: build(**fsdp(2, "SHARDED_STATE_DICT"), **changes),
     "zero2": lambda **changes: build(**zero(2), **changes),
-    "zero3": lambda **changes: build(**zero(3), **changes),
+    "zero3": in_zero3,
 }
 
 

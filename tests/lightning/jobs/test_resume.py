@@ -83,7 +83,7 @@ def test_every_kind_of_state_resumes_exactly_from_another_checkpoint(job):
 
 def test_a_preemption_repeats_no_step_from_before_its_notice(job):
     def before_step(done):
-        time.sleep(0.3 if 2 <= done < 7 and first_time(f"slow{done}") else 0)
+        time.sleep(0.3 if done < 7 and first_time(f"slow{done}") else 0)
         if done in (1, 7):
             wait_for_signal(str(done))
 
