@@ -19,10 +19,9 @@ from botocore.utils import get_environ_proxies
 
 from ...core.errors import StorageCode, StorageError
 from ...core.secrets.redaction import check_endpoint, redacted
-from .backend import Body, Missing, OpenUpload, Stat, Transient, join
+from .backend import CHUNK, Body, Missing, OpenUpload, Stat, Transient, join
 from .s3_client import CONNECTIONS, S3Settings, connect
 
-_READ = 1 << 18  # small enough to stay in the processor's cache from the socket through the hash to the file
 _PASSING = {
     "RequestTimeout",
     "IncompleteBody",
@@ -184,7 +183,7 @@ class S3Backend:
 
     def _chunks(self, key: str, body: Any) -> Iterator[bytes]:
         with self._faults("read", key):
-            while chunk := body.read(_READ):
+            while chunk := body.read(CHUNK):
                 yield chunk
 
     def put(self, key: str, body: Body | bytes) -> None:
