@@ -5,7 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 
+from harness.s3 import BUCKET
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
 from ray_ckpt_bridge.cli import main
 from ray_ckpt_bridge.cluster import origins
@@ -24,11 +28,12 @@ def sft(tmp_path, monkeypatch):
     return store
 
 
-def adapter_on(folder, tmp_path):
+def adapter_on(folder, tmp_path, run=None):
+    run = run or tmp_path / "dpo"
     config = json.dumps({"base_model_name_or_path": folder, "r": 8}).encode()
     files = {"adapter_config.json": config, "adapter_model.safetensors": b"lora"}
-    save(CheckpointStore(tmp_path / "dpo").remote, tmp_path, files, origin=origins.noted(None, None, folder))
-    return tmp_path / "dpo"
+    save(CheckpointStore(run).remote, tmp_path, files, origin=origins.noted(None, None, folder))
+    return run
 
 
 def base_of(folder):
@@ -49,6 +54,26 @@ def test_an_adapter_comes_with_the_base_that_it_was_trained_on(sft, tmp_path, fa
         base = base_of(restore(dpo, tmp_path / folder))
         assert base == tmp_path / folder / "base_model"
         assert BASE.items() <= read_tree(base).items()
+
+
+def test_a_base_that_was_stored_in_shards_comes_merged(sft, tmp_path):
+    dcp.save({"model": {"w": torch.tensor([7])}}, checkpoint_id=tmp_path / "shards/pytorch_model_fsdp_0")
+    save(sft.remote, tmp_path, read_tree(tmp_path / "shards"), step=2, configs={"config.json": "{}"})
+    dpo = adapter_on(restore(sft.uri, tmp_path / "base", weights_only=True), tmp_path)
+    shutil.rmtree(tmp_path / "base")
+    for _ in range(2):
+        base = base_of(restore(dpo, tmp_path / "to"))
+        assert load_file(base / "model.safetensors")["w"] == 7
+        assert (base / "config.json").read_text() == "{}"
+
+
+def test_a_base_in_another_bucket_comes_from_the_adapters_endpoint(s3, tmp_path):
+    s3.client.create_bucket(Bucket=(bucket := s3.new_prefix()))
+    sft = s3.uri("sft").replace(BUCKET, bucket, 1)
+    save(CheckpointStore(sft).remote, tmp_path, BASE)
+    dpo = adapter_on(restore(sft, tmp_path / "base"), tmp_path, s3.uri(s3.new_prefix()))
+    shutil.rmtree(tmp_path / "base")
+    assert BASE.items() <= read_tree(base_of(restore(dpo, tmp_path / "to"))).items()
 
 
 def test_a_base_that_retention_took_comes_from_its_kept_copy_or_is_missed_aloud(sft, tmp_path, caplog):
