@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, GPT2
 
 from harness.cluster import ROOT
 from harness.jobs.cues import digest, note, wait_for_signal, wipe
-from harness.jobs.recipes import build, scored
+from harness.jobs.recipes import build, lora, scored
 from harness.jobs.worker import On, crash_at, train
 from ray_ckpt_bridge import ConfigurationError, RayTrainReportCallback, export, restore
 
@@ -103,12 +103,19 @@ def test_a_retry_exports_again_only_what_differs_or_is_damaged(job):
             if name == ("more" if changed else "fewer"):
                 (folder / "extra").write_text("extra")
             export(folder, name)
+        for name, alpha in (("same-adapter", 8), ("rescaled-adapter", 16 if changed else 8)):
+            model = lora(lora_alpha=alpha, target_modules=["c_attn", "c_fc"])
+            # PEFT writes this set in the order of each process's own hashes.
+            model.peft_config["default"].target_modules = sorted(["c_attn", "c_fc"], reverse=changed)
+            model.save_pretrained("out/adapter")
+            export("out/adapter", name)
 
     job.run(lambda: export_all(False), workers=1)
     versions = job.store.export("damaged")
     versions.remote.write(f"{versions.latest().name}/checkpoint/data", b"x")
     job.run(lambda: export_all(True), workers=1)
     counts = {name: len(job.store.export(name).list()) for name in job.store.exports()}
+    assert (counts.pop("same-adapter"), counts.pop("rescaled-adapter")) == (1, 2)
     assert counts == {"same": 1, "changed": 2, "damaged": 2, "fewer": 2, "more": 2}
 
 
