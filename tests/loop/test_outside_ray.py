@@ -69,6 +69,8 @@ def test_a_resume_repeats_and_skips_nothing(tmp_path, loader, where):
             def halt(step):
                 if step == stop > start:
                     checkpoints.save(step)
+                    if state["loader"].num_workers:  # left to the collector, it stalls some later thread for 5 s
+                        state["loader"]._iterator._shutdown_workers()
                     raise Stop
 
             for step, batch, loss in steps_of(state, start, after_epoch=halt):
