@@ -120,7 +120,7 @@ class Background:
             )
             with suppress(CoordinationError):
                 seen = None
-                while seen != (seen := (self.group.headway(), marks_of(self._disk.folder(self._run.step)))):
+                while seen != (seen := (self.group.headway(), marks_of(self._disk.scratch))):
                     if futures.wait([flight.stored], timeout=min(_STALLED, self._run.timeout)).done:
                         break
         if not flight.stored.done():

@@ -559,8 +559,11 @@ class LateShards:
     def _keep_index(self, metadata: Any, results: Any) -> None:
         self._index = metadata
 
-    def write(self) -> bytes:
-        """On every rank. Returns where its pieces lie."""
+    def write(self, folder: Path) -> bytes:
+        """On every rank. Returns where its pieces lie in `folder`. The index still names the writer's own."""
+        meta = self.stand_in.storage_meta()
+        self.stand_in.path, self.stand_in.storage_meta = folder, lambda: meta
+        folder.mkdir(parents=True, exist_ok=True)
         if self._results is None:
             self.stand_in.per_thread_copy_ahead = 0  # which would start a CUDA stream, on device 0
             planner = SimpleNamespace(resolve_data=lambda item: self._data[item.index])

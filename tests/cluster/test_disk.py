@@ -38,6 +38,27 @@ def test_pins_are_copies_where_links_fail(tmp_path, monkeypatch, caplog):
         disk.pin(4)
 
 
+@pytest.mark.parametrize("links", [True, False])
+def test_what_is_written_late_appears_in_the_steps_folder_and_is_pruned_with_it(tmp_path, monkeypatch, links):
+    def refuse(*arguments):
+        raise PermissionError
+
+    if not links:
+        monkeypatch.setattr(os, "link", refuse)
+    disk, late = disk_at(tmp_path), {"a": b"a", "deep/shards/.metadata": b"index"}
+    write_tree(tmp_path, {"checkpoint-4/early": b"early"})
+    disk.pin(4, is_whole=False)
+    write_tree(disk.pins, late)
+    assert disk.publish(4, ["a", "deep/shards", "early"]).keys() == late.keys()
+    assert read_tree(disk.folder(4)) == late | {"early": b"early"}
+    assert (disk.pins / "a").samefile(disk.folder(4) / "a") == links
+    with pytest.raises(LocalDiskError):
+        disk.publish(4, ["lost"])
+    saved(disk, 5, {"a": b"a"})
+    disk.prune(1, keep={5})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["_ray-ckpt", "checkpoint-5"]
+
+
 def test_a_later_attempt_prunes_an_earlier_ones_folders_and_pins_but_no_other_jobs(tmp_path):
     write_tree(tmp_path, {f"checkpoint-{step}/a": b"a" for step in (1, 2, 3, 4, 999)})
     disk_at(tmp_path, "another run").pin(999)

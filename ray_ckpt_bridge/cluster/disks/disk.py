@@ -91,6 +91,7 @@ class Disk:
         self._fetched: int | None = None  # the step whose folder the last download made
         self._copies_pins = False
         self._written: dict[str, Marks] = {}  # by the save that was pinned last
+        self._pinned: set[str] = set()
         self.pins = self.scratch / "pins"
         if self.leads:
             with group.together(), disk_errors(output, 1 << 12, "write checkpoints"):
@@ -123,7 +124,8 @@ class Disk:
 
     def newest_writes(self) -> Marks:
         """Changes for as long as a save is being written."""
-        return marks_of(max(self._step_folders(), key=os.path.getmtime, default=self.pins))
+        newest = max(self._step_folders(), key=os.path.getmtime, default=self.pins)
+        return marks_of(newest) | marks_of(self.scratch)
 
     @contextmanager
     def writing(self, step: int, size: Callable[[], int]) -> Iterator[Path]:
@@ -148,10 +150,11 @@ class Disk:
             no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
             if not no_space and free > 1 << 20:
                 raise
-            room = free + sum(size for size, _ in marks_of(folder).values())
+            room = free + sum(size for each in (folder, self.scratch) for size, _ in marks_of(each).values())
             full = disk_full(self.output, max(size(), room + 1), room, f"save step {step}")
             self._group.fail(full)
-            shutil.rmtree(folder, ignore_errors=True)  # or the next attempt could not even start
+            for each in (folder, self.scratch):  # or the next attempt could not even start
+                shutil.rmtree(each, ignore_errors=True)
             raise full from error
 
     @contextmanager
@@ -190,27 +193,38 @@ class Disk:
         if left_out := sorted(stale - sources.keys()):
             logger.warning(f"Left out of step {step}, as they were there before training: {some(left_out)}.")
         with disk_errors(self.output, sum(mark.size for _, _, mark in fresh), f"pin step {step}"):
-            self._written = written
+            self._written, self._pinned = written, {*sources}
             self._ledger.note(step, written if is_whole else None)
             shutil.rmtree(self.pins, ignore_errors=True)
-        return self._pin(step, sources)
-
-    def pin_more(self, step: int, paths: Collection[str]) -> dict[str, Signature]:
-        """The files and folders that a staged save has written since `pin`."""
-        if not self.leads:
-            return {}
-        folder, places = self.folder(step), tuple(f"{path}/" for path in paths)
-        marks = {path: mark for path, mark in marks_of(folder).items() if f"{path}/".startswith(places)}
-        marks = {path: mark for path, mark in marks.items() if not (self.pins / path).exists()}
-        self._ledger.note(step, {**self._written, folder.name: self._written.get(folder.name, {}) | marks})
-        return self._pin(step, {path: folder / path for path in marks})
-
-    def _pin(self, step: int, sources: dict[str, Path]) -> dict[str, Signature]:
-        with disk_errors(self.output, 1 << 12, f"pin step {step}"):
             for parent in {(self.pins / path).parent for path in sources}:
                 parent.mkdir(parents=True, exist_ok=True)
             self._copy(step, {path: source for path, source in sources.items() if not _link(source, self.pins / path)})
             return {path: Signature.of(self.pins / path) for path in sources}
+
+    def publish(self, step: int, places: Collection[str]) -> dict[str, Signature]:
+        """Link into the step's folder the files and folders that a staged save has written in `pins` since `pin`.
+
+        The leader gets their list, also if the step's folder has been removed meanwhile.
+        """
+        if not self.leads:
+            return {}
+        folder = self.folder(step)
+        files: dict[str, Signature] = {}
+        with disk_errors(self.output, 1 << 12, f"pin step {step}"):
+            for place in places:
+                inside = files_below(self.pins / place) if (self.pins / place).is_dir() else [""]
+                paths = [Path(place, path).as_posix() for path in inside]
+                files |= {path: Signature.of(self.pins / path) for path in paths if path not in self._pinned}
+        with suppress(FileNotFoundError):
+            for path in sorted(files, key=lambda path: files[path].modified):  # an index comes after its shards
+                if not _link(self.pins / path, draft := self.scratch / uuid.uuid4().hex):
+                    shutil.copyfile(self.pins / path, draft)
+                for parent in reversed(Path(path).parents[:-1]):
+                    (folder / parent).mkdir(exist_ok=True)
+                draft.replace(folder / path)
+        marks = {path: mark for path, mark in marks_of(folder).items() if path in files}
+        self._ledger.note(step, {**self._written, folder.name: self._written.get(folder.name, {}) | marks})
+        return files
 
     def _copy(self, step: int, sources: dict[str, Path]) -> None:
         if size := sum(source.stat().st_size for source in sources.values()):

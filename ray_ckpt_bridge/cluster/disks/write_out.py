@@ -2,7 +2,6 @@
 
 import base64
 import posixpath
-from contextlib import suppress
 from typing import Any
 
 from ...state.staging.stager import Staged
@@ -13,9 +12,11 @@ from .post import Post
 
 
 def write_out(group: Group, place: Remote, disk: Disk, step: int, staged: Staged) -> dict[str, Signature]:
-    """All ranks call it. A file appears whole or not at all. Each leader gets the new files of its disk, pinned."""
-    folder = disk.folder(step)
-    unfinished = folder / f".ray-ckpt-writing-{group.rank}"
+    """All ranks call it. Each leader gets the new files of its disk.
+
+    They are written among the pins, which no rotation touches, and then appear whole in the step's folder.
+    """
+    unfinished = disk.scratch / f"{disk.folder(step).name}-rank-{group.rank}"
 
     def conclude(parts: list[Any]) -> list[list[str]]:
         for path, late in staged.shards.items():
@@ -25,16 +26,16 @@ def write_out(group: Group, place: Remote, disk: Disk, step: int, staged: Staged
             written[disk.leaders[rank]] += [*files, *(places if disk.leaders[rank] == rank else ())]
         return written
 
-    group.agree(f"pin step {step}")  # or a leader could list what another rank is writing
+    group.agree(f"pin step {step}")  # which empties the pins
     with group.together(), disk.naming_a_full_disk(step, lambda: 0):
         for path, write in staged.files.items():
-            for parent in (unfinished, (folder / path).parent):
+            if (disk.pins / path).exists():  # something wrote it after it was staged
+                continue
+            for parent in (unfinished, (disk.pins / path).parent):
                 parent.mkdir(parents=True, exist_ok=True)
             write(file := unfinished / posixpath.basename(path))  # torch puts a file's name inside it
-            file.replace(folder / path)
-        with suppress(FileNotFoundError):
-            unfinished.rmdir()
-        places = {path: base64.b64encode(late.write()).decode() for path, late in staged.shards.items()}
-        return disk.pin_more(
+            file.replace(disk.pins / path)
+        places = {path: base64.b64encode(late.write(disk.pins / path)).decode() for path, late in staged.shards.items()}
+        return disk.publish(
             step, Post(group, place).scatter(f"write out step {step}", [[*staged.files], places], conclude)
         )

@@ -16,7 +16,7 @@ from ray_ckpt_bridge import RayTrainReportCallback
 
 def test_training_goes_on_until_the_next_save_which_waits_its_turn(job, proxy, uninterrupted):
     def rotate(control):
-        shutil.rmtree("out/checkpoint-4")
+        shutil.rmtree(Path("out/checkpoint-4").rename("out/rotated"))
 
     def own_report(control):
         with tempfile.TemporaryDirectory() as folder:

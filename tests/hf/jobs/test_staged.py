@@ -1,6 +1,7 @@
 """Saves that are copied to memory, and written while training goes on."""
 
 import errno
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import RayTrainReportCallback
 from ray_ckpt_bridge.cluster import engine
 from ray_ckpt_bridge.cluster.disks.disk import Disk
+from ray_ckpt_bridge.cluster.disks.post import Post
 from ray_ckpt_bridge.hf.readers import is_large
 from ray_ckpt_bridge.state import torch_api
 from tests.needs import need_programs
@@ -92,6 +94,34 @@ def test_no_rank_writes_while_the_leader_of_its_disk_lists_the_folder(job):
             train(LAYOUTS["fsdp2-sharded"](max_steps=2, save_steps=1))
 
     assert job.run(work, per_node=2).notes("early") == [[]]
+
+
+def test_a_folder_that_is_removed_before_or_after_the_late_write_is_stored_whole(job):
+    def work():
+        def rotate(step):
+            shutil.rmtree(f"out/checkpoint-{step}", ignore_errors=True)
+
+        def writing(group, place, disk, step, staged):
+            if step == 2:
+                rotate(step)
+            return write_out(group, place, disk, step, staged)
+
+        def agreeing(post, purpose, *rest):
+            if purpose == "write out step 3":
+                rotate(3)
+            return scatter(post, purpose, *rest)
+
+        write_out, scatter = engine.write_out, Post.scatter
+        with patch.object(engine, "write_out", writing), patch.object(Post, "scatter", agreeing):
+            for name in ("ddp", "fsdp2-sharded"):
+                train(LAYOUTS[name](max_steps=4, save_steps=1))
+                note("left", [Path(f"out/checkpoint-{step}").exists() for step in (2, 3)])
+
+    done = job.run(work)
+    saves = [[entry.path for entry in found.contents.files] for found in job.store.list()]
+    assert saves == [saves[0]] * 4 + [saves[4]] * 4
+    assert done.notes("left") == [[False, False]] * 4
+    assert done.lines("WARNING") == job.damage() == []
 
 
 def test_whoever_reads_the_folder_right_after_a_save_finds_it_whole(job):
