@@ -13,6 +13,10 @@ def disk_at(folder, purpose="run"):
     return Disk(Group(HashStore(), "test", 0, 1, 5), folder, purpose)
 
 
+def refuse(*arguments):
+    raise PermissionError
+
+
 def test_a_step_under_both_names_is_merged_and_the_newer_file_wins(tmp_path):
     write_tree(tmp_path, {"checkpoint-4/a": b"old", "checkpoint-4/b": b"b", "tmp-checkpoint-4/a": b"new"})
     os.utime(tmp_path / "checkpoint-4/a", (0, 0))
@@ -23,9 +27,6 @@ def test_a_step_under_both_names_is_merged_and_the_newer_file_wins(tmp_path):
 
 
 def test_pins_are_copies_where_links_fail(tmp_path, monkeypatch, caplog):
-    def refuse(*arguments):
-        raise PermissionError
-
     monkeypatch.setattr(os, "link", refuse)
     disk = disk_at(write_tree(tmp_path, {"checkpoint-4/a": b"a"}))
     disk.pin(4)
@@ -40,9 +41,6 @@ def test_pins_are_copies_where_links_fail(tmp_path, monkeypatch, caplog):
 
 @pytest.mark.parametrize("links", [True, False])
 def test_what_is_written_late_appears_in_the_steps_folder_and_is_pruned_with_it(tmp_path, monkeypatch, links):
-    def refuse(*arguments):
-        raise PermissionError
-
     if not links:
         monkeypatch.setattr(os, "link", refuse)
     disk, late = disk_at(tmp_path), {"a": b"a", "deep/shards/.metadata": b"index"}

@@ -26,7 +26,7 @@ def write_out(group: Group, place: Remote, disk: Disk, step: int, staged: Staged
             written[disk.leaders[rank]] += [*files, *(places if disk.leaders[rank] == rank else ())]
         return written
 
-    group.agree(f"pin step {step}")  # which empties the pins
+    group.agree(f"pin step {step}")  # or a leader's `pin` could clear away what another rank has written
     with group.together(), disk.naming_a_full_disk(step, lambda: 0):
         for path, write in staged.files.items():
             if (disk.pins / path).exists():  # something wrote it after it was staged
