@@ -1,5 +1,6 @@
 """Tiny Trainers that change more in training than the Trainer saves. `RECIPES` builds each with its callbacks."""
 
+import contextlib
 import copy
 import enum
 import random
@@ -226,6 +227,45 @@ class Merging(TrainerCallback):
 
 def merged_lora(**changes):
     return build(recipes.lora(adapters=("first", "second")), extras={"callbacks": [Merging()]}, **changes)
+
+
+class Drifting(TrainerCallback):
+    """Changes frozen weights, once, through whatever shards hold them."""
+
+    def __init__(self, step=2):
+        self.step = step
+
+    @torch.no_grad()
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == self.step:
+            with writable(model):
+                for name, weight in model.named_parameters():
+                    if ".mlp.c_fc." in name or name.endswith("ln_f.bias"):
+                        weight.mul_(1.5).add_(0.01)
+
+
+def writable(model):
+    if type(model).__name__ == "FullyShardedDataParallel":
+        return type(model).summon_full_params(model)
+    if any(hasattr(weight, "ds_id") for weight in model.parameters()):
+        import deepspeed
+
+        return deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0)
+    return contextlib.nullcontext()
+
+
+def drifting_base(**changes):
+    return build(recipes.lora(), extras={"callbacks": [Drifting()]}, **changes)
+
+
+class Switching(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 2:
+            model.base_model.set_adapter("second")
+
+
+def switched_lora(**changes):
+    return build(recipes.lora(adapters=("first", "second")), extras={"callbacks": [Switching()]}, **changes)
 
 
 def lora_with_norms(**changes):

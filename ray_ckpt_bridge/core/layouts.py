@@ -18,6 +18,7 @@ LOOP_MODULES, LOOP_OPTIMIZERS = "_state/modules", "_state/optimizers"
 ROW_IDS = "_state/rows"
 EXTRA_STATE = "extra_state"  # in a Trainer's manifest: whether each rank has a file of what the Trainer leaves out
 PICKLED_STATE = ("optimizer.pt", "optimizer.bin", "scheduler.pt")
+FSDP = ("fsdp-full", "fsdp-sharded")
 ZERO = ("zero1", "zero2", "zero3")
 LIGHTNING_FILE = "checkpoint.ckpt"  # a folder, where there are shards
 LIGHTNING_DDP, LIGHTNING_FULL, LIGHTNING_SHARDED = "lightning-ddp", "lightning-fsdp-full", "lightning-fsdp-sharded"

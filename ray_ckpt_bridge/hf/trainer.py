@@ -1,7 +1,7 @@
 """`prepare_trainer`, and every change that it makes to a Trainer: each is a method of `PreparedTrainer`."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -218,7 +218,7 @@ class PreparedTrainer(_Base):
 
     @_seeing_fsdp
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self._session.writing() if self._session else nullcontext():
+        with self._session.writing() if self._session else nullcontext(), self._sharing_prompts(*layouts.FSDP):
             super()._save_checkpoint(*args, **kwargs)
             omissions.save(self, Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"))
 
@@ -226,9 +226,15 @@ class PreparedTrainer(_Base):
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         self._swap_arguments()  # they are written to a file
         try:
-            super().save_model(*args, **kwargs)
+            with self._sharing_prompts("fsdp-full", "zero3"):
+                super().save_model(*args, **kwargs)
         finally:
             self._swap_arguments()
+
+    def _sharing_prompts(self, *collective: str) -> AbstractContextManager[None]:
+        """`collective` are the layouts in which all ranks make this call, and it would run a sharded encoder."""
+        is_needed = transformers_api.expected_layout(self.args) in collective
+        return models.saving_sharded_prompts(self.model) if is_needed else nullcontext()
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         model = models.unwrapped(self.model)
@@ -243,14 +249,18 @@ class PreparedTrainer(_Base):
         if self.args.deepspeed:  # older releases call this, and leave the loading to DeepSpeed
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
             return
-        extra = self._session and self._loads_plainly("_load_from_checkpoint") and self._session.extra
-        if extra and extra.load_adapter(Path(resume_from_checkpoint)):
+        extra, folder = self._loader("_load_from_checkpoint"), Path(resume_from_checkpoint)
+        if extra and (extra.load_adapter(folder) or extra.load_slices(folder)):
             return
         with load_checks.every_weight_restored(self.model, resume_from_checkpoint):
             if self._loads_plainly("_load_from_checkpoint") and transformers_api.converts_on_save(model):
                 transformers_api.load_converted(model, resume_from_checkpoint)
             else:
                 super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _loader(self, method: str) -> keeper.Keeper | None:
+        """What loads an adapted model's weights, unless a subclass has a way of its own."""
+        return self._session.extra if self._session and not transformers_api.overrides(type(self), method) else None
 
     def _loads_plainly(self, method: str) -> bool:
         is_replicated = layouts.is_replicated(transformers_api.expected_layout(self.args))
@@ -295,11 +305,14 @@ class PreparedTrainer(_Base):
             session.state.best.point_to(self.state)
             if not self.state.best_model_checkpoint:
                 return
+        extra, best = self._loader("_load_best_model"), self.state.best_model_checkpoint
         if self._loads_plainly("_load_best_model") and (not session or session.extra.loads_the_best_as_saved()):
-            self._load_from_checkpoint(self.state.best_model_checkpoint)  # this one is checked, and knows all adapters
-        elif getattr(self, "is_fsdp_enabled", False):
-            with load_checks.every_weight_restored(self.model, self.state.best_model_checkpoint):
-                super()._load_best_model()
-        else:
+            self._load_from_checkpoint(best)  # this one is checked, and knows all adapters
+        elif not getattr(self, "is_fsdp_enabled", False):
             with models.loading_adapters_in_place(self.model):
+                super()._load_best_model()
+            if extra:
+                extra.load_best_slices(Path(best))
+        elif not (extra and extra.load_best_slices(Path(best))):
+            with load_checks.every_weight_restored(self.model, best):
                 super()._load_best_model()

@@ -1,4 +1,4 @@
-"""All that this package knows of DeepSpeed's internals: how ZeRO's shards load on another number of ranks."""
+"""All that this package knows of DeepSpeed's internals: where ZeRO's shards lie, and how other ranks load them."""
 
 import copy
 from argparse import Namespace
@@ -15,6 +15,23 @@ _TAG = "universal"
 
 def shards_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("global_step*/*zero_pp_rank_*_mp_rank_00_optim_states.pt"))
+
+
+def slice_of(weight: Any) -> torch_api.Slice | None:
+    """None unless ZeRO-3 has split it."""
+    if getattr(weight, "ds_tensor", None) is None:
+        return None
+    local, share = torch_api.own_shard(weight), weight.ds_tensor.ds_numel
+    start = torch.distributed.get_rank(weight.ds_process_group) * share
+    is_in_memory = local.numel() == share  # and not on NVMe
+    local = local[: max(0, weight.ds_numel - start)]  # the rest is padding
+    return torch_api.Slice(weight, local, start if is_in_memory else None, weight.ds_numel)
+
+
+def drop_gathered(weight: Any) -> None:
+    """ZeRO-3 keeps small weights gathered, and would not see a write to their shards."""
+    if hasattr(weight, "ds_tensor"):
+        weight.partition()
 
 
 def can_convert() -> bool:

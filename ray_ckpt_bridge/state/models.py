@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -35,24 +36,6 @@ def saves_an_adapter(model: Any) -> bool:
     return is_adapted(model) and all(base.__name__ != "PeftMixedModel" for base in type(model).__mro__)
 
 
-def lossy_adapters(model: Any) -> list[str]:
-    """Those that PEFT saves in a form for inference: without their prompt encoder, or with their ranks pruned."""
-    return [
-        name
-        for name, config in getattr(unwrapped(model), "peft_config", {}).items()
-        if config.peft_type in ("P_TUNING", "ADALORA") or getattr(config, "prefix_projection", False)
-    ]
-
-
-def trained_beside_the_adapter(model: Any) -> list[str]:
-    """The trainable weights of a PEFT model that the file of its active adapter leaves out."""
-    if not _is_pefts(inner := unwrapped(model)) or not isinstance(active := inner.active_adapter, str):
-        return []
-    has_biases = getattr(inner.peft_config[active], "bias", "none") != "none"
-    trained = torch_api.trained_names(model)
-    return [name for name in trained if active not in name.split(".") and not (has_biases and name.endswith(".bias"))]
-
-
 def _is_pefts(model: Any) -> bool:
     return any(base.__module__.startswith("peft.") for base in type(model).__mro__)
 
@@ -72,6 +55,19 @@ def loading_adapters_in_place(model: Any) -> Iterator[None]:
         del model.load_adapter
         if own:
             model.load_adapter = own
+
+
+@contextmanager
+def saving_sharded_prompts(model: Any) -> Iterator[None]:
+    """Collective. To save a learned prompt, PEFT runs its encoder, also where no other rank joins in."""
+    inner, method = unwrapped(model), "get_prompt_embedding_to_save"
+    if not _is_pefts(inner) or method in vars(inner) or "prompt_encoder" not in dict(inner.named_children()):
+        yield
+        return
+    with torch.no_grad(), torch_api.root_gathered(inner):
+        prompts = {name: getattr(inner, method)(name) for name in inner.prompt_encoder}
+    with patch.object(inner, method, prompts.__getitem__):
+        yield
 
 
 def zero3_is_on() -> bool:

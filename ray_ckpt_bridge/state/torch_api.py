@@ -438,8 +438,71 @@ def shard_kind(tensor: Any) -> str:
 
 def reshard(module: Any) -> None:
     """FSDP2 leaves gathered copies in the place of the root's weights after a forward pass with no backward one."""
-    if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
+    if _is_fsdp2(module):
         module.reshard()
+
+
+def _is_fsdp2(module: Any) -> bool:
+    return any(base.__name__ == "FSDPModule" for base in type(module).__mro__)
+
+
+@contextmanager
+def root_gathered(model: Any) -> Iterator[None]:
+    """Collective. FSDP2 gathers the weights outside the wrapped layers only when the whole model is called."""
+    if _is_fsdp2(model):
+        model.unshard()
+    try:
+        yield
+    finally:
+        reshard(model)
+
+
+class Slice(NamedTuple):
+    """What this rank holds of one weight, sharing its memory."""
+
+    holder: Any  # the parameter that says whether it is trained
+    local: torch.Tensor
+    start: int | None  # among the whole weight's values; None if they are no one run of those
+    total: int
+
+    @property
+    def is_trained(self) -> bool:
+        return self.holder.requires_grad
+
+
+def slices(model: Any) -> Iterator[tuple[str, Slice]]:
+    """By plain name, also for the weights that FSDP1 holds as one."""
+    for prefix, module in uncompiled(model).named_modules():
+        reshard(module)
+        if is_fsdp1(module) and (handle := vars(module).get("_handle")):
+            flat = handle.flat_param
+            holders = flat._params or [flat] * len(flat._fqns)
+            for name, holder, total, at in zip(flat._fqns, holders, flat._numels, flat._shard_param_infos, strict=True):
+                local = own_shard(flat)[at.offset_in_shard or 0 :][: at.numel_in_shard or 0]
+                own = Slice(holder, local, at.intra_param_start_idx or 0, total)
+                yield plain_name(f"{prefix}.{name}".lstrip(".")), own
+    for name, weight in uncompiled(model).named_parameters():
+        if not (is_flat_shard(weight) or getattr(weight, "_fsdp_flattened", False)):
+            yield plain_name(name), Slice(weight, local_part(weight), _first_value(weight), weight.numel())
+
+
+def _first_value(weight: Any) -> int | None:
+    if not is_sharded(weight):
+        return 0
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if not all(type(each) in (Replicate, Shard) and getattr(each, "dim", 0) == 0 for each in weight.placements):
+        return None
+    _, corner = compute_local_shape_and_global_offset(weight.shape, weight.device_mesh, weight.placements)
+    return sum(corner[:1]) * math.prod(weight.shape[1:])
+
+
+def drop_gathered(model: Any) -> None:
+    """After an evaluation FSDP1 keeps the root's weights gathered, and would not see a write to their shards."""
+    for handle in (vars(module).get("_handle") for module in uncompiled(model).modules() if is_fsdp1(module)):
+        if handle and hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+            handle.reshard(True)
 
 
 def reseed_quietly(seed: int) -> None:

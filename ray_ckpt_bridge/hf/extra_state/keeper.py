@@ -17,7 +17,7 @@ from ...core.errors import ConfigurationError, ResumeError
 from ...core.log import logger
 from ...core.units import some
 from ...state import models, objects, optimizer_loading, torch_api
-from ...state.tracking import changes, files, graph, tensors
+from ...state.tracking import changes, files, graph, slices, tensors
 from ...state.tracking.restorer import Restoring
 from ...store.transfer.local_disk import disk_errors
 from .. import transformers_api
@@ -49,6 +49,9 @@ class Keeper(TrainerCallback):
         self.has_files = False  # at the latest save
         self._constants: dict[str, str] = {}
         self._unchecked: Path | None = None
+        layout = transformers_api.expected_layout(trainer.args)
+        is_sliced = models.is_adapted(trainer.model) and layout in (*layouts.FSDP, *layouts.ZERO)
+        self._slices = slices.Slices(keeps_trained=layout in layouts.FSDP) if is_sliced else None
 
     def _walk(self) -> changes.Nodes:
         with keeping_random_state():
@@ -62,6 +65,8 @@ class Keeper(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._has_begun = True
         self._changes.begin(self._walk(), (roots.MODEL,))
+        if self._slices:
+            self._slices.begin(self._trainer.model)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_in_epoch = False
@@ -93,6 +98,8 @@ class Keeper(TrainerCallback):
                 return node.value.requires_grad or (list(local.shape) in shapes and tensors.key(local) in places)
 
             record = self._changes.record(self._walk(), is_wanted, agree)
+            if self._slices:
+                self._slices.add_to(record, trainer.model, agree)
             tied = {graph.text(path[:2]) for path, entry in record.entries.items() if entry.get("shard") == "other"}
             if tied and self._is_elastic:
                 raise ConfigurationError(
@@ -122,7 +129,6 @@ class Keeper(TrainerCallback):
         if group.rank == 0 and not self._has_checked:
             self._has_checked = True
             self._unchecked = folder
-            self._check_adapters()
             self._warn_of_an_older_start(record, places)
 
     def _warn_of_an_older_start(self, record: changes.Record, places: files.Places) -> None:
@@ -147,20 +153,6 @@ class Keeper(TrainerCallback):
                     f"{problem}. If you trust that, pass it to torch.serialization.add_safe_globals before train()."
                 )
 
-    def _check_adapters(self) -> None:
-        args, model = self._trainer.args, self._trainer.model
-        holds_one_adapter = torch_api.is_fsdp1(model) or transformers_api.expected_layout(args) == "fsdp-sharded"
-        if holds_one_adapter and (others := models.trained_beside_the_adapter(model)):
-            logger.warning(
-                f"This checkpoint may not resume: in this layout it holds only the active adapter, and so not "
-                f"{some(others)}. Name them in modules_to_save, train one adapter, or use FSDP2 with FULL_STATE_DICT."
-            )
-        if args.fsdp and (lossy := models.lossy_adapters(model)):
-            logger.warning(
-                f"This checkpoint may not resume: under FSDP it holds the adapter {some(lossy)} only in PEFT's form "
-                "for inference. Train that adapter without FSDP."
-            )
-
     def _owners(self) -> list[Any]:
         return [self._trainer.optimizer, self._trainer.lr_scheduler]
 
@@ -182,15 +174,34 @@ class Keeper(TrainerCallback):
         nodes = self._walk()
         weights = [path for path, node in nodes.items() if path[0] == roots.MODEL and node.kind == graph.TENSOR]
         entries = {path: saved.entries[path] for path in weights if path in saved.entries}
-        if missed := [path for path in weights if nodes[path].value.requires_grad and path not in entries]:
-            raise ResumeError(
-                f"{folder} did not restore these trainable weights: {some(graph.text(path[1:]) for path in missed)}. "
-                "Build the model as it was when saved."
-            )
+        missed = [path for path in weights if nodes[path].value.requires_grad and path not in entries]
+        _require(folder, [graph.text(path[1:]) for path in missed])
         # Which weights are trained comes back later: the optimizer must first be built over the same ones.
         entries = {path: {**entry, "trained": nodes[path].value.requires_grad} for path, entry in entries.items()}
         Restoring(nodes, entries, saved.read, self._trainer.args.device).run()
         return True
+
+    def load_slices(self, folder: Path) -> bool:
+        """In the place of the Trainer's loading under FSDP. False if the checkpoint holds none."""
+        if not (self._slices and (saved := self._open(folder)) and saved.slices):
+            return False
+        _require(folder, [name for name in slices.trained_names(self._trainer.model) if name not in saved.slices])
+        self._slices.load(self._trainer.model, saved)
+        return True
+
+    def load_best_slices(self, folder: Path) -> bool:
+        if not self._slices:
+            return False
+        saved = self._open(folder)
+        names = saved.slices.keys() if saved else set()
+        if names and saved:
+            self._slices.load(self._trainer.model, saved)
+        if self._group.rank == 0 and (later := self._slices.changed - names):
+            logger.warning(
+                f"The best checkpoint does not hold {some(sorted(later))}, which began frozen and changed later, so "
+                f"the model keeps its last values there. For the best model itself, build it anew and load {folder}."
+            )
+        return bool(names)
 
     def loads_the_best_as_saved(self) -> bool:
         if not self.adapter_is_whole and self._group.rank == 0:
@@ -234,8 +245,11 @@ class Keeper(TrainerCallback):
         restoring = Restoring(nodes, entries, saved.read, self._trainer.args.device)
         with keeping_random_state(), torch.no_grad():
             restoring.run()
-        if restoring.unfit:
-            self._warn(f"The checkpoint holds {some(restoring.unfit)}, for which this job has no place, {_DIFFERS}")
+        unfit = restoring.unfit
+        if self._slices and saved.slices:
+            unfit = [*unfit, *self._slices.load(self._trainer.model, saved, with_flags=True)]
+        if unfit:
+            self._warn(f"The checkpoint holds {some(unfit)}, for which this job has no place, {_DIFFERS}")
 
     def go_on(self) -> None:
         """Before more steps. The Trainer does not end an epoch whose last step was saved, so that is made up for."""
@@ -250,6 +264,13 @@ class Keeper(TrainerCallback):
         saved, self._saved, self._is_in_epoch = self._saved, None, True
         if saved and saved.facts["in_epoch"] and not is_between_epochs(self._trainer.state):
             self._restore(saved, self._walk())
+
+
+def _require(folder: Path, missed: list[str]) -> None:
+    if missed:
+        raise ResumeError(
+            f"{folder} did not restore these trainable weights: {some(missed)}. Build the model as it was when saved."
+        )
 
 
 def _is_models(name: str) -> bool:

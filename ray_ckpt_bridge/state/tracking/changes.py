@@ -21,6 +21,7 @@ Entries = dict[Path, dict[str, Any]]
 class Record:
     entries: Entries = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # by the key of their contents
+    slices: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the model's sharded weights, by name
     lost: list[str] = field(default_factory=list)  # state that a resume could not build again
     constants: dict[str, str] = field(default_factory=dict)  # digests of the tensors that are left out
 

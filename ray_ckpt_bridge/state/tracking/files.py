@@ -37,14 +37,15 @@ def weights_in(folder: Path, staged: Weights) -> tuple[Places, list[list[int]]]:
 
 def write(folder: Path, rank: int, record: Record, facts: dict[str, Any], places: Places, agree: Any) -> bool:
     """All ranks call it; `places` and `facts` count on rank 0. Returns whether any had something to write."""
-    offer = [bool(record.entries), [*record.tensors, *places] if rank == 0 else []]
+    offer = [bool(record.entries or record.slices), [*record.tensors, *places] if rank == 0 else []]
     is_needed, first = agree("the rest of the state", offer, lambda all: [any(e[0] for e in all), all[0][1]])
     if is_needed:
         elsewhere = set(first) if rank else places
         own = {key: tensors.alone(local) for key, local in record.tensors.items() if key not in elsewhere}
         file = folder / layouts.loop_rank_file(rank)
         file.parent.mkdir(parents=True, exist_ok=True)
-        torch.save({**facts, "entries": record.entries, "tensors": own, "places": places}, file)
+        contents = {"entries": record.entries, "slices": record.slices, "tensors": own, "places": places}
+        torch.save({**facts, **contents}, file)
     return bool(is_needed)
 
 
@@ -52,14 +53,15 @@ class Saved:
     """What one rank reads. A rank that the save did not have takes rank 0's place."""
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:
-        self._folder, self._file = folder, cache(lambda rank: torch_api.load_safely(self._path(rank)))
+        self.folder, self._file = folder, cache(lambda rank: torch_api.load_safely(self._path(rank)))
         self.facts = self._file(0)
         self._rank, self._size = rank, size
         self._source = rank if rank < self.facts["world_size"] else 0
         self.entries: Entries = self._file(self._source)["entries"]
+        self.slices: dict[str, dict[str, Any]] = self.facts.get("slices", {})
 
     def _path(self, rank: int) -> Path:
-        if not (file := self._folder / layouts.loop_rank_file(rank)).is_file():
+        if not (file := self.folder / layouts.loop_rank_file(rank)).is_file():
             raise ResumeError(f"{file} is missing. Copy the whole checkpoint to every node, or pass its s3:// URI.")
         return file
 
@@ -73,18 +75,33 @@ class Saved:
             return self._tensor(self._source, path)
         if entry["shard"] != "rows" or torch_api.shard_kind(now) != "rows":
             raise ResumeError(
-                f"{self._folder} holds {graph.text(path)} in shards for {before} workers, which cannot be split for "
+                f"{self.folder} holds {graph.text(path)} in shards for {before} workers, which cannot be split for "
                 f"{self._size}. Run it with num_workers={before}."
             )
         return _rows(lambda rank: self._tensor(rank, path), before, self._rank, self._size)
 
+    def read_slice(self, name: str, start: int, count: int) -> torch.Tensor:
+        """Other ranks' files are opened only if this rank's own lacks some of the values."""
+        pieces: dict[int, torch.Tensor] = {}  # replicas give the same ones
+        for rank in (self._source, *range(self.facts["world_size"])):
+            stored = self._file(rank)["slices"][name]
+            values, first = self._by_key(rank, stored["key"]), max(start, stored["start"])
+            piece = values[first - stored["start"] :][: max(0, start + count - first)]
+            if len(piece) == count:
+                return piece
+            if len(piece):
+                pieces[first] = piece
+        return torch.cat([pieces[first] for first in sorted(pieces)])
+
     def _tensor(self, rank: int, path: graph.Path) -> torch.Tensor:
-        key = self._file(rank)["entries"][path]["key"]
+        return self._by_key(rank, self._file(rank)["entries"][path]["key"])
+
+    def _by_key(self, rank: int, key: str) -> torch.Tensor:
         for file in (self._file(rank), self.facts):
             if key in file["tensors"]:
                 return file["tensors"][key]
         name, inner = self.facts["places"][key]
-        with safe_open(self._folder / name, "pt") as weights:
+        with safe_open(self.folder / name, "pt") as weights:
             return weights.get_tensor(inner)
 
     def own_to_ranks(self) -> list[str]:

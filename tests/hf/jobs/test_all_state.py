@@ -7,7 +7,6 @@ import os
 import shutil
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,56 +16,11 @@ from transformers import TrainerCallback
 from harness.jobs import stateful_recipes
 from harness.jobs.cues import digest, first_time, note, rank, wipe
 from harness.jobs.job import Job
-from harness.jobs.recipes import build, fsdp, gpt2, lora, rows, scored
+from harness.jobs.recipes import build, gpt2, lora, rows, scored
 from harness.jobs.stateful_recipes import RECIPES, Projecting, with_callback
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
-from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
-from ray_ckpt_bridge.cluster.run import Run
-from ray_ckpt_bridge.loop.local_worker import LocalWorker
-
-SHORT = {"max_steps": 8}
-
-
-class Stopped(Exception):
-    pass
-
-
-def stop(control):
-    raise Stopped
-
-
-def attempt(name, make, stop_at=None):
-    """On an empty disk. Returns the Trainer."""
-    run = Run(LocalWorker(Path(os.environ["JOB_FOLDER"], "runs", name)))
-    trainer = make(**SHORT)
-    trainer.callback_handler.callbacks += [
-        On("step_begin", stop_at or -1, stop),
-        RayTrainReportCallback(background=False),
-    ]
-    with patch("ray_ckpt_bridge.hf.trainer.current_run", lambda: run):
-        try:
-            prepare_trainer(trainer, state=getattr(make, "state", dict)()).train()
-        except Stopped:
-            assert stop_at
-    dist.barrier()
-    wipe()
-    return trainer
-
-
-def begin(cases):
-    for name, make in cases.items():
-        # Some cases count their saves. A plain Trainer cannot save the tied weights of a mixed model.
-        plain = make(**SHORT, output_dir="plain", save_strategy="no" if name == "mixed" else "steps")
-        plain.train()
-        note("plain", [name, digest(plain.model)])
-        attempt(name, make, stop_at=5)
-        wipe("plain")
-
-
-def finish(cases):
-    for name, make in cases.items():
-        trainer = attempt(name, make)
-        note("resumed", [name, digest(trainer.model), trainer._initial_global_step])
+from ray_ckpt_bridge import CheckpointStore
+from tests.hf.jobs.attempts import SHORT, attempt, begin, finish, outcome
 
 
 class Named:
@@ -183,7 +137,7 @@ def alone(cluster, s3, tmp_path_factory, together):
     def work():
         folder = os.path.join(os.environ["JOB_FOLDER"], "older")
         if is_first := first_time("begin"):
-            begin(ALONE)
+            begin(ALONE, unsaved=["mixed"])  # for its tied weights
             attempt("twice", RECIPES["merged-lora"], stop_at=5)
             attempt("twice", partial(RECIPES["merged-lora"], save_steps=2), stop_at=7)
             attempt("teacher", partial(with_callback, Teacher), stop_at=5)
@@ -210,12 +164,6 @@ def alone(cluster, s3, tmp_path_factory, together):
     job = Job(cluster, s3, tmp_path_factory.mktemp("alone"))
     shutil.copytree(together.job.folder / "runs/resized", job.folder / "runs/resized")
     return job.run(work, workers=1, max_failures=1)
-
-
-def outcome(done, name):
-    [(weights, began)] = {(weights, began) for case, weights, began in done.notes("resumed") if case == name}
-    assert began > 0
-    return weights
 
 
 def state_files(store, step):
@@ -280,24 +228,3 @@ def test_the_log_names_just_what_will_not_or_did_not_come_back(alone):
     assert [len(alone.lines(text)) for text in expected] == [1] * 5
     assert len(alone.lines("may differ")) == 3
     assert len(alone.lines("will not bring back")) == len(alone.lines("cannot be resumed")) == 1
-
-
-def test_the_first_save_under_fsdp_warns_of_an_adapter_that_peft_saves_only_in_part(job):
-    def work():
-        from peft import AdaLoraConfig
-
-        config = AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, total_step=8)
-        # With smoothing the Trainer computes the loss. AdaLoRA's own cannot be computed from shards.
-        lossy = partial(stateful_recipes.adapted, config, label_smoothing_factor=0.1)
-        for name, make in {
-            "whole": partial(build, lora()),
-            "lossy": lossy,
-            "norms": RECIPES["lora-with-norms"],
-        }.items():
-            attempt(name, partial(make, **fsdp(2, "SHARDED_STATE_DICT")))
-
-    done = job.run(work)
-
-    assert len(done.lines("only in PEFT's form for inference")) == 1
-    [left_out] = done.lines("holds only the active adapter")
-    assert ".ln_" in left_out and "lora_" not in left_out

@@ -17,6 +17,7 @@ from harness.jobs.cues import note
 from harness.jobs.job import Job
 from harness.jobs.recipes import fsdp, gpt2, lora, rows, zero
 from harness.jobs.resizing import TOLERANCE, by_step, distance, keep_weights, noting_rows, steady
+from harness.jobs.stateful_recipes import Drifting
 from harness.jobs.worker import On
 from ray_ckpt_bridge import prepare_trainer
 from tests.needs import need_programs
@@ -27,6 +28,13 @@ BEST = {"scores": {6: 1.0}, "load_best_model_at_end": True}  # which 3 workers s
 
 def adapted():
     return lora(gpt2(dropout=0.0), lora_dropout=0.0)
+
+
+def drifting(**changes):
+    """Trains a norm beside the adapter, and changes frozen weights in the first job."""
+    model = adapted()
+    model.base_model.model.transformer.h[0].ln_1.requires_grad_()
+    return steady(model, extras={"callbacks": [Drifting()]}, **changes, **BEST)
 
 
 def partly_frozen(workers):
@@ -98,17 +106,17 @@ FAMILIES = {
         "fsdp1-sharded": in_fsdp(1, "SHARDED"),
         "fsdp2-full": in_fsdp(2, "FULL"),
         "fsdp2-sharded": in_fsdp(2, "SHARDED"),
-        "fsdp2-sharded, lora": in_fsdp(2, "SHARDED", adapted),
+        "fsdp2-sharded, lora": lambda workers: drifting(**fsdp(2, "SHARDED_STATE_DICT")),
         "fsdp2-full, lora": in_fsdp(2, "FULL", adapted),
         "fsdp1-full, lora": in_fsdp(1, "FULL", adapted),
-        "fsdp1-sharded, lora": in_fsdp(1, "SHARDED", adapted),
+        "fsdp1-sharded, lora": lambda workers: drifting(**fsdp(1, "SHARDED_STATE_DICT")),
     },
     "zero": {
         "zero1": lambda workers: steady(partly_frozen(workers), **zero(1), **BEST),
         "zero2": lambda workers: steady(**zero(2), **BEST),
         "zero2, lora": lambda workers: steady(adapted(), **zero(2), **BEST),
         "zero3": lambda workers: steady(partly_frozen(workers), **zero(3), **BEST),
-        "zero3, lora": lambda workers: steady(adapted(), **zero(3), **BEST),
+        "zero3, lora": lambda workers: drifting(**zero(3)),
     },
 }
 FAMILY = {name: family for family, cases in FAMILIES.items() for name in cases}
