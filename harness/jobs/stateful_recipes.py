@@ -230,17 +230,17 @@ def merged_lora(**changes):
 
 
 class Drifting(TrainerCallback):
-    """Changes frozen weights, once, through whatever shards hold them."""
+    """Changes frozen weights at these steps, through whatever shards hold them."""
 
-    def __init__(self, step=2):
-        self.step = step
+    def __init__(self, steps=(2,)):
+        self.steps = steps
 
     @torch.no_grad()
     def on_step_end(self, args, state, control, model, **kwargs):
-        if state.global_step == self.step:
+        if state.global_step in self.steps:
             with writable(model):
                 for name, weight in model.named_parameters():
-                    if ".mlp.c_fc." in name or name.endswith("ln_f.bias"):
+                    if ".mlp.c_fc." in name or name.endswith(("ln_f.bias", "wpe.weight")):
                         weight.mul_(1.5).add_(0.01)
 
 

@@ -37,6 +37,13 @@ def with_lora(*adapters):
     return lambda **changes: build(lora(adapters=adapters), **changes)
 
 
+def zero3():
+    """Its small weights stay gathered, as they do by default."""
+    settings = zero(3)
+    settings["deepspeed"]["zero_optimization"]["stage3_param_persistence_threshold"] = 100
+    return settings
+
+
 KINDS = {
     "two adapters": with_lora("first", "second"),
     "norms": RECIPES["lora-with-norms"],
@@ -51,7 +58,7 @@ LAYOUTS = {
     "fsdp2-full": partial(fsdp, 2, "FULL_STATE_DICT"),
     "fsdp2-sharded": partial(fsdp, 2, "SHARDED_STATE_DICT"),
     "zero2": partial(zero, 2),
-    "zero3": partial(zero, 3),
+    "zero3": zero3,
 }
 
 
@@ -74,7 +81,7 @@ def try_layout(layout):
     begin(cases, unsaved=[f"{layout}, p-tuning"])  # where a plain Trainer hangs or fails
     finish(cases)
 
-    trainer = attempt(f"{layout}, best", laid_out(layout, partial(with_a_best, 2)))
+    trainer = attempt(f"{layout}, best", laid_out(layout, partial(with_a_best, (2, 6))))
     [then] = [log["eval_loss"] for log in trainer.state.log_history if log["step"] == 4 and "eval_loss" in log]
     note(f"{layout} best", [[then, trainer.weights_at_4], [trainer.evaluate()["eval_loss"], digest(trainer.model)]])
 
@@ -88,7 +95,7 @@ def try_layout(layout):
 
 
 def try_the_limits(layout):
-    attempt("late drift", laid_out(layout, partial(with_a_best, 6)))
+    attempt("late drift", laid_out(layout, partial(with_a_best, (6,))))
     attempt("unchanged", laid_out(layout, with_lora("mine")), stop_at=5)
     if layout.startswith("fsdp"):
         with pytest.raises(ResumeError) as refusal:
@@ -151,7 +158,7 @@ def test_frozen_weights_that_never_changed_are_not_stored(tried, family):
 
     assert all(".lora_" in name for name in names("unchanged"))
     drifted = names(f"{'zero3' if family == 'zero' else 'fsdp2-full'}, drifting")
-    assert {name.split(".")[-2] for name in drifted if ".lora_" not in name} == {"c_fc", "ln_f"}
+    assert {name.split(".")[-2] for name in drifted if ".lora_" not in name} == {"c_fc", "ln_f", "wpe"}
 
 
 def test_a_trained_weight_that_the_checkpoint_lacks_is_an_error(tried):
