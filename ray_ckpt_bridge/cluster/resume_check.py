@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy
+
 from ..core import divergence
 from ..core.divergence import Difference, Step
 from ..core.errors import BridgeError, DamagedCheckpointError, ResumeError
@@ -83,7 +85,7 @@ class ResumeCheck:
         if count == len(steps):  # or else a later write, with more steps, is waiting
             remote = self._run.store(None).remote.below(name)
             with suppress(BridgeError):
-                Remote(remote.backend, Retrier(2)).write(self._key, gzip.compress(json.dumps(steps).encode(), 1))
+                Remote(remote.backend, Retrier(2)).write(self._key, _packed(steps[:count]))
 
     def _compare(self, first: Step | None, again: Step) -> None:
         self._compared += 1
@@ -132,13 +134,22 @@ class ResumeCheck:
             self._run.metrics.resume_checks.inc(tags={"outcome": outcome})
 
 
+def _packed(steps: list[Step]) -> bytes:
+    """Printing the weights as decimals would hold the interpreter for longer than sampling them does."""
+    rows = [{**step._asdict(), "weights": numpy.array(step.weights, "<f8").tobytes().hex()} for step in steps]
+    return gzip.compress(json.dumps(rows).encode(), 1)
+
+
 def _read(folder: Remote, key: str) -> list[Step]:
     """A damaged record costs only the comparison."""
 
     def parse(data: bytes, where: str) -> list[Step]:
         try:
-            return [Step(*step) for step in json.loads(gzip.decompress(data))]
-        except (OSError, EOFError, zlib.error, ValueError, TypeError):
+            return [
+                Step(**{**row, "weights": numpy.frombuffer(bytes.fromhex(row["weights"]), "<f8").tolist()})
+                for row in json.loads(gzip.decompress(data))
+            ]
+        except (OSError, EOFError, zlib.error, ValueError, TypeError, KeyError):
             raise DamagedCheckpointError(where) from None
 
     with suppress(DamagedCheckpointError):

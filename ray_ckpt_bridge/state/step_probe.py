@@ -12,23 +12,27 @@ from ..core.divergence import Step
 from . import torch_api
 
 _TENSORS, _VALUES = 16, 16  # that are sampled, and of each
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class StepProbe:
     """Follows the steps after one save or one resume."""
 
     def __init__(self, modules: Iterable[Any], optimizers: Iterable[Any], *, mixed_precision: bool = False) -> None:
-        self._modules = list(modules)
         self._optimizers = [torch_api.innermost(optimizer) for optimizer in optimizers]
-        self._mixed_precision = mixed_precision
+        self._weights = _choose(modules, self._optimizers)
+        parts = [*map(_part, self._weights)]
+        self._grain = max((torch.finfo(part.dtype).eps for part in parts), default=0.0)
+        # An accelerator may multiply float32 with 10 bits, and the next may be of another make.
+        self._coarse = mixed_precision or self._grain > 1e-6 or any(part.device.type != "cpu" for part in parts)
         self._data = xxhash.xxh3_64()
         self._losses: list[torch.Tensor] = []
         self.saw_work = False
-        self._at_start = self._sample()[0]
+        self._at_start = self._sample()
 
     def see_batch(self, batch: Any) -> None:
         self.saw_work = True
-        self._mixed_precision |= torch_api.is_autocasting()
+        self._coarse |= torch_api.is_autocasting()
         digest_into(batch, self._data)
 
     def see_loss(self, loss: Any) -> None:
@@ -36,8 +40,7 @@ class StepProbe:
             self._losses.append(torch_api.local_part(loss).float().mean())
 
     def end_step(self) -> Step:
-        weights, tensors = self._sample()
-        grain = max((torch.finfo(tensor.dtype).eps for tensor in tensors), default=0.0)
+        weights = self._sample()
         moves = [abs(now - then) for now, then in zip(weights, self._at_start, strict=False)]
         step = Step(
             data=self._data.hexdigest(),
@@ -45,34 +48,39 @@ class StepProbe:
             rates=[float(group.get("lr") or 0) for each in self._optimizers for group in each.param_groups][:8],
             weights=weights,
             moved=sum(moves) / max(1, len(moves)),
-            grain=grain,
-            # An accelerator may multiply float32 with 10 bits, and the next may be of another make.
-            coarse=self._mixed_precision or grain > 1e-6 or any(tensor.device.type != "cpu" for tensor in tensors),
+            grain=self._grain,
+            coarse=self._coarse,
         )
         self._data.reset()
         self._losses, self.saw_work = [], False
         return step
 
-    def _sample(self) -> tuple[list[float], list[torch.Tensor]]:
-        """The optimizer's own weights where it shows them: they are sharded alike at any time, and the most exact."""
-        named = [pair for module in self._modules for pair in module.named_parameters()]
-        places = {id(weight): place for place, (_, weight) in enumerate(named)}
-        held = [weight for each in self._optimizers for group in each.param_groups for weight in group["params"]]
-        trained = sorted(held, key=lambda weight: places.get(id(weight), len(places)))
-        tensors = _with_values(trained) or _with_values(weight for _, weight in named if weight.requires_grad)
-        tensors = tensors[:: -(-len(tensors) // _TENSORS) or 1]
-        rows = [tensor.view(-1) if tensor.is_contiguous() else tensor[(0,) * (tensor.dim() - 1)] for tensor in tensors]
-        values = [row[:: max(1, len(row) // _VALUES) | 1][:_VALUES].tolist() for row in rows]
-        return [value for row in values for value in row], tensors
+    def _sample(self) -> list[float]:
+        values = []
+        for part in map(_part, self._weights):  # anew each time, as a framework may move a weight's values
+            row = part.view(-1) if part.is_contiguous() else part[(0,) * (part.dim() - 1)]
+            stride = max(1, row.numel() // _VALUES) | 1
+            values += row[: stride * _VALUES : stride].tolist()
+        return values
 
 
-def _with_values(weights: Iterable[Any]) -> list[torch.Tensor]:
-    parts = (torch_api.local_part(getattr(weight, "ds_tensor", weight)) for weight in weights)
-    return [
-        part
-        for part in parts
-        if type(part) is torch.Tensor and part.is_floating_point() and part.numel() and not part.is_meta
-    ]
+def _choose(modules: Iterable[Any], optimizers: list[Any]) -> list[Any]:
+    """The optimizer's own weights where it shows them: they are sharded alike at any time, and the most exact."""
+    weights = [weight for module in modules for weight in module.parameters()]
+    places = {id(weight): place for place, weight in enumerate(weights)}
+    held = [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
+    held.sort(key=lambda weight: places.get(id(weight), len(places)))
+    found = [*filter(_has_values, held)] or [each for each in weights if each.requires_grad and _has_values(each)]
+    return found[:: -(-len(found) // _TENSORS) or 1]
+
+
+def _part(weight: Any) -> torch.Tensor:
+    return torch_api.local_part(getattr(weight, "ds_tensor", weight))
+
+
+def _has_values(weight: Any) -> bool:
+    part = _part(weight)
+    return type(part) is torch.Tensor and part.is_floating_point() and part.numel() > 0 and not part.is_meta
 
 
 def digest_into(value: Any, into: Any) -> None:
@@ -81,13 +89,10 @@ def digest_into(value: Any, into: Any) -> None:
         with suppress(RuntimeError, TypeError):  # a sparse or nested one has no plain bytes, and must not stop training
             local = torch_api.local_part(value)
             into.update(repr((local.dtype, local.shape)).encode())
-            into.update(
-                torch.empty(local.shape, dtype=local.dtype, device="cpu")
-                .copy_(local)
-                .view(-1)
-                .view(torch.uint8)
-                .numpy()
-            )
+            local = local.resolve_conj().resolve_neg()
+            if local.is_floating_point():
+                local = local.view(_INTEGERS[local.element_size()])  # NumPy lacks bfloat16 and the floats of 8 bits
+            into.update(local.cpu().numpy().tobytes())
     elif isinstance(value, Mapping):
         digest_into([[str(key), value[key]] for key in sorted(value, key=str)], into)
     elif isinstance(value, list | tuple):
