@@ -43,7 +43,9 @@ def rank_1(*kinds):
             self._save_rng_state(f"{self.args.output_dir}/checkpoint-4")
 
     trainer = object.__new__(type("Rank", (*kinds, Saving), {}))
-    trainer.args = SimpleNamespace(world_size=2, process_index=1, parallel_mode=ParallelMode.DISTRIBUTED)
+    trainer.args = SimpleNamespace(
+        world_size=2, process_index=1, parallel_mode=ParallelMode.DISTRIBUTED, deepspeed=None
+    )
     trainer.state, trainer.model = SimpleNamespace(global_step=4), None
     return trainer
 

@@ -11,7 +11,15 @@ from ray_ckpt_bridge.hf import transformers_api
 from ray_ckpt_bridge.hf.resume import fingerprint
 from ray_ckpt_bridge.hf.trainer import PreparedTrainer
 
-OUR_OWN = {"_end_without_a_step", "_loads_plainly", "_borrow", "_swap_arguments", "train"}
+OUR_OWN = {
+    "_end_without_a_step",
+    "_loader",
+    "_loads_plainly",
+    "_sharing_prompts",
+    "_borrow",
+    "_swap_arguments",
+    "train",
+}
 WRAPPED = [name for name, value in vars(PreparedTrainer).items() if callable(value)]
 
 
