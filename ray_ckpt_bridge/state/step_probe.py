@@ -21,7 +21,7 @@ class StepProbe:
     def __init__(self, modules: Iterable[Any], optimizers: Iterable[Any], *, mixed_precision: bool = False) -> None:
         self._optimizers = [torch_api.innermost(optimizer) for optimizer in optimizers]
         self._weights = _choose(modules, self._optimizers)
-        parts = [*map(_part, self._weights)]
+        parts = [*map(torch_api.own_shard, self._weights)]
         self._grain = max((torch.finfo(part.dtype).eps for part in parts), default=0.0)
         # An accelerator may multiply float32 with 10 bits, and the next may be of another make.
         self._coarse = mixed_precision or self._grain > 1e-6 or any(part.device.type != "cpu" for part in parts)
@@ -57,7 +57,7 @@ class StepProbe:
 
     def _sample(self) -> list[float]:
         values = []
-        for part in map(_part, self._weights):  # anew each time, as a framework may move a weight's values
+        for part in map(torch_api.own_shard, self._weights):  # anew each time, as a framework may move the values
             row = part.view(-1) if part.is_contiguous() else part[(0,) * (part.dim() - 1)]
             stride = max(1, row.numel() // _VALUES) | 1
             values += row[: stride * _VALUES : stride].tolist()
@@ -74,12 +74,8 @@ def _choose(modules: Iterable[Any], optimizers: list[Any]) -> list[Any]:
     return found[:: -(-len(found) // _TENSORS) or 1]
 
 
-def _part(weight: Any) -> torch.Tensor:
-    return torch_api.local_part(getattr(weight, "ds_tensor", weight))
-
-
 def _has_values(weight: Any) -> bool:
-    part = _part(weight)
+    part = torch_api.own_shard(weight)
     return type(part) is torch.Tensor and part.is_floating_point() and part.numel() > 0 and not part.is_meta
 
 

@@ -173,8 +173,11 @@ def loading_empty_shards() -> Iterator[None]:
 
 def fails_alone(model: Any) -> bool:
     """Whether FSDP1, with nothing to shard over, would lose track of weights that no backward pass reaches."""
-    handles = [vars(module).get("_handle") for module in uncompiled(model).modules()] if is_fsdp1(model) else []
-    return any(handle and not handle.flat_param.requires_grad for handle in handles)
+    return is_fsdp1(model) and any(not handle.flat_param.requires_grad for handle in _fsdp1_handles(model))
+
+
+def _fsdp1_handles(model: Any) -> Iterator[Any]:
+    return filter(None, (vars(module).get("_handle") for module in uncompiled(model).modules() if is_fsdp1(module)))
 
 
 def local_part(parameter: Any) -> torch.Tensor:
@@ -500,8 +503,8 @@ def _first_value(weight: Any) -> int | None:
 
 def drop_gathered(model: Any) -> None:
     """After an evaluation FSDP1 keeps the root's weights gathered, and would not see a write to their shards."""
-    for handle in (vars(module).get("_handle") for module in uncompiled(model).modules() if is_fsdp1(module)):
-        if handle and hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+    for handle in _fsdp1_handles(model):
+        if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
             handle.reshard(True)
 
 

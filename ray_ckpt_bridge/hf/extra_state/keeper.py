@@ -185,7 +185,7 @@ class Keeper(TrainerCallback):
         """In the place of the Trainer's loading under FSDP. False if the checkpoint holds none."""
         if not (self._slices and (saved := self._open(folder)) and saved.slices):
             return False
-        _require(folder, [name for name in slices.trained_names(self._trainer.model) if name not in saved.slices])
+        _require(folder, [name for name in torch_api.trained_names(self._trainer.model) if name not in saved.slices])
         self._slices.load(self._trainer.model, saved)
         return True
 

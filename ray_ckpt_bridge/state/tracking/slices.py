@@ -77,10 +77,6 @@ class Slices:
         return sorted(saved.slices.keys() - found.keys())
 
 
-def trained_names(model: Any) -> list[str]:
-    return [name for name, own in _of(model).items() if own.is_trained]
-
-
 def _of(model: Any) -> dict[str, Slice]:
     return {name: deepspeed_api.slice_of(own.holder) or own for name, own in torch_api.slices(model)}
 
