@@ -70,7 +70,9 @@ class Cluster:
             "RAY_prestart_worker_first_driver": "0",
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_failure_threshold": "3",
-            "RAY_metrics_report_interval_ms": "5000",
+            # A worker's first report calls getenv from a thread of gRPC. That can crash it (ray#62028) if a Trainer
+            # is being built just then, as Accelerate empties and refills the environment.
+            "RAY_metrics_report_interval_ms": "86400000",
             "REPORTER_UPDATE_INTERVAL_MS": "60000",
             **(env or {}),
         }

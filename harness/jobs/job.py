@@ -1,6 +1,7 @@
 """One run name, and the jobs that are submitted under it."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -185,8 +186,12 @@ class Submission:
         return self
 
     def succeeded(self, timeout=300, quietly=False):
-        assert not self.wait(timeout, quietly).error, self.error
+        assert not self.wait(timeout, quietly).error, "\n".join([*self._crashes(), self.error])
         return self
+
+    def _crashes(self):
+        """Ray's error tells only of the last death, which may be one that the test staged."""
+        return re.findall(r"\*\*\* SIG.*|PC: @.*", self.log)[:2]
 
     def failed(self):
         assert self.wait().error, "The job succeeded"

@@ -59,7 +59,7 @@ def test_metrics_reach_rays_prometheus_endpoint(begun, proxy):
         train(build())
         wait_for_signal("scraped")
 
-    running = begun.submit(work)
+    running = begun.submit(work, runtime_env={"env_vars": {"RAY_metrics_report_interval_ms": "200"}})
     running.wait_for(lambda: running.notes("waiting"))
 
     def scrape():
