@@ -5,8 +5,10 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from ray import cloudpickle
 
 from harness.cluster import kill_tree
@@ -198,5 +200,12 @@ class Submission:
         return self
 
     def kill(self):
-        if self.process.poll() is None:
-            kill_tree(self.process)
+        """The controller goes first. If it outlived the driver, it could see its workers die and ask for new ones,
+        and Ray never frees a placement group that was made after its job ended."""
+        if self.process.poll() is not None:
+            return
+        for pid in set(re.findall(r"\(TrainController pid=(\d+)", self.log)):
+            with suppress(psutil.NoSuchProcess):
+                if (controller := psutil.Process(int(pid))).name().startswith("ray::TrainCont"):
+                    controller.kill()
+        kill_tree(self.process)
