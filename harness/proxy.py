@@ -22,7 +22,8 @@ FAULTS = {
     "reset": "reset the connection halfway through the request's body, or else through the reply's",
     "stall": "never answer, and never pass the request on",
     "403": "answer AccessDenied",
-    "400": "answer InvalidRequest, as S3 does to an upload with no checksum under Object Lock",
+    "400": "answer InvalidRequest",
+    "501": "answer NotImplemented",
     "expired": "answer ExpiredToken",
     "500": "answer InternalError",
     "503": "answer SlowDown",
@@ -30,16 +31,15 @@ FAULTS = {
     "short": "announce the whole reply, send half of it, and close",
     "empty": "announce the whole reply, send none of its body, and close",
     "flip": "flip one bit of the reply's body",
+    "corrupt": "flip one bit of the request's body",
     "hold": "pass the request on only after `release()`",
 }
-_NEEDS_MD5 = (
-    "Content-MD5 OR x-amz-checksum- HTTP header is required for Put Object requests with Object Lock parameters"
-)
 _ERRORS = {
     "expired": "ExpiredToken",
     "400": "InvalidRequest",
     "403": "AccessDenied",
     "500": "InternalError",
+    "501": "NotImplemented",
     "503": "SlowDown",
 }
 
@@ -65,6 +65,11 @@ def _matcher(method, path, when):
         )
 
     return matches
+
+
+def _flipped(body):
+    middle = len(body) // 2
+    return body and body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
 
 
 class Rule:
@@ -199,6 +204,8 @@ class _Connection(socketserver.StreamRequestHandler):
             return self._reset()
         body = self._read_chunked() if chunked else self._read(length)
         request.bytes_in = len(body)
+        if fault == "corrupt":
+            body = _flipped(body)
 
         if fault in ("hold", "stall"):
             rule._hit.set()
@@ -206,8 +213,7 @@ class _Connection(socketserver.StreamRequestHandler):
             if fault == "stall" or self.connection not in proxy._clients:
                 return self._reset()
         if fault in _ERRORS:
-            message = _NEEDS_MD5 if fault == "400" else "injected"
-            error = f"<Error><Code>{_ERRORS[fault]}</Code><Message>{message}</Message></Error>".encode()
+            error = f"<Error><Code>{_ERRORS[fault]}</Code><Message>injected</Message></Error>".encode()
             status, reply_headers, reply = (
                 400 if fault == "expired" else int(fault),
                 [("Content-Type", "application/xml")],
@@ -260,9 +266,8 @@ class _Connection(socketserver.StreamRequestHandler):
             body = b""
         else:
             lines.append(f"Content-Length: {len(body)}")
-        if request.fault == "flip" and body:
-            body = bytearray(body)
-            body[len(body) // 2] ^= 1
+        if request.fault == "flip":
+            body = _flipped(body)
         if request.fault in ("short", "reset"):
             body = body[: len(body) // 2]
         if request.fault == "empty":

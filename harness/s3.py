@@ -1,4 +1,4 @@
-"""A real S3 server on loopback: MinIO where it is installed, or else moto."""
+"""A real S3 server on loopback: MinIO where it is installed, or else moto; SeaweedFS on request."""
 
 import os
 import shutil
@@ -23,6 +23,14 @@ AWS_ENV = {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
+_SEAWEEDFS = [
+    "-master.peers=none",
+    "-master.telemetry=false",
+    "-master.volumeSizeLimitMB=128",
+    "-volume.max=0",
+    "-s3",
+    "-s3.port.iceberg=0",
+]
 
 
 def free_port():
@@ -65,8 +73,14 @@ class S3Server:
         command = [sys.executable, Path(__file__).with_name("moto_server.py"), "-H", self.host, "-p", str(self.port)]
         if self.kind == "minio":
             command = ["minio", "server", "--quiet", "--address", f"{self.host}:{self.port}", "data"]
+        if self.kind == "seaweedfs":
+            command = ["weed", "server", "-dir=data", f"-ip={self.host}", f"-ip.bind={self.host}", *_SEAWEEDFS]
+            ports = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+            command += [f"-s3.port={self.port}", *(f"-{name}={free_port()}" for name in [*ports, "s3.port.grpc"])]
+            command += [f"-{part}.localSocket={part}.sock" for part in ("filer", "s3")]
         env = {
             **os.environ,
+            **AWS_ENV,
             "HOME": str(self.folder),
             "MINIO_ROOT_USER": KEY,
             "MINIO_ROOT_PASSWORD": SECRET,

@@ -146,9 +146,11 @@ def test_the_s3_server_that_the_rehearsal_runs_is_the_release_in_the_overlay():
     assert server["image"].partition(":")[2] in subprocess.check_output(["weed", "version"], text=True).split()
 
 
-def test_the_lifecycle_rule_is_one_that_s3_accepts(tmp_path):
+def test_the_lifecycle_rules_expire_open_uploads_and_old_versions_and_no_current_object(tmp_path):
     rules = json.loads((ROOT / "k8s/overlays/eks/lifecycle.json").read_text())
     with S3Server(tmp_path, "moto") as s3:  # MinIO has no such rule
         s3.client.put_bucket_lifecycle_configuration(Bucket=BUCKET, LifecycleConfiguration=rules)
-        [stored] = s3.client.get_bucket_lifecycle_configuration(Bucket=BUCKET)["Rules"]
-    assert stored["AbortIncompleteMultipartUpload"] == {"DaysAfterInitiation": 2}
+        uploads, versions = s3.client.get_bucket_lifecycle_configuration(Bucket=BUCKET)["Rules"]
+    assert uploads["AbortIncompleteMultipartUpload"] == {"DaysAfterInitiation": 2}
+    assert versions["NoncurrentVersionExpiration"] == {"NoncurrentDays": 7}
+    assert (uploads.get("Expiration"), versions["Expiration"]) == (None, {"ExpiredObjectDeleteMarker": True})

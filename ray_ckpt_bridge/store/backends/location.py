@@ -40,12 +40,14 @@ def from_filesystem(
     """The backend for a `pyarrow.fs` or fsspec filesystem: our S3 client wherever that does the same."""
     from pyarrow import fs as arrow
 
+    from . import jitter
     from .filesystem import FilesystemBackend
     from .fsspec_backend import FsspecBackend
     from .s3 import S3Backend, S3Connection
     from .translate import s3_settings, without_retries
     from .uris import is_s3
 
+    jitter.isolate_libraries()
     redaction.check_path(path, exists=os.path.lexists(path))
     if not isinstance(filesystem, arrow.FileSystem):
         filesystem = arrow.PyFileSystem(arrow.FSSpecHandler(filesystem))

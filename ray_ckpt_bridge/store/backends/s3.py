@@ -5,8 +5,8 @@ import hashlib
 import http.client
 import json
 import os
-import re
 import threading
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -20,17 +20,18 @@ from botocore.utils import get_environ_proxies
 from ...core.errors import StorageCode, StorageError
 from ...core.secrets.redaction import check_endpoint, redacted
 from .backend import CHUNK, Body, Missing, OpenUpload, Stat, Transient, join
-from .s3_client import CONNECTIONS, S3Settings, connect
+from .s3_client import CONNECTIONS, RefreshFailed, S3Settings, connect
 
 _PASSING = {
     "RequestTimeout",
     "IncompleteBody",
-    "BadDigest",
     "OperationAborted",
     "Throttling",
     "ThrottlingException",
     "IDPCommunicationError",
+    "InvalidIdentityToken",  # also what STS says when it could not fetch the identity provider's keys
 }
+_MISMATCH = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
 _EXPIRED = {
     "ExpiredToken",
     "ExpiredTokenException",
@@ -190,12 +191,24 @@ class S3Backend:
         self._send("put_object", key, body if len(body) else b"")
 
     def _send(self, operation: str, key: str, body: Body | bytes, **arguments: Any) -> Any:
-        """A checksum costs a second read of the body, so it is sent only to a bucket that has asked for one."""
+        """Upload with a checksum that the store verifies.
+
+        CRC32 is several times as fast as MD5, and the only one of the two that S3 Express takes. A store that checks
+        it repeats it in its reply. One that ignores or refuses it gets MD5 from then on.
+        """
+        arguments |= {"Body": body, "ContentLength": len(body)}
         if not self.connection.needs_md5:
-            with suppress(_WantsChecksum):
-                return self._call(operation, key, Body=body, ContentLength=len(body), **arguments)
-            self.connection.needs_md5 = True
-        return self._call(operation, key, Body=body, ContentLength=len(body), ContentMD5=_md5(body), **arguments)
+            checksum = _crc32(body)
+            try:
+                reply = self._call(operation, key, ChecksumAlgorithm="CRC32", ChecksumCRC32=checksum, **arguments)
+                if reply.get("ChecksumCRC32") == checksum:
+                    return reply
+            except StorageError as error:
+                if error.code != "other":
+                    raise
+        reply = self._call(operation, key, ContentMD5=_md5(body), **arguments)
+        self.connection.needs_md5 = True
+        return reply
 
     def delete(self, key: str) -> None:
         with suppress(Missing):
@@ -262,11 +275,12 @@ class S3Backend:
 
     def open_uploads(self, prefix: str) -> list[OpenUpload]:
         root = self._folder("")
+        asked = root + prefix
+        if self.bucket.endswith("--x-s3"):  # a directory bucket lists only whole folders
+            asked = asked[: asked.rfind("/") + 1]
         with self._faults("list the open uploads of", prefix):
             paginator = self.connection.client().get_paginator("list_multipart_uploads")
-            pages = paginator.paginate(
-                Bucket=self.bucket, Prefix=root + prefix, **self._extra("list_multipart_uploads")
-            )
+            pages = paginator.paginate(Bucket=self.bucket, Prefix=asked, **self._extra("list_multipart_uploads"))
             return [
                 OpenUpload(entry["Key"][len(root) :], entry["UploadId"])
                 for page in pages
@@ -285,9 +299,7 @@ class S3Backend:
             return list(map(_whole, paginator.paginate(Bucket=self.bucket, Prefix=self._folder(folder), **arguments)))
 
     def _call(self, operation: str, key: str, **arguments: Any) -> Any:
-        with self._faults(
-            operation.replace("_", " "), key, may_add_md5="Body" in arguments and "ContentMD5" not in arguments
-        ):
+        with self._faults(operation.replace("_", " "), key):
             request = getattr(self.connection.client(), operation)
             return request(Bucket=self.bucket, Key=join(self._prefix, key), **self._extra(operation) | arguments)
 
@@ -301,24 +313,26 @@ class S3Backend:
         return {name: value for name, value in extra.items() if name in accepted}
 
     @contextmanager
-    def _faults(self, action: str, key: str, *, may_add_md5: bool = False) -> Iterator[None]:
+    def _faults(self, action: str, key: str) -> Iterator[None]:
         """Sort what botocore raises into missing, passing and permanent."""
         failed, connection = f"Could not {action} {self.uri(key)}", self.connection
         try:
             yield
+        except RefreshFailed as error:
+            raise self._refresh_fault(failed, error.__cause__) from None
         except boto.ClientError as error:
-            code = error.response.get("Error", {}).get("Code") or ""
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0
+            status, code = _status_and_code(error)
             if code in ("NoSuchKey", "NoSuchUpload"):
                 raise Missing(self.uri(key)) from None
             if code == "InvalidRange":
                 raise _PastTheEnd from None
             message = error.response.get("Error", {}).get("Message")
-            if may_add_md5 and status == 400 and re.search(r"(?i)content-?md5", f"{code} {message}"):
-                raise _WantsChecksum from None
+            if code in _MISMATCH:
+                remedy = "Check this machine's memory, its network, and any proxy in front of the store."
+                raise Transient(f"the bytes were damaged on the way ({code})", remedy) from None
             if code in _EXPIRED and connection.can_renew:
                 raise self._gap(f"the credentials have expired and no new ones are there yet ({code})") from None
-            if (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _PASSING:
+            if _may_pass(status, code):
                 raise Transient(f"HTTP {status} {code}", connection.proxy_remedy()) from None
             if code in ("", str(status)) and (status == 404 or connection.worked.is_set()):
                 fault = f"HTTP {status}, cut short or not from an S3 endpoint"
@@ -338,10 +352,6 @@ class S3Backend:
                 raise self._gap("the credentials could not be refreshed") from None
             connection.forget_credentials()
             raise StorageError(f"{failed}: {error}.", _CREDENTIALS, "credentials") from None
-        except RuntimeError as error:
-            if "still expired" not in str(error):  # botocore has no type for it
-                raise
-            raise self._gap("the credentials have expired and no new ones are there yet") from None
         except boto.ParamValidationError as error:
             reason = "the bucket's name is not valid" if "bucket name" in str(error) else "an argument is not valid"
             raise StorageError(f"{failed}: {reason}.", "Correct the URI or s3_additional_kwargs.") from None
@@ -349,18 +359,39 @@ class S3Backend:
             raise StorageError(f"{failed}: {redacted(error)}.", "Check the AWS profile, region and endpoint.") from None
         connection.worked.set()
 
+    def _refresh_fault(self, failed: str, cause: BaseException | None) -> Exception:
+        """Once credentials have worked, any failure to refresh them is waited out."""
+        why = type(cause).__name__  # its text may quote a credential
+        may_pass = isinstance(cause, _NETWORK)
+        if isinstance(cause, boto.ClientError):
+            status, code = _status_and_code(cause)
+            why, may_pass = f"{cause.operation_name} answered HTTP {status} {code}", _may_pass(status, code)
+        if may_pass:
+            return Transient(f"the credentials could not be refreshed ({why})", _CREDENTIALS)
+        if isinstance(cause, RuntimeError) and "still expired" in str(cause):  # botocore has no type for it
+            return self._gap("the credentials have expired and no new ones are there yet")
+        gap = self._gap(f"the credentials could not be refreshed ({why})")
+        if self.connection.worked.is_set():
+            return gap
+        return StorageError(f"{failed}: the source of the credentials failed ({why}).", _CREDENTIALS, "credentials")
+
     def _gap(self, fault: str) -> Transient:
         """botocore looks for credentials once for each client, so the next try needs a new one."""
         self.connection.forget_credentials()
         return Transient(fault, _CREDENTIALS)
 
 
-class _WantsChecksum(Exception):
-    """The bucket takes no upload without a checksum, as under Object Lock with a default retention."""
-
-
 class _PastTheEnd(Exception):
     """A range starts beyond the object's last byte."""
+
+
+def _status_and_code(error: boto.ClientError) -> tuple[int, str]:
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0
+    return status, error.response.get("Error", {}).get("Code") or ""
+
+
+def _may_pass(status: int, code: str) -> bool:
+    return (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _PASSING
 
 
 def _whole(reply: dict[str, Any], field: str = "IsTruncated") -> dict[str, Any]:
@@ -370,14 +401,28 @@ def _whole(reply: dict[str, Any], field: str = "IsTruncated") -> dict[str, Any]:
     return reply
 
 
+def _crc32(body: Body | bytes) -> str:
+    value = 0
+    for chunk in _read_ahead(body):
+        value = zlib.crc32(chunk, value)
+    return base64.b64encode(value.to_bytes(4, "big")).decode()
+
+
 def _md5(body: Body | bytes) -> str:
-    digest = hashlib.md5(body if isinstance(body, bytes) else b"", usedforsecurity=False)
-    if not isinstance(body, bytes):
-        body.seek(0)
-        for chunk in iter(body.read, b""):
-            digest.update(chunk)
-        body.seek(0)
+    digest = hashlib.md5(usedforsecurity=False)
+    for chunk in _read_ahead(body):
+        digest.update(chunk)
     return base64.b64encode(digest.digest()).decode()
+
+
+def _read_ahead(body: Body | bytes) -> Iterator[bytes]:
+    """All of a body, which is then left at its start."""
+    if isinstance(body, bytes):
+        yield body
+    else:
+        body.seek(0)
+        yield from iter(body.read, b"")
+        body.seek(0)
 
 
 def _range(start: int, length: int | None) -> str:

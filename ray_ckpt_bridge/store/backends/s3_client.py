@@ -1,7 +1,9 @@
 """A boto3 client set up for bulk transfer. botocore's private parts and version quirks stay in this file."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import boto3
@@ -10,6 +12,8 @@ from botocore.config import Config
 from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
 from botocore.exceptions import NoCredentialsError
 from botocore.loaders import create_loader
+
+from . import jitter
 
 CONNECTIONS = 24
 _models = create_loader(os.environ.get("AWS_DATA_PATH"))  # shared, as reading them is most of a new client's cost
@@ -29,9 +33,13 @@ class S3Settings:
     extra: dict[str, Any] = field(default_factory=dict, repr=False)  # for each request that takes them
 
 
+class RefreshFailed(Exception):
+    """The source of the credentials gave none. Its own error is the cause, and says nothing about the store."""
+
+
 def connect(settings: S3Settings, patience: float) -> Any:
     """A new client, with credentials looked up anew. `patience` is how long a socket may stay silent."""
-    # botocore's own retries draw their jitter from the global generator, which belongs to training.
+    jitter.isolate_libraries()
     no_retries = Config(retries={"mode": "standard", "total_max_attempts": 1})
     core = botocore.session.Session(profile=settings.profile)
     core.register_component("data_loader", _models)
@@ -50,17 +58,26 @@ def connect(settings: S3Settings, patience: float) -> Any:
 
     options = {
         **timeouts,
-        "signature_version": "s3v4",
         **settings.config,
         "max_pool_connections": CONNECTIONS + 8,
-        # Signing or checksumming a body reads it twice, and some stores save a checksum trailer as data.
+        # The backend sends a checksum as a header. Signing a body is slower, and some stores save a trailer as data.
         "s3": {**(settings.config.get("s3") or {}), "payload_signing_enabled": False},
     }
     if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
         options["request_checksum_calculation"] = options["response_checksum_validation"] = "when_required"
-    return session.client(
+    client = session.client(
         "s3",
         endpoint_url=settings.endpoint,
         verify=settings.verify,
         config=Config(**options).merge(no_retries),
     )
+    if credentials := core._credentials:  # botocore asks them for keys, and so refreshes them, within each request
+        credentials.get_frozen_credentials = partial(_refreshed, credentials.get_frozen_credentials)
+    return client
+
+
+def _refreshed(keys: Callable[[], Any]) -> Any:
+    try:
+        return keys()
+    except Exception as error:  # of STS, SSO, a token file, a process or a metadata service
+        raise RefreshFailed from error

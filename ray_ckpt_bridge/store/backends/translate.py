@@ -43,7 +43,7 @@ def s3_settings(filesystem: arrow.FileSystem) -> S3Settings | None:
 def without_retries(filesystem: arrow.FileSystem, patience: float) -> arrow.FileSystem:
     """An s3fs filesystem again, with every option, but leaving retries to us. Any other comes back unchanged.
 
-    Its own retries take minutes to give up, and draw from the global generator, which belongs to training.
+    Its own retries take minutes to give up.
     """
     s3fs = _plain_s3fs(filesystem)
     if s3fs is None:

@@ -1,4 +1,4 @@
-"""Upload files in parallel parts, hashing each byte in the one read that sends it."""
+"""Upload files in parallel parts, hashing each byte in the read that sends it."""
 
 import os
 import threading

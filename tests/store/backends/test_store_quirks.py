@@ -16,7 +16,6 @@ from ray_ckpt_bridge.store.backends.backend import CHUNK
 from ray_ckpt_bridge.store.backends.filesystem import FilesystemBackend
 from ray_ckpt_bridge.store.probe import check_filesystem, probe
 from ray_ckpt_bridge.store.transfer.remote import Remote
-from ray_ckpt_bridge.store.transfer.retry import Retrier
 from tests.store.conftest import BACKENDS, arrow_s3, open_run
 from tests.store.saving import BLOCK, read_tree, save, trainer_files
 
@@ -40,25 +39,6 @@ def test_a_uri_obeys_the_proxy_and_the_error_says_how_to_go_around_it(s3, dead_p
     assert "hush" not in str(caught.value)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     assert not CheckpointStore(s3.uri(s3.new_prefix())).exists()
-
-
-def test_a_bucket_that_demands_checksums_gets_them_from_then_on(s3, proxy, tmp_path):
-    run = Remote(location.from_uri(s3.uri(s3.new_prefix(), proxy.port), 30), Retrier(0))
-    rule = proxy.inject("400", "PUT", when=lambda request: "content-md5" not in request.headers, times=None)
-    save(run, tmp_path, FILES)
-    store = CheckpointStore.over(run)
-    assert read_tree(store.download(store.get(), tmp_path / "out")) == FILES
-    assert rule.hits == 1
-    assert proxy.requests("PUT", when=lambda request: "partNumber" in request.query)
-
-    proxy.inject("400", "PUT", times=None)
-    with pytest.raises(StorageError, match="InvalidRequest"):
-        run.write("refused even so", b"1")
-
-
-def test_no_other_bucket_pays_for_checksums(proxy, proxied, tmp_path):
-    save(proxied, tmp_path, FILES)
-    assert not proxy.requests(when=lambda request: "content-md5" in request.headers)
 
 
 def test_a_bucket_with_a_default_retention_takes_a_save(s3, tmp_path):
