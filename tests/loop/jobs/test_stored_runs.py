@@ -1,0 +1,7 @@
+"""The run that commit bf25e56 stored part-way, continued by this code."""
+
+from tests.release.stored_runs import assert_resumes_on_ray
+
+
+def test_it_goes_on_to_the_weights_of_an_uninterrupted_run(jobs):
+    assert sorted(assert_resumes_on_ray(jobs("loop")).kept) == [4, 8, 12, 16, 20]
