@@ -271,7 +271,7 @@ def rm(
 def gc(
     run: Run, yes: Yes = False, as_json: Json = False, endpoint_url: Endpoint = None, profile: Profile = None
 ) -> int:
-    """Remove abandoned uploads. Safe beside a live job.
+    """Remove abandoned uploads and copies. Safe beside a live job.
 
     Shows its plan, and changes nothing without --yes.
     """

@@ -13,6 +13,7 @@ from ..core import manifest as manifests
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import FileEntry, Manifest, block_size_for
 from ..core.units import some
+from .backends import temporary
 from .backends.backend import Stat, join
 from .transfer.remote import Remote
 
@@ -197,6 +198,8 @@ def _inspect_plain(run: Remote, name: str, stored: dict[str, Stat], listed: Coll
     uri = run.uri(name)
     if not (bool(stored) and names.is_numbered(name) if listed is None else name in listed):
         return StoredCheckpoint(name, uri, "incomplete", None, problem=f"Ray never registered {uri}")
+    if listed is None and any(map(temporary.is_marker, stored)):
+        return StoredCheckpoint(name, uri, "incomplete", None, problem=f"The copy to {uri} has not finished")
     if not stored:
         return StoredCheckpoint(name, uri, "damaged", None, problem=f"{uri} is gone, though Ray lists it")
     if unsafe := [path for path in stored if not names.is_safe_path(path)]:

@@ -6,20 +6,18 @@ import builtins
 import copy
 import os
 import posixpath
-import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
 from ..core.units import Duration, seconds, some
-from . import arguments, catalog, removal, upkeep
+from . import arguments, catalog, garbage, removal, upkeep
 from .backends import location
-from .backends.backend import Backend, join
+from .backends.backend import join
 from .catalog import StoredCheckpoint
 from .copies import copying, keeping
 from .records import heartbeat, snapshot
@@ -66,9 +64,6 @@ class CheckpointStore:
             backend = location.from_filesystem(filesystem, typed.strip(), patience)
         else:
             backend = location.from_uri(uri, patience, endpoint_url, profile)
-            # Ray decodes %20 in a storage_path but not in a run's name, so either may be meant.
-            if re.search(r"%[0-9A-Fa-f]{2}", backend.root) and not Remote(backend, retry).children():
-                backend = _decoded(backend, retry)
         self._open(as_typed(Remote(backend, retry), typed))
         self._typed = typed.strip() if filesystem is None else ""
 
@@ -386,12 +381,15 @@ class CheckpointStore:
             progress=progress,
         )
 
-    def collect_garbage(self, *, dry_run: bool = False) -> upkeep.Garbage:
-        """Remove what superseded attempts left unfinished. Safe beside a live job."""
-        garbage = upkeep.find_garbage(self.remote)
+    def collect_garbage(self, *, dry_run: bool = False, quick: bool = False) -> garbage.Garbage:
+        """Remove what superseded attempts and killed copies left unfinished. Safe beside a live job or copy.
+
+        It lists every file, unless `quick`, which looks only for what the attempts left.
+        """
+        found = garbage.find(self.remote, arguments.switch(quick, "quick"))
         if not dry_run:
-            upkeep.collect(self.remote, garbage)
-        return garbage
+            garbage.collect(self.remote, found)
+        return found
 
     def repair(
         self, *, dry_run: bool = False, quick: bool = False, force: bool = False, progress: Progress = no_progress
@@ -417,17 +415,11 @@ def is_run(children: Collection[str]) -> bool:
 
 
 def as_typed(remote: Remote, typed: str) -> Remote:
-    """Spaces after a location are dropped, unless a run has them in its name."""
+    """Spaces at the end of a location belong to the run's name, whether or not such a run exists."""
     typed = typed.rstrip("\r\n")
     spaces, root = typed[len(typed.rstrip()) :], remote.backend.root
     if spaces and typed.rstrip().endswith(posixpath.basename(root)) and "/" in root:
-        spaced = Remote(remote.backend.at(root + spaces), remote.retry)
-        try:
-            if spaced.children():
-                return spaced
-        except StorageError as error:  # a role may be limited to the run's own prefix
-            if error.code == "unreachable":
-                raise
+        return Remote(remote.backend.at(root + spaces), remote.retry)
     return remote
 
 
@@ -457,13 +449,3 @@ def _is_checkpoint_folder(remote: Remote, children: Collection[str]) -> bool:
         names.DEFAULT_FOLDER in children
         and (names.MANIFEST in children or layouts.STATE in remote.children(names.DEFAULT_FOLDER))
     )
-
-
-def _decoded(backend: Backend, retry: Retrier) -> Backend:
-    """The path with its leading folders decoded, as many as it takes for something to be there."""
-    parts = backend.root.split("/")
-    for count in range(len(parts), 0, -1):
-        candidate = backend.at("/".join([*map(unquote, parts[:count]), *parts[count:]]))
-        if Remote(candidate, retry).children():
-            return candidate
-    return backend

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
 from ..core.units import some
-from . import catalog, upkeep
+from . import catalog, garbage, upkeep
 from .backends.backend import join
 from .catalog import StoredCheckpoint
 from .records import heartbeat, snapshot
@@ -161,17 +161,19 @@ def carry_out(run: Remote, removal: Removal, force: bool, progress: Progress) ->
         progress(size)
     for path in removal.files:
         run.delete(path)
+    if not removal.files and any("/" not in path for path in waiting):
+        upkeep.unlist_deleted(run)
     parents = {posixpath.dirname(path) for path in [*removal.folders, *removal.files]}
     for folder in sorted({*parents, *map(posixpath.dirname, parents)}, reverse=True):
         if folder or removal.files:
-            _drop_if_empty(run, folder)
+            run.drop_if_empty(folder)
 
 
 def _delete(run: Remote, path: str) -> None:
     if link := _link(run, path):
         os.unlink(link)  # what it points to is not under this run
         return
-    upkeep.abort_uploads(run, path)
+    garbage.abort_uploads(run, path)
     run.delete(join(path, names.MANIFEST))
     if not names.parse(posixpath.basename(path)):  # the Trainer's state goes last: it says which step this was
         for file in run.walk(path):
@@ -184,13 +186,3 @@ def _delete(run: Remote, path: str) -> None:
 def _link(run: Remote, path: str) -> str | None:
     place = run.uri(path)
     return place if os.path.isabs(place) and os.path.islink(place) else None
-
-
-def _drop_if_empty(run: Remote, folder: str) -> None:
-    """Neither way can take a file with it."""
-    parent, name = posixpath.split(join(run.backend.root, folder))
-    if getattr(run.backend, "is_local", False):
-        with suppress(OSError):
-            os.rmdir(run.uri(folder))
-    elif run.backend.parts and parent and not run.children(folder):
-        Remote(run.backend.at(parent), run.retry).delete(f"{name}/")  # Arrow's marker of a folder

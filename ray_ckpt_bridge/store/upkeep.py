@@ -1,4 +1,4 @@
-"""Looking after a run's folder: collecting abandoned uploads and mending Ray's list."""
+"""Looking after a run's folder: mending Ray's list, and saying why a place has no checkpoint."""
 
 import os
 import posixpath
@@ -8,25 +8,16 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from ..core import names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
+from ..core.log import logger
 from ..core.units import some
-from .backends.backend import OpenUpload
 from .catalog import StoredCheckpoint
-from .records import claims, commit, snapshot
+from .garbage import Garbage  # noqa: F401  pickles of release 0.1.0 name it here
+from .records import snapshot
 from .records.snapshot import Snapshot
 from .transfer.remote import Remote
-
-
-@dataclass(frozen=True)
-class Garbage:
-    folders: dict[str, int] = field(default_factory=dict)  # size by path below the run
-    uploads: list[OpenUpload] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.folders or self.uploads)
 
 
 @dataclass(frozen=True)
@@ -41,55 +32,20 @@ class Repair:
         return self.mended is not None
 
 
-def find_garbage(run: Remote) -> Garbage:
-    """Folders with our names and no manifest, from this run's superseded attempts, that Ray does not list.
+def unlist_deleted(run: Remote) -> None:
+    """Read Ray's list again after changing the run: of two commands at once, each may write back the other's folder.
 
-    A superseded attempt withdraws any manifest that it writes, so none of these can become a commit.
+    Each does this after its last write and its last deletion, so whichever ends last leaves the list right.
     """
-    attempts = claims.listed(run)
-    if not attempts:
-        return Garbage()
-    known = snapshot.read(run)  # if it is unreadable, garbage cannot be told from damage: that raises
-    listed = set(known.names if known else ())
-
-    def is_superseded(path: str) -> bool:
-        ours = names.parse(posixpath.basename(path))
-        return ours is not None and ours.claim in attempts[:-1]
-
-    folders = {
-        path: sum(stat.size for stat in run.walk(path).values())
-        for path in claims.folders(run)
-        if is_superseded(path) and path not in listed and names.MANIFEST not in run.children(path)
-    }
-    uploads: set[OpenUpload] = set()
-    if parts := run.backend.parts:
-        # A role may lack the right to list uploads; the bucket's lifecycle rule then removes them.
-        with suppress(StorageError):
-            for prefix in ["", *(key for path in folders for key in commit.announced(run, path))]:
-                uploads.update(run.retry(f"list uploads in {run.uri()}", partial(parts.open_uploads, prefix)))
-    return Garbage(folders, sorted(upload for upload in uploads if is_superseded(_folder_of(upload.key))))
+    while (known := snapshot.read(run)) and (lost := _lost(run, known)):
+        if (now := snapshot.read(run)) and (lost := sorted(set(lost).intersection(now.names))):
+            run.write(snapshot.FILE, now.without(lost).dumps())
+            logger.warning(f"Took {some(lost)} off Ray's list too: deleted by another command, or lost earlier.")
 
 
-def _folder_of(key: str) -> str:
-    parts = key.split("/")
-    return "/".join(parts[: 3 if parts[0] == names.EXPORTS else 1])
-
-
-def collect(run: Remote, garbage: Garbage) -> None:
-    if parts := run.backend.parts:
-        for upload in garbage.uploads:
-            run.retry(f"abort the upload of {run.uri(upload.key)}", partial(parts.abort, upload))
-    for path in garbage.folders:
-        run.delete_folder(path)
-
-
-def abort_uploads(run: Remote, folder: str) -> None:
-    """Those that a save or a copy into this folder left open."""
-    if parts := run.backend.parts:
-        with suppress(StorageError):  # as in `find_garbage`
-            for key in commit.announced(run, folder):
-                for upload in run.retry(f"list uploads in {run.uri()}", partial(parts.open_uploads, key)):
-                    run.retry(f"abort the upload of {run.uri(upload.key)}", partial(parts.abort, upload))
+def _lost(run: Remote, known: Snapshot) -> list[str]:
+    present = set(run.children())
+    return [name for name in known.names if name not in present and not run.children(name)]
 
 
 def plan_repair(
@@ -105,9 +61,7 @@ def plan_repair(
         known, broken = None, True
 
     if known is not None:
-        present = set(run.children())
-        lost = [name for name in known.names if name not in present and not run.children(name)]
-        dropped = {name: f"{run.uri(name)} is gone" for name in lost}
+        dropped = {name: f"{run.uri(name)} is gone" for name in _lost(run, known)}
         if verify:
             for found in checkpoints():
                 is_trainers = found.usable or found.status == "damaged"  # not some other report of the user's
@@ -142,6 +96,7 @@ def apply_repair(run: Remote, plan: Repair) -> Repair:
         plan = replace(plan, backup=run.uri(backup))
         _refuse_if_changed(run, plan)
     run.write(snapshot.FILE, plan.mended.dumps())  # type: ignore[union-attr]
+    unlist_deleted(run)
     return plan
 
 
@@ -177,4 +132,6 @@ def describe_absence(place: Remote, typed: str = "") -> CheckpointNotFoundError:
         with suppress(StorageError):  # a role may be limited to the run's own prefix
             if beside := Remote(place.backend.at(parent), place.retry).children():
                 hint = f"Beside it: {some(beside)}."
+    if re.search(r"%[0-9A-Fa-f]{2}|\s$", place.backend.root):
+        hint += " A name is read as it is written: %20 is no space, and a space at its end counts."
     return CheckpointNotFoundError(f"Nothing is stored at {place.uri()}. {hint}")

@@ -20,7 +20,7 @@ def test_gc_plans_first_and_spares_the_live_attempt(cli, any_run):
     done = cli("gc", any_run.uri, "--yes", "--json").json
     assert (done["applied"], [folder["path"] for folder in done["folders"]]) == (True, [abandoned])
     assert any_run.contents() == {path: data for path, data in before.items() if not path.startswith(abandoned)}
-    assert "no abandoned uploads" in cli("gc", any_run.uri, "--yes").err
+    assert "nothing to collect" in cli("gc", any_run.uri, "--yes").err
 
 
 def test_gc_aborts_open_uploads(cli, s3_run):

@@ -113,6 +113,18 @@ def test_rm_of_a_run_takes_only_what_is_ours_or_rays(cli, s3, prefix, s3_run, tm
     assert cli("verify", neighbour.uri).code == 0
 
 
+@pytest.mark.parametrize(("named", "other"), [("lr%201", "lr 1"), ("a%20b/run", "a b/run"), ("base ", "base")])
+@pytest.mark.parametrize("on_s3", [False, True])
+def test_a_second_rm_does_not_take_a_run_of_a_similar_name(on_s3, named, other, cli, s3, tmp_path):
+    storage = s3.uri(s3.new_prefix()) if on_s3 else tmp_path / "runs"
+    first, second = (Run(f"{storage}/{name}/", tmp_path) for name in (named, other))
+    first.save(1), second.save(2)
+    before = second.contents()
+    assert cli("rm", f"{storage}/{named}", "--all", "--yes").code == 0
+    cli("rm", f"{storage}/{named}", "--all", "--yes").fails(3, "Nothing is stored", "as it is written")
+    assert (first.contents(), second.contents()) == ({}, before)
+
+
 def test_rm_does_not_follow_a_link_out_of_the_run(cli, run, tmp_path):
     name = run.save(1)
     os.symlink(shutil.move(f"{run.uri}/{name}", tmp_path / "elsewhere"), f"{run.uri}/{name}")

@@ -44,14 +44,15 @@ def test_a_run_id_that_no_listing_would_recognise_is_refused(run, run_id):
     assert run.children() == []
 
 
-def test_the_manifest_is_written_last_and_each_byte_is_read_once(proxy, proxied, tmp_path, monkeypatch):
+def test_the_manifest_is_written_last_and_each_byte_is_sent_once(proxy, proxied, tmp_path, monkeypatch):
     files, read, pread = trainer_files(1, 2 * BLOCK + 5), [], os.pread
     monkeypatch.setattr(os, "pread", lambda *arguments: read.append(data := pread(*arguments)) or data)
     save(proxied, tmp_path, files)
     writes = proxy.requests(when=lambda request: request.method in ("PUT", "POST"))
     assert writes[-1].path.endswith("/manifest.json")
     sent = sum(request.bytes_in for request in proxy.requests("PUT", "/checkpoint/"))
-    assert sum(map(len, read)) == sent == sum(map(len, files.values()))
+    assert sent == sum(map(len, files.values()))
+    assert sum(map(len, read)) == 2 * sent  # first for its checksum
     assert len(proxy.requests("PUT", "model.safetensors")) == 3
 
 

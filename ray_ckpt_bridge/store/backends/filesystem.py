@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,6 +11,7 @@ from pyarrow import fs as arrow
 
 from ...core.errors import BridgeError, StorageCode, StorageError
 from ...core.secrets.redaction import redacted
+from . import temporary
 from .backend import CHUNK, Body, Missing, Stat, Transient, join
 from .uris import uri_of
 
@@ -172,14 +172,14 @@ def _write_durably(path: str, chunks: Any) -> None:
     """Make the file appear whole or not at all, and outlast a power cut."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+    partial = os.path.join(folder, temporary.file_name())
     try:
-        with open(temporary, "wb") as file:
+        with open(partial, "wb") as file:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         try:
-            os.replace(temporary, path)
+            os.replace(partial, path)
         except OSError as error:
             if error.errno not in _NO_RENAME:
                 raise
@@ -190,7 +190,7 @@ def _write_durably(path: str, chunks: Any) -> None:
             ) from None
     finally:
         with suppress(OSError):
-            os.unlink(temporary)
+            os.unlink(partial)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # not every mount can sync a folder

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -13,13 +13,14 @@ from ...core import names
 from ...core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
 from ...core.units import some
 from .. import catalog
+from ..backends import temporary
 from ..backends.backend import join
 from ..catalog import StoredCheckpoint
 from ..records import claims, heartbeat, snapshot
 from ..selection import history, ranking
 from ..transfer.copy import in_one_store
 from ..transfer.remote import Progress, Remote
-from . import keeping, replica
+from . import contention, keeping, replica
 
 if TYPE_CHECKING:
     from ..checkpoints import CheckpointStore
@@ -77,18 +78,21 @@ def copy(
         raise run.not_found()
     if "" in todo:
         raise ConfigurationError(f"{run.uri} is not in a run. Fetch it with `ray-ckpt pull`.")
-    _refuse_another_run(run, to)
+    _refuse_within_a_run(run, to)
+    marks = _take_place(source, target, todo)
     result, damage = Copy(to.uri), {}
     for _ in range(_ROUNDS):
-        missed = len(result.deleted)
+        missed, listed = len(result.deleted), set(known.names if known else ())
         for path, found in todo.items():
             try:
-                is_new = replica.make(source, replace(found, manifest=found.contents), target, path, quick, progress)
+                usable = replace(found, manifest=found.contents)
+                is_new = replica.make(source, usable, target, path, quick, progress, listed)
                 (result.copied if is_new else result.present)[path] = found.contents.size
             except DamagedCheckpointError as error:
                 damage[path] = str(error)
             except CheckpointNotFoundError:
                 if one:
+                    _withdraw(target, [] if result.copied or result.present else marks)
                     raise
                 result.deleted.append(path)
         if len(result.deleted) == missed:
@@ -98,7 +102,10 @@ def copy(
 
     done = {*result.copied, *result.present}
     if done:
+        _refuse_another_run(source, target, done)  # a job may have started there meanwhile
         _copy_records(source, target, done, known)
+    else:
+        _withdraw(target, marks)
     if damage:
         others = f" The other {len(done)} are whole in {to.uri}." if done else ""
         raise DamagedCheckpointError(f"{len(damage)} could not be copied.{others} {next(iter(damage.values()))}")
@@ -110,14 +117,46 @@ def copy(
     return result if one else replace(result, left=_strangers(source.children(), done))
 
 
+def _take_place(source: Remote, target: Remote, todo: Plan) -> list[str]:
+    """Write what tells this run from others before any checkpoint, and return its keys.
+
+    That is the run's attempts. One that has none is known by its folders' names, so its first folder is begun.
+    """
+    marks: list[str] = []
+
+    def write() -> None:
+        first = next((path for path, found in todo.items() if found.usable), None)
+        if claims.listed(source):
+            marks.extend(_missing_claims(source, target))
+        elif first and not target.children(first):
+            marks.append(join(first, temporary.marker_name()))
+        for key in marks:
+            target.write(key, b"")
+
+    contention.take(lambda: _refuse_another_run(source, target, todo, marks), write, lambda: _withdraw(target, marks))
+    return marks
+
+
+def _withdraw(target: Remote, marks: list[str]) -> None:
+    while marks:
+        target.delete(key := marks.pop())
+        if temporary.is_marker(key):
+            target.drop_if_empty(posixpath.dirname(key))
+
+
+def _missing_claims(source: Remote, target: Remote) -> list[str]:
+    missing = set(claims.listed(source)).difference(claims.listed(target))
+    return [join(names.ATTEMPTS, str(claim)) for claim in sorted(missing)]
+
+
 def _copy_records(source: Remote, target: Remote, done: set[str], known: snapshot.Snapshot | None) -> None:
-    """The attempts, which tell the copy from another run, and then Ray's list, of the folders that are there."""
+    """Attempts that began during the copy, and then Ray's list, of the folders that are there."""
     for parent in {posixpath.dirname(path) for path in done}:
         for name in source.children(parent):
             if name.endswith(names.OUTRANKED) and join(parent, name.removesuffix(names.OUTRANKED)) in done:
                 target.write(join(parent, name), b"")
-    for claim in sorted(set(claims.listed(source)).difference(claims.listed(target))):
-        target.write(join(names.ATTEMPTS, str(claim)), b"")
+    for key in _missing_claims(source, target):
+        target.write(key, b"")
     if known is None:
         return
     theirs: list[str] = []
@@ -125,34 +164,48 @@ def _copy_records(source: Remote, target: Remote, done: set[str], known: snapsho
         theirs = there.names if (there := snapshot.read(target)) else []
     if max(map(names.order, theirs), default=names.order("")) > max(map(names.order, ["", *known.names])):
         return  # an old copy is being put back into a run that has gone further
-    listed = known.without([name for name in known.names if name not in done and name not in theirs])
-    if listed.names:
-        target.write(snapshot.FILE, listed.dumps())
+    whole, written = done.union(theirs), set[str]()
+    while True:  # look again after writing: another command may have copied or removed a folder meanwhile
+        present = set(known.names).intersection(target.children())
+        wanted = {name for name in present if name in whole or names.MANIFEST in target.children(name)}
+        if wanted == written:
+            return
+        target.write(snapshot.FILE, known.without(set(known.names) - wanted).dumps())
+        written = wanted
 
 
-def _refuse_another_run(run: CheckpointStore, to: CheckpointStore) -> None:
-    """The destination is empty, or holds nothing but what this run's attempts saved."""
+def _refuse_within_a_run(run: CheckpointStore, to: CheckpointStore) -> None:
     source, target = run.remote, to.remote
     first, second = (os.path.realpath(uri) if os.path.isabs(uri) else uri for uri in (run.uri, to.remote.uri()))
     if f"{second}/".startswith(f"{first}/") and (in_one_store(source, target) or not source.backend.parts):
         raise ConfigurationError(f"{to.uri} is within {run.uri}. To copy inside a run, use `ray-ckpt keep`.")
     if to.only or to.owner()[1]:
         raise ConfigurationError(f"{to.uri} is a place within a run. Copy to <storage_path>/<run name>.")
-    children, own = target.children(), set(source.children())
-    ours, theirs = ({*claims.listed(each), *claims.in_names(each)} for each in (source, target))
+
+
+def _refuse_another_run(source: Remote, target: Remote, paths: Collection[str], marks: Collection[str] = ()) -> None:
+    """The destination is empty, or holds nothing but what this run's attempts saved.
+
+    `paths` are being copied there. `marks` are what this copy wrote first, which say nothing of whose the rest is.
+    """
+    children, own = target.children(), {*source.children(), *paths}
+    before = [claim for claim in claims.listed(target) if join(names.ATTEMPTS, str(claim)) not in marks]
+    ours, theirs = {*claims.listed(source), *claims.in_names(source)}, {*before, *claims.in_names(target)}
     foreign = [] if ours & theirs else [name for name in children if names.is_checkpoint(name) and name not in own]
     if theirs - ours or foreign:
         raise ConfigurationError(
-            f"{to.uri} holds another run, or one that has been trained on since it was copied. Choose a new name, "
-            "or remove it with `ray-ckpt rm --all`."
+            f"{target.uri()} holds another run, or one that has been trained on since it was copied. Choose a new "
+            "name, or remove it with `ray-ckpt rm --all`."
         )
     if not ours & theirs and (others := _strangers(children, own)):
         name = posixpath.basename(source.backend.root)
         raise ConfigurationError(
-            f"{to.uri} already holds {some(others, 3)}. Name the new run itself, such as {target.uri(name)}."
+            f"{target.uri()} already holds {some(others, 3)}. Name the new run itself, such as {target.uri(name)}."
         )
     if (beat := heartbeat.read(target)) and beat.is_fresh:
-        raise ConfigurationError(f"A job is running in {to.uri}. Stop it and wait a minute, or choose a new name.")
+        raise ConfigurationError(
+            f"A job is running in {target.uri()}. Stop it and wait a minute, or choose a new name."
+        )
 
 
 def _strangers(children: list[str], known: set[str]) -> list[str]:

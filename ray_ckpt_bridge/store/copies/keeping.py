@@ -16,7 +16,7 @@ from ..backends.backend import join
 from ..catalog import StoredCheckpoint
 from ..selection import history, ranking
 from ..transfer.remote import Progress
-from . import replica
+from . import contention, replica
 
 if TYPE_CHECKING:
     from ..checkpoints import CheckpointStore
@@ -34,13 +34,30 @@ def keep(
     if name is None:
         return _copy(run, found, found.kept or step_name(found.contents), quick, progress)
     name = names.kept_name(name)
-    for other in catalog.kept(run.remote, name):
-        if other.folder != found.folder and other.status != "incomplete":
-            raise ConfigurationError(
-                f"{other.label.capitalize()} is already kept as {name!r}. Choose another name, or remove that one "
-                "with `ray-ckpt rm --kept`."
-            )
-    return _copy(run, found, name, quick, progress)
+    remote, path = run.remote, join(names.KEPT, name, found.folder)
+
+    def refuse_if_taken() -> None:
+        for other in catalog.kept(remote, name):
+            if other.folder != found.folder and other.status != "incomplete":
+                raise ConfigurationError(
+                    f"{other.label.capitalize()} is already kept as {name!r}. Choose another name, or remove that "
+                    "one with `ray-ckpt rm --kept`."
+                )
+
+    refuse_if_taken()
+    if names.MANIFEST in remote.children(path):  # it has the name already, and is only mended
+        return _copy(run, found, name, quick, progress)
+    try:
+        contention.take(
+            refuse_if_taken,
+            lambda: _copy(run, found, name, quick, progress),
+            lambda: remote.delete(join(path, names.MANIFEST)),
+        )
+    except ConfigurationError:
+        if names.MANIFEST not in remote.children(path):
+            remote.delete_folder(path)
+        raise
+    return replace(found, name=path, uri=remote.uri(path))
 
 
 def step_name(manifest: Manifest) -> str:

@@ -2,13 +2,16 @@
 
 import json
 import posixpath
-from contextlib import suppress
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from ...core import layouts, names
 from ...core import manifest as manifests
 from ...core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
 from ...core.manifest import FileEntry, block_size_for
-from .. import upkeep
+from .. import garbage
+from ..backends import temporary
 from ..backends.backend import join
 from ..catalog import StoredCheckpoint
 from ..records import commit, snapshot
@@ -17,20 +20,31 @@ from ..transfer.copy import copy_files, goes_in_parts
 from ..transfer.remote import Progress, Remote
 
 _RECORD = ".next-steps-"
+_RENEWAL = 60.0  # seconds between two writes of a copy's marker
 
 
-def make(source: Remote, found: StoredCheckpoint, target: Remote, path: str, quick: bool, progress: Progress) -> bool:
+def make(
+    source: Remote,
+    found: StoredCheckpoint,
+    target: Remote,
+    path: str,
+    quick: bool,
+    progress: Progress,
+    listed: Collection[str] | None = None,
+) -> bool:
     """Copy a usable checkpoint of `source` to `path` below `target`. False if it was there already.
 
     `progress` hears of each byte twice, copied and read back, or once if `quick`. A `CheckpointNotFoundError` says
-    that the checkpoint was deleted meanwhile.
+    that the checkpoint was deleted meanwhile. `listed` is Ray's list of the source, if the caller has read it.
     """
-    was_listed = _is_listed(source, found.name)
+    was_listed = _is_listed(source, found.name) if listed is None else found.name in listed
     try:
-        return _make(source, found, target, path, quick, progress)
+        was_whole = _holds(target, path, found)
+        with _marked(target, path, found, was_whole, progress) as renewing:
+            return _make(source, found, target, path, was_whole, quick, renewing)
     except DamagedCheckpointError as error:
         if names.MANIFEST not in target.children(path):
-            upkeep.abort_uploads(target, path)
+            garbage.abort_uploads(target, path)
             target.delete_folder(path)
         # Ray takes a name off its list, and then deletes the folder.
         is_gone = found.status == "committed" and names.MANIFEST not in source.children(found.name)
@@ -45,13 +59,43 @@ def make(source: Remote, found: StoredCheckpoint, target: Remote, path: str, qui
         ) from None
 
 
-def _make(source: Remote, found: StoredCheckpoint, target: Remote, path: str, quick: bool, progress: Progress) -> bool:
+@contextmanager
+def _marked(
+    target: Remote, path: str, found: StoredCheckpoint, was_whole: bool, progress: Progress
+) -> Iterator[Progress]:
+    """Remove what killed copies left, and tell `gc` of this one. After a failure the marker stays, for `gc` to find."""
+    own, renewed = temporary.marker_name(), time.monotonic()
+    stored = target.walk(path)
+    # A folder with no manifest that is only being mended must not come to look unfinished.
+    is_new = not was_whole and (found.status == "committed" or not stored or any(map(temporary.is_marker, stored)))
+
+    def renewing(size: int) -> None:
+        nonlocal renewed
+        if is_new and (now := time.monotonic()) - renewed > _RENEWAL:
+            renewed = now
+            target.write(join(path, own), b"")
+        progress(size)
+
+    if is_new:
+        target.write(join(path, own), b"")
+    wanted = {join(found.contents.folder, entry.path) for entry in found.contents.files}
+    for file in stored.keys() - wanted - {own}:
+        if temporary.is_abandoned(file, stored[file]):
+            target.delete(join(path, file))
+    yield renewing
+    # The folder is whole now, whoever else began to copy it.
+    for file in {*filter(temporary.is_marker, stored), *[own] * is_new} - wanted:
+        target.delete(join(path, file))
+
+
+def _make(
+    source: Remote, found: StoredCheckpoint, target: Remote, path: str, was_whole: bool, quick: bool, progress: Progress
+) -> bool:
     is_commit, passes = found.status == "committed", 1 if quick else 2
     folder = found.contents.folder if is_commit else ""
     entries = found.contents.files if is_commit else _all_files(source, found)
     origin, copy = source.below(join(found.name, folder)), target.below(join(path, folder))
 
-    was_whole = _holds(target, path, found)
     stored = copy.walk("")
     present = [entry for entry in entries if entry.path in stored and stored[entry.path].size == entry.size]
     if not (quick and was_whole):  # what an earlier try left may be wrong
@@ -66,7 +110,7 @@ def _make(source: Remote, found: StoredCheckpoint, target: Remote, path: str, qu
     manifest = _manifest_of(source, found) if is_commit else None
     if problems := commit.size_problems(source, found.name, found.contents):
         raise DamagedCheckpointError(problems[0])
-    upkeep.abort_uploads(target, path)
+    garbage.abort_uploads(target, path)
     if in_parts := [join(folder, entry.path) for entry in lacking if goes_in_parts(copy, entry)]:
         target.write(join(path, commit.INTENT), json.dumps(in_parts).encode())
     # With no manifest, the Trainer's state is what makes a folder look like a checkpoint.

@@ -72,7 +72,7 @@ class Snapshot:
         return {result[_NAME]: result["metrics"] for _, result in pairs}
 
     def without(self, gone: Collection[str]) -> "Snapshot":
-        body = dict(self._body)
+        body, gone = dict(self._body), set(gone)
         for results, parallel in ((_RESULTS, _INDICES), (_PENDING, _SPECS)):
             kept = [index for index, result in enumerate(body.get(results, ())) if result[_NAME] not in gone]
             for key in {results, parallel} & body.keys():

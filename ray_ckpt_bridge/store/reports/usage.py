@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 
 from ...core import names
 from ...core.errors import DamagedCheckpointError
-from .. import upkeep
+from .. import garbage
 from ..transfer.remote import Remote
 
 
@@ -27,18 +27,19 @@ class Usage:
 
 def measure(run: Remote, listed: Collection[str]) -> Usage:
     """`listed` is what Ray's snapshot names. The parts of open uploads are in no listing, and do not count."""
-    stored, garbage = run.walk(""), upkeep.Garbage()
+    stored, found = run.walk(""), garbage.Garbage()
     with suppress(DamagedCheckpointError):
-        garbage = upkeep.find_garbage(run)
+        found = garbage.find(run)
     sizes: Counter[str] = Counter()
+    leftovers = dict(found.files)
     for path, stat in stored.items():
         parts = path.split("/")
         kind, depth = (parts[0], 3) if parts[0] in (names.KEPT, names.EXPORTS) else ("checkpoints", 1)
         folder = "/".join(parts[:depth])
-        if len(parts) <= depth or not (names.is_checkpoint(parts[depth - 1]) or folder in listed):
-            kind = "other"
-        elif folder in garbage.folders:
+        if folder in found.folders or path in leftovers:
             kind = "garbage"
+        elif len(parts) <= depth or not (names.is_checkpoint(parts[depth - 1]) or folder in listed):
+            kind = "other"
         elif names.parse(parts[depth - 1]) and folder not in listed and f"{folder}/{names.MANIFEST}" not in stored:
             kind = "incomplete"
         sizes[kind] += stat.size

@@ -1,5 +1,6 @@
 """A backend with retries: the small operations that the rest of the store is built from."""
 
+import os
 import posixpath
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -71,6 +72,15 @@ class Remote:
         if names.is_checkpoint(posixpath.basename(folder)):
             self.delete(join(folder, names.MANIFEST))  # first, so that a deletion cut short leaves no commit
         self.retry(f"delete {self.uri(folder)}", lambda: self.backend.delete_folder(folder))
+
+    def drop_if_empty(self, folder: str) -> None:
+        """Neither way can take a file with it."""
+        parent, name = posixpath.split(join(self.backend.root, folder))
+        if getattr(self.backend, "is_local", False):
+            with suppress(OSError):
+                os.rmdir(self.uri(folder))
+        elif self.backend.parts and parent and not self.children(folder):
+            Remote(self.backend.at(parent), self.retry).delete(f"{name}/")  # Arrow's marker of a folder
 
 
 def in_parallel(call: Callable[[T], None], items: Iterable[T], workers: int, stop: Event) -> None:

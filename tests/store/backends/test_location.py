@@ -69,12 +69,13 @@ def test_paths(tmp_path, monkeypatch):
         assert CheckpointStore(uri).uri == f"{tmp_path}/a b"
 
 
-def test_an_encoded_storage_path_is_found_where_ray_put_it(s3, tmp_path):
+def test_a_storage_path_that_ray_has_decoded_is_named_as_it_is_stored(s3, tmp_path):
     prefix = s3.new_prefix()
     filesystem, path = arrow.FileSystem.from_uri(s3.uri(f"{prefix}/my%20runs"))
     name = save(CheckpointStore(f"{path}/5%41/", filesystem).remote, tmp_path)
     assert s3.keys(f"{prefix}/my runs/5%41/{name}/manifest.json")
-    assert CheckpointStore(s3.uri(f"{prefix}/my%20runs/5%41/")).get().name == name
+    assert CheckpointStore(s3.uri(f"{prefix}/my runs/5%41/")).get().name == name
+    assert not CheckpointStore(s3.uri(f"{prefix}/my%20runs/5%41/")).exists()
 
 
 def test_the_endpoint_comes_from_the_environment_unless_it_is_given(s3, proxy, monkeypatch):
