@@ -526,13 +526,19 @@ def is_dense(tensor: Any) -> bool:
     return is_ordinary and tensor.device.type in ("cpu", "cuda")
 
 
-def pin(memory: torch.Tensor) -> Callable[[], Any] | None:
+def pin(memory: torch.Tensor, device: torch.device) -> Callable[[], None] | None:
     """Page-lock it in place, and return what undoes that. `pin_memory=True` would round up to a power of two."""
     runtime, address = torch.cuda.cudart(), memory.data_ptr()
-    if int(runtime.cudaHostRegister(address, memory.numel(), 1)) == 0:
-        return lambda: (runtime.cudaHostUnregister(address), memory)
+
+    def unpin() -> None:
+        with torch.cuda.device(device):  # any other thread is on GPU 0, and would take memory there
+            runtime.cudaHostUnregister(address)
+
+    with torch.cuda.device(device):
+        if int(runtime.cudaHostRegister(address, memory.numel(), 1)) == 0:
+            return unpin
     with suppress(RuntimeError):  # CUDA would blame the next kernel for that failure
-        torch.zeros(1, device="cuda")
+        torch.zeros(1, device=device)
     return None
 
 
@@ -579,9 +585,10 @@ def records_of(value: Any) -> tuple[list[tuple[Any, ...]], dict[str, torch.Tenso
         write_record_metadata=lambda name, size: records.append((name, None, size)),
     )
     with ExitStack() as later:
+        later.callback(storages.clear)  # the class above refers to them, and only the cycle collector frees a class
         protocol = torch.serialization.DEFAULT_PROTOCOL
         torch.serialization._save(value, archive, SimpleNamespace(Pickler=Pickler), protocol, False)
-    return records, storages
+        return records, dict(storages)
 
 
 def write_records(records: list[tuple[Any, ...]], storages: dict[str, torch.Tensor], to: Any) -> None:
@@ -604,19 +611,24 @@ def plain_shard_writer(options: dict[str, Any]) -> Any:
 
 
 class LateShards:
-    """`stand_in` goes through a collective save, and keeps what the real writer needs to do its part later."""
+    """Goes through a collective save in a writer's place, and keeps what that needs to do its part later."""
 
     def __init__(self, writer: Any, copy_out: Callable[[list[Any]], list[Any] | None]) -> None:
-        self.stand_in, self._kind, self._copy_out = copy.copy(writer), type(writer), copy_out
-        self.stand_in.write_data, self.stand_in.finish = self._keep_data, self._keep_index
-        self.stand_in.sync_files = False  # the upload is what makes the files last
+        self._writer, self._copy_out = copy.copy(writer), copy_out
+        self._writer.sync_files = False  # the upload is what makes the files last
         self._results: list[Any] | None = None
+
+    @contextmanager
+    def standing_in(self) -> Iterator[Any]:
+        """The writer for the collective save. It refers to this object only meanwhile, so no cycle keeps the copies."""
+        with patch.multiple(self._writer, write_data=self._keep_data, finish=self._keep_index):
+            yield self._writer
 
     def _keep_data(self, plan: Any, planner: Any) -> Any:
         data = {item.index: planner.resolve_data(item) for item in plan.items}
         tensors = {index: each for index, each in data.items() if not isinstance(each, io.BytesIO)}
         if (copies := self._copy_out([*tensors.values()])) is None:
-            self._results = self._kind.write_data(self.stand_in, plan, planner).wait()
+            self._results = type(self._writer).write_data(self._writer, plan, planner).wait()
         else:
             self._plan, self._data = plan, data | dict(zip(tensors, copies, strict=True))
         (done := torch.futures.Future()).set_result([])
@@ -627,15 +639,15 @@ class LateShards:
 
     def write(self, folder: Path) -> bytes:
         """On every rank. Returns where its pieces lie in `folder`. The index still names the writer's own."""
-        meta = self.stand_in.storage_meta()
-        self.stand_in.path, self.stand_in.storage_meta = folder, lambda: meta
+        meta = self._writer.storage_meta()
+        self._writer.path, self._writer.storage_meta = folder, lambda: meta
         folder.mkdir(parents=True, exist_ok=True)
         if self._results is None:
-            self.stand_in.per_thread_copy_ahead = 0  # which would start a CUDA stream, on device 0
+            self._writer.per_thread_copy_ahead = 0  # which would start a CUDA stream, on device 0
             planner = SimpleNamespace(resolve_data=lambda item: self._data[item.index])
-            self._results = self._kind.write_data(self.stand_in, self._plan, planner).wait()
+            self._results = self._writer.write_data(self._plan, planner).wait()
         return pickle.dumps(self._results)
 
     def finish(self, places: list[bytes]) -> None:
         """On rank 0, with all ranks' answers."""
-        self._kind.finish(self.stand_in, self._index, [*map(pickle.loads, places)])
+        self._writer.finish(self._index, [*map(pickle.loads, places)])

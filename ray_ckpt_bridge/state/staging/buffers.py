@@ -1,10 +1,13 @@
 """Host memory that is used again by every save, and the copy into it."""
 
+import ctypes
 import fcntl
 import mmap
 import os
+import sys
 import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -26,8 +29,30 @@ def can_hold(tensor: object) -> bool:
     return is_plain and torch_api.is_dense(tensor)
 
 
+class _Memory(mmap.mmap):
+    """It is unmapped with the last tensor that looks into it, on whichever thread drops that."""
+
+    unpin: Callable[[], None] | None = None
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.unpin and not is_exiting():
+            self.unpin()
+
+
+_mapped: "weakref.WeakSet[_Memory]" = weakref.WeakSet()
+
+
+def _never_unmap() -> None:
+    """A forked child does not have the memory, and may have put its own at the same address by then."""
+    for each in _mapped:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+
+
+os.register_at_fork(after_in_child=_never_unmap)
+
+
 class Buffer:
-    def __init__(self, size: int, *, pinned: bool) -> None:
+    def __init__(self, size: int, *, gpu: torch.device | None) -> None:
         """Ranks of a node take turns, and touch every page, so that each sees what the others have taken."""
         with open(os.path.join(tempfile.gettempdir(), f"ray-ckpt-memory-{os.getuid()}"), "ab") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
@@ -35,17 +60,14 @@ class Buffer:
                 raise NoRoom(
                     f"the copy needs {human_size(size)} more memory, and the node can spare {human_size(room)}"
                 )
-            self.size, self._memory = size, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self.size, self._memory = size, _Memory(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            _mapped.add(self._memory)
             if hasattr(mmap, "MADV_DONTFORK"):  # or else each loader worker would keep an old copy alive
                 self._memory.madvise(mmap.MADV_DONTFORK)
             whole = torch.frombuffer(self._memory, dtype=torch.uint8)
             whole[:: mmap.PAGESIZE] = 0
-        self._unpin = torch_api.pin(whole) if pinned else None
-
-    def free(self) -> None:
-        """The memory goes with the last tensor that looks into it."""
-        if self._unpin:
-            self._unpin()
+        if gpu:
+            self._memory.unpin = torch_api.pin(whole, gpu)
 
     @staticmethod
     def size_for(tensors: Sequence[torch.Tensor]) -> int:

@@ -65,16 +65,12 @@ class Stager:
 
     def take(self) -> Staged:
         staged, self.staged = self.staged, Staged()
-        if staged:
-            self._free(self._buffers.keys() - {*map(lasting_name, [*staged.files, *staged.shards])})
+        if used := {*map(lasting_name, [*staged.files, *staged.shards])}:
+            self._buffers = {name: buffer for name, buffer in self._buffers.items() if name in used}
         return staged
 
     def close(self) -> None:
-        self._free({*self._buffers})
-
-    def _free(self, names: set[str]) -> None:
-        for name in names & self._buffers.keys():
-            self._buffers.pop(name).free()
+        self._buffers, self.staged = {}, Staged()
 
     def _copy(self, path: str, tensors: Sequence[Any]) -> list[torch.Tensor] | None:
         name = lasting_name(path)
@@ -83,9 +79,9 @@ class Stager:
             return None
         size = Buffer.size_for(tensors)
         if name not in self._buffers or self._buffers[name].size < size:
-            self._free({name})
+            self._buffers.pop(name, None)
             try:
-                self._buffers[name] = Buffer(size, pinned=any(tensor.is_cuda for tensor in tensors))
+                self._buffers[name] = Buffer(size, gpu=next((each.device for each in tensors if each.is_cuda), None))
             except (NoRoom, OSError) as lack:
                 self._explain(str(lack))
                 return None
@@ -123,4 +119,5 @@ class Stager:
         if not (writer and (path := within(writer.path, ".metadata"))):
             return real(state_dict, **options)
         late = self.staged.shards[path] = torch_api.LateShards(writer, partial(self._copy, path))
-        return real(state_dict, **{**options, "storage_writer": late.stand_in})
+        with late.standing_in() as stand_in:
+            return real(state_dict, **{**options, "storage_writer": stand_in})
