@@ -86,6 +86,19 @@ def test_a_loop_holds_one_copy_and_none_once_it_is_closed(held, tmp_path):
     assert held() == (0, 0)
 
 
+def test_a_resume_keeps_nothing_of_what_it_read(held, tmp_path):
+    def state():
+        (model := Gathered()).size, model.table = 3, megabytes(3)
+        return {"model": model, "ema": Averaged()}
+
+    with Checkpointer(tmp_path, state()) as checkpoints:
+        checkpoints.save(1)
+    with Checkpointer(tmp_path, state()) as checkpoints:
+        before = held()
+        assert checkpoints.resume() == 1
+        assert held() == before
+
+
 class Allocating:
     """Maps memory until some lies where the parent's buffer does, and then drops that buffer."""
 

@@ -1,45 +1,58 @@
 """Nothing grows with the length of a run, and a full disk is explained."""
 
-import gc
 import os
 import subprocess
 import threading
 from pathlib import Path
 
 import psutil
+import pytest
 import torch.distributed as dist
 
+from harness import leaks
 from harness.jobs.cues import note
-from harness.jobs.recipes import build, gpt2
+from harness.jobs.recipes import build, fsdp, gpt2
 from harness.jobs.worker import On, train
 from tests.needs import need
 
 
-def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job):
+@pytest.mark.parametrize(("kind", "megabytes"), [("FULL_STATE_DICT", 25), ("SHARDED_STATE_DICT", 80)])
+def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind, megabytes):
+    """FSDP makes its state anew for each save, and the cycle collector is off.
+
+    No tensor or buffer waits for the collector. The `megabytes` are for small objects that do: torch defines two
+    classes for each shard that it writes.
+    """
+
     def measure(control):
         trainer[0]._session.engine.background.make_way()
         dist.barrier()
-        gc.collect()
         process = psutil.Process()
         files = [path for path in Path("out").rglob("*") if path.is_file()]
         keys = dist.distributed_c10d._get_default_store().num_keys()
         counts = {"files": len(files), "threads": threading.active_count(), "keys": keys}
+        counts |= {"tensors": leaks.tensor_bytes(), "buffers": leaks.mapped_bytes()}
         note("usage", {**counts, "descriptors": process.num_fds(), "memory": process.memory_info().rss})
         dist.barrier()
 
     def work():
-        trainer.append(build(gpt2(layers=1), max_steps=201, save_steps=1, logging_steps=500))
-        train(trainer[0], On("step_begin", 40, measure), On("step_begin", 200, measure))
+        trainer.append(build(gpt2(layers=1), max_steps=201, save_steps=1, logging_steps=500, **fsdp(2, kind)))
+        with leaks.collector_off():
+            train(trainer[0], On("step_begin", 40, measure), On("step_begin", 200, measure))
+            note("left", leaks.mapped_bytes())
 
     trainer = []
     done = job.run(work, retention={"num_to_keep": 2})
 
     assert job.steps() == [200, 201]
+    assert done.notes("usage", rank=0)[0]["buffers"] > 0
+    assert done.notes("left") == [0, 0]
     for rank in (0, 1):
         early, late = done.notes("usage", rank)
-        assert [late[name] for name in ("files", "threads", "keys")] == [early[n] for n in ("files", "threads", "keys")]
+        for name in ("files", "threads", "keys", "tensors", "buffers"):
+            assert late[name] == early[name], name
         assert late["descriptors"] <= early["descriptors"] + 10  # the pool of connections fills up slowly
-        assert late["memory"] <= early["memory"] + (25 << 20)
+        assert late["memory"] <= early["memory"] + (megabytes << 20)
 
 
 def test_a_full_disk_gives_the_bytes_needed_and_free_in_a_save_and_before_a_restore(begun, jobs, proxy, tmp_path):
