@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core import layouts
-from ..core.errors import BridgeError, CheckpointNotFoundError, LocalDiskError
+from ..core.errors import BridgeError, CheckpointNotFoundError, LocalDiskError, StorageError
 from ..core.log import logger
+from ..core.manifest import FileEntry, Manifest, block_size_for
 from ..store import origin
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
@@ -18,6 +19,7 @@ from ..store.selection import ranking
 from ..store.transfer.download import intact
 from ..store.transfer.local_disk import disk_errors
 from ..store.transfer.remote import Progress, Remote
+from ..store.transfer.upload import block_hashes
 
 ADAPTER = "adapter_config.json"
 BASE = "base_model"
@@ -64,15 +66,19 @@ def add_base(
         overwrite = overwrite or was_pointed
         fill(source, base, folder / BASE, weights_only=True, overwrite=overwrite, progress=lambda size: progress(0))
     except BridgeError as error:
-        if isinstance(error, LocalDiskError):
+        if not was_pointed and _weights_in(Path(path), progress) == record.get("weights"):
+            return None
+        if isinstance(error, LocalDiskError) or (isinstance(error, StorageError) and error.code == "unreachable"):
             raise
         logger.warning(
             f"This adapter was trained on {record['uri']}, which could not be fetched: {str(error).rstrip('.')}. "
             f"Load that model yourself, and then the adapter with PeftModel.from_pretrained(model, {str(folder)!r})."
         )
-        return None
+        if was_pointed or not os.path.exists(path):
+            return None
+        base = None  # from_pretrained must not put the adapter on the other model that lies at that path
     with disk_errors(folder, 1 << 12, "restore a checkpoint"):
-        as_stored.parent.mkdir(exist_ok=True)
+        as_stored.parent.mkdir(parents=True, exist_ok=True)
         if not was_pointed:
             as_stored.write_bytes((folder / ADAPTER).read_bytes())
         (draft := as_stored.with_suffix(".new")).write_text(json.dumps({**config, _KEY: str(folder / BASE)}, indent=2))
@@ -85,6 +91,17 @@ def adapter_config(folder: Path) -> dict[str, Any] | None:
         config = json.loads((folder / ADAPTER).read_bytes())
         return config if isinstance(config, dict) else None
     return None
+
+
+def _weights_in(folder: Path, progress: Progress) -> str:
+    """The digest that a manifest of this folder's weights would have."""
+    entries = []
+    with suppress(OSError):
+        for file in folder.rglob("*"):
+            if layouts.is_weights(path := file.relative_to(folder).as_posix()):
+                size, hashes = file.stat().st_size, block_hashes(file, lambda size: progress(0))
+                entries.append(FileEntry(path, size, 0, block_size_for(size), hashes))
+    return origin.weights_of(Manifest(0, entries))
 
 
 def _was_pointed(found: StoredCheckpoint, folder: Path) -> bool:

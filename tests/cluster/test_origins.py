@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from harness.s3 import BUCKET
-from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
+from ray_ckpt_bridge import CheckpointStore, ConfigurationError, StorageError, restore
 from ray_ckpt_bridge.cli import main
 from ray_ckpt_bridge.cluster import origins
 from ray_ckpt_bridge.core.manifest import Manifest
@@ -86,6 +86,30 @@ def test_a_base_that_retention_took_comes_from_its_kept_copy_or_is_missed_aloud(
     sft.remove(kept="step-1")
     assert base_of(restore(dpo, tmp_path / "two")) == tmp_path / "base"
     assert "could not be fetched" in caplog.text
+
+
+def test_without_its_stored_base_an_adapter_leads_only_to_the_right_weights(sft, tmp_path, caplog):
+    dpo = adapter_on(restore(sft.uri, tmp_path / "base"), tmp_path)
+    shutil.rmtree(sft.uri)
+    assert base_of(restore(dpo, tmp_path / "one")) == tmp_path / "base"
+    assert "could not be fetched" not in caplog.text
+
+    (tmp_path / "base/model.safetensors").write_bytes(b"another model")
+    for _ in range(2):
+        assert base_of(restore(dpo, tmp_path / "two")) == tmp_path / "two/base_model"
+    assert not (tmp_path / "two/base_model/model.safetensors").exists()
+
+
+def test_a_base_whose_store_is_out_of_reach_is_an_error(sft, tmp_path, monkeypatch):
+    def out_of_reach(*args):
+        raise StorageError("No answer.", code="unreachable")
+
+    dpo = adapter_on(restore(sft.uri, tmp_path / "base"), tmp_path)
+    monkeypatch.setattr("ray_ckpt_bridge.state.model_folder._open", out_of_reach)
+    assert base_of(restore(dpo, tmp_path / "one")) == tmp_path / "base"
+    shutil.rmtree(tmp_path / "base")
+    with pytest.raises(StorageError, match="No answer"):
+        restore(dpo, tmp_path / "two")
 
 
 def test_show_names_the_base_and_the_start_also_after_a_resume(sft, tmp_path, capsys, caplog):
