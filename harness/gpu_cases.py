@@ -1,4 +1,4 @@
-"""The cases of `make gpu-test`. Each has one worker, which takes a GPU if Ray gave it one."""
+"""The cases of `make gpu-test` that run under Ray. Each has one worker, which takes a GPU if Ray gave it one."""
 
 import os
 import shutil
@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import pause
+from harness import gpu_devices
 from harness.cluster import ROOT, Cluster
 from harness.jobs.cues import note, wipe
 from harness.jobs.job import Job
@@ -127,6 +128,7 @@ def two_nodes(on_gpu):
 
 def run_all(on_gpu):
     """Returns the names of the cases that failed."""
+    failed = gpu_devices.run_all(on_gpu)
     with two_nodes(on_gpu) as cluster, tempfile.TemporaryDirectory() as folder:
 
         def failure(name, check):
@@ -146,7 +148,7 @@ def run_all(on_gpu):
                 job.close()
 
         with ThreadPoolExecutor(len(cluster.nodes)) as pool:
-            failed = list(pool.map(failure, CASES, [partial(check_resume, name, on_gpu) for name in CASES]))
+            failed += list(pool.map(failure, CASES, [partial(check_resume, name, on_gpu) for name in CASES]))
         # One at a time, with the bytes of a billion weights. On the CPU this only shows that the benchmark runs.
         for mode, megabytes in [("floor", 4000), ("ours", 4000)] if on_gpu else [("ours", 6)]:
             cluster.wipe()

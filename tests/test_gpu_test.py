@@ -18,6 +18,8 @@ def test_every_case_passes_on_the_cpu():
     assert done.returncode == 0, done.stdout + done.stderr
     for name in ("bf16", "fp16", "lora", "compiled", "fsdp2"):
         assert f"{name}: killed after step 9" in done.stdout
+    for name in ("assigned-state", "lightning", "memory", "two-ranks"):
+        assert f"{name}: passed" in done.stdout
     assert all(name in done.stdout for name in ("MB: pause", "bare_copy", "async_save"))
 
 

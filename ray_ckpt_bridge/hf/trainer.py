@@ -85,6 +85,7 @@ def _seeing_fsdp(method: Callable[..., None]) -> Callable[..., None]:
     """
 
     @wraps(method)
+    @torch_api.planning_on_the_cpu()
     def call(trainer: Any, *args: Any, **kwargs: Any) -> None:
         outer = trainer.model
         if not torch_api.is_fsdp1(outer):

@@ -4,6 +4,9 @@ A save falls between two batches or two epochs, where no hook is called: after a
 scheduler. A resumed loop then has nothing to catch up on, and Lightning's own rules for a restart are switched off.
 """
 
+import inspect
+import pickle
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -16,7 +19,8 @@ import torch
 from packaging.version import Version
 
 from ..core import layouts
-from ..core.errors import ConfigurationError
+from ..core.errors import ConfigurationError, ResumeError
+from ..state import deepspeed_api, serialization_api, torch_api
 from ..state.randomness import generators
 
 try:  # in the order in which Ray's strategies choose
@@ -110,7 +114,7 @@ def _on_each_disk(strategy: Any, path: str) -> Iterator[None]:
 
 def save(trainer: Any, file: Path, *, between_epochs: bool) -> None:
     strategy, path, counts = trainer.strategy, str(file), trainer.fit_loop.epoch_loop.batch_progress
-    with _on_each_disk(strategy, path), ExitStack() as stack:
+    with _on_each_disk(strategy, path), torch_api.planning_on_the_cpu(), ExitStack() as stack:
         if _has_usual_io(trainer):
             stack.enter_context(patch.object(strategy, "_checkpoint_io", _DirectIO()))
         if between_epochs:  # or Lightning alone, under max_steps, would take the next epoch for finished
@@ -118,10 +122,50 @@ def save(trainer: Any, file: Path, *, between_epochs: bool) -> None:
         trainer.save_checkpoint(path, weights_only=False)
 
 
-def load(trainer: Any, restore: Callable[..., None], file: Path) -> None:
+def is_weights_only() -> bool:
+    """Within `fit()`: whether it was given `weights_only=True`. Under FSDP and DeepSpeed it passes that to no call."""
+    code = inspect.unwrap(pl.Trainer._run).__code__
+    run = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
+    return bool(run.f_locals["weights_only"])
+
+
+def load(trainer: Any, restore: Callable[..., None], file: Path, *, weights_only: bool) -> None:
     """The file is verified, and holds whatever the module has pickled, as does the state beside it."""
-    with _on_each_disk(trainer.strategy, path := str(file)):
-        restore(path, False)
+    strategy, path = trainer.strategy, str(file)
+    with _on_each_disk(strategy, path), torch_api.planning_on_the_cpu(), ExitStack() as stack:
+        if weights_only:
+            stack.enter_context(patch.object(strategy, "load_checkpoint", _only_weights(strategy)))
+        restore(path, weights_only)
+
+
+@contextmanager
+def naming_a_refusal(folder: Path) -> Iterator[None]:
+    try:
+        with serialization_api.raising_the_cause():
+            yield
+    except pickle.UnpicklingError as error:
+        cause = serialization_api.why_refused(error)
+        raise ResumeError(
+            f"fit(weights_only=True) cannot load {folder}: {cause}. If you trust the checkpoint, allow its classes "
+            "with torch.serialization.add_safe_globals, or leave weights_only out."
+        ) from error
+
+
+def _only_weights(strategy: Any) -> Callable[..., Any]:
+    """Lightning's sharding strategies read most of their files without `weights_only`, even if they are given it."""
+    read = strategy.load_checkpoint
+
+    def load_checkpoint(*args: Any, **options: Any) -> Any:
+        classes = deepspeed_api.stored_classes() if isinstance(strategy, pl.strategies.DeepSpeedStrategy) else []
+        already = torch.serialization.get_safe_globals()  # the block's end would take the user's own away
+        with (
+            torch.serialization.safe_globals([each for each in classes if each not in already]),
+            serialization_api.loading_weights_only(),
+            patch.object(pl.strategies.fsdp, "_lazy_load", torch_api.load_safely),
+        ):
+            return read(*args, **options)
+
+    return load_checkpoint
 
 
 # The loops.

@@ -9,11 +9,18 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ..cluster.group import Group
 from ..core.log import logger
-from ..state import objects, torch_api
+from ..state import devices, objects, serialization_api, torch_api
 from ..state.data import streams
 from ..state.data.loader_position import Position, Reading
 from ..state.randomness.draws import Draws
 from . import lightning_api
+
+
+def unpack(saved: dict[str, Any], *, weights_only: bool) -> None:
+    """In a record of release 0.1.0, the batches that were read ahead are a pickle within the file."""
+    if isinstance(saved["ahead"], bytes):
+        with serialization_api.loading_onto(devices.placing(dict)):
+            saved["ahead"] = (serialization_api.loads if weights_only else pickle.loads)(saved["ahead"])
 
 
 class Place:
@@ -108,7 +115,7 @@ class Place:
             "position": reading.position(taken) if reading and taken else None,
             "carried": reading.between_passes() if reading else {},
             "states": [each.state_dict() for each in self._loaders] if self._are_stateful() else None,
-            "ahead": pickle.dumps([] if reading or between_epochs else fetcher.batches),
+            "ahead": [] if reading or between_epochs else fetcher.batches,
         }
 
     def _rows_per_batch(self) -> int:
@@ -152,7 +159,7 @@ class Place:
         trainer, taken, self._ours = self._trainer, saved["taken"], True
         with self._group.together():
             if any(hasattr(loader, "shard") and type(loader).__module__.startswith("ray") for loader in self._loaders):
-                lightning_api.begin_pass(trainer, ahead=pickle.loads(saved["ahead"]) if fits else None)
+                lightning_api.begin_pass(trainer, ahead=saved["ahead"] if fits else None)
                 if not fits and self._group.rank == 0:
                     logger.warning("The batch that each worker had read ahead from Ray Data is left out of this epoch.")
             elif not fits:
@@ -163,7 +170,7 @@ class Place:
             elif saved["states"] and not any(map(lightning_api.hides_its_sampler, self._loaders)):
                 for loader, state in zip(self._loaders, saved["states"], strict=True):
                     loader.load_state_dict(state)
-                lightning_api.begin_pass(trainer, ahead=pickle.loads(saved["ahead"]))
+                lightning_api.begin_pass(trainer, ahead=saved["ahead"])
             else:
                 self._read_again(saved)
         self._group.agree("find the place in the data")
@@ -183,7 +190,7 @@ class Place:
         for _ in range(saved["taken"]):
             next(fetcher, None)
             self._group.pulse()
-        fetcher.batches = pickle.loads(saved["ahead"])
+        fetcher.batches = saved["ahead"]
 
     def _go_near(self, saved: dict[str, Any]) -> int:
         """To the latest whole step that passes over no untrained row. Returns its count of batches."""

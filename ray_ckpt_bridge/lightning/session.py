@@ -16,7 +16,7 @@ from ..core.log import logger
 from ..state import rank_state
 from ..state.gradient_order import Buckets
 from . import lightning_api
-from .place import Place
+from .place import Place, unpack
 from .state import LightningState
 
 
@@ -50,20 +50,25 @@ class Session:
         """Before the loaders are made, which `configure_optimizers` may ask for."""
         start = self._start = self.engine.resume(given)
         shards.load(self.engine.run, start.folder if start else None)
-        if start:
-            self._saved = rank_state.read(start.folder, self.engine.group.rank, start.manifest.world_size)
-            self.place.awaits_resume = True
+        self.place.awaits_resume = bool(start)
 
     def load(self, restore: Callable[..., None], given: Any = None, weights_only: bool | None = None) -> None:
         """`given` is `ckpt_path`. It counts only in a run that has no checkpoint of its own."""
         if not self._start and self.engine.group.decide("read ckpt_path", lambda: _names_a_run(given)):
             self.resume(given)
         if self._start:
-            lightning_api.load(self._trainer, restore, self._start.folder / layouts.LIGHTNING_FILE)
+            self._load(self._start, restore, weights_only=lightning_api.is_weights_only())
             return
         if self._speaks:
             self._announce_the_start(given)
         restore(given, weights_only)
+
+    def _load(self, start: Start, restore: Callable[..., None], *, weights_only: bool) -> None:
+        rank, saved_by = self.engine.group.rank, start.manifest.world_size
+        with lightning_api.naming_a_refusal(start.folder) if weights_only else nullcontext():
+            self._saved = rank_state.read(start.folder, rank, saved_by, weights_only=weights_only)
+            unpack(self._saved["place"], weights_only=weights_only)
+            lightning_api.load(self._trainer, restore, start.folder / layouts.LIGHTNING_FILE, weights_only=weights_only)
 
     def _announce_the_start(self, given: Any) -> None:
         run, store = self.engine.run, self.engine.run.store(None)

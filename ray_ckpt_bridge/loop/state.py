@@ -25,6 +25,7 @@ from .hooks import Hooks
 class LoopState:
     def __init__(self, run: Run, state: Mapping[str, Any]) -> None:
         _check(state)
+        self._given, self._has_saved = dict(state), False
         self._rank, self.names = run.worker.rank, sorted(state)
         self._modules = {name: state[name] for name in self.names if isinstance(state[name], torch.nn.Module)}
         self._optimizers = {name: state[name] for name in self.names if isinstance(state[name], torch.optim.Optimizer)}
@@ -57,6 +58,9 @@ class LoopState:
     def capture(self, folder: Path, agree: Callable[..., Any]) -> None:
         """All ranks call it. Nothing here draws from a generator after its state is taken."""
         self.step_ended()
+        if not self._has_saved:  # an engine may have been made since the start
+            shared_objects.refuse_hidden_shards(self._given)
+            self._has_saved = True
         own = {"objects": {name: objects.state_of(each) for name, each in self._others.items()}}
         own |= rank_state.random_state()
         with keeping_random_state():
@@ -81,6 +85,7 @@ class LoopState:
     def load(self, start: Start) -> None:
         """All ranks call it. The generators come last, as loading may draw from them."""
         saved = start.manifest
+        shared_objects.refuse_hidden_shards(self._given)
         own = rank_state.read(start.folder, self._rank, saved.world_size)
         for place, shared in self._shared().items():
             shared.load(start.folder / place, self._rank, own[place], saved.state["folders"][place])
@@ -157,4 +162,5 @@ def _check(state: Mapping[str, Any]) -> None:
             )
         objects.check(name, each)
         if isinstance(each, torch.nn.Module | torch.optim.Optimizer):
-            shared_objects.check(name, each)
+            shared_objects.check(name)
+    shared_objects.refuse_hidden_shards(state)

@@ -1,6 +1,9 @@
 """All that this package knows of DeepSpeed's internals: where ZeRO's shards lie, and how other ranks load them."""
 
 import copy
+import gc
+import pickle
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -8,7 +11,8 @@ from unittest.mock import patch
 
 import torch
 
-from . import torch_api
+from ..core.errors import ConfigurationError
+from . import serialization_api, torch_api
 
 _TAG = "universal"
 
@@ -32,6 +36,59 @@ def drop_gathered(weight: Any) -> None:
     """ZeRO-3 keeps small weights gathered, and would not see a write to their shards."""
     if hasattr(weight, "ds_tensor"):
         weight.partition()
+
+
+def is_partitioned(weight: Any) -> bool:
+    return isinstance(weight, torch.Tensor) and hasattr(weight, "ds_id")
+
+
+def taken_over() -> set[int]:
+    """The ids of the optimizers and weights whose real values some engine of this process keeps in its own copies.
+
+    Not every way of training marks them, so the engines are looked for. That takes a pass over all objects.
+    """
+    if not (module := sys.modules.get("deepspeed.runtime.engine")):
+        return set()
+    kinds = [module.DeepSpeedEngine]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    found: set[int] = set()
+    for engine in (each for each in gc.get_referrers(*kinds) if type(each) in kinds):
+        if (inner := torch_api.innermost(optimizer := vars(engine).get("optimizer"))) is not optimizer:
+            found |= {id(inner), *(id(weight) for weight in engine.module.parameters() if weight.requires_grad)}
+    return found
+
+
+def is_its_own(value: Any) -> bool:
+    """Whether this is an engine, or DeepSpeed's wrapper of an optimizer."""
+    is_deepspeeds = any(kind.__module__.startswith("deepspeed.runtime.") for kind in type(value).__mro__)
+    return is_deepspeeds and hasattr(type(value), "backward")
+
+
+def stored_classes() -> list[type]:
+    """Those of its own that DeepSpeed pickles in a checkpoint."""
+    from deepspeed.runtime.fp16 import loss_scaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    return [ZeroStageEnum, fragment_address, loss_scaler.LossScaler, loss_scaler.DynamicLossScaler]
+
+
+def merge(folder: Path) -> dict[str, Any]:
+    """The weights in all ranks' shards. What else the files hold, such as a script's own objects, is not built."""
+    try:
+        from deepspeed.runtime.zero.config import ZeroStageEnum
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+    except ImportError:
+        raise ConfigurationError(
+            "This checkpoint has its weights only in ZeRO shards, and merging them needs DeepSpeed. Install it here: "
+            "pip install deepspeed"
+        ) from None
+    try:
+        with serialization_api.loading_tensors(ZeroStageEnum):
+            return get_fp32_state_dict_from_zero_checkpoint(str(folder))
+    except (AttributeError, TypeError) as error:  # as any use of an `Opaque` is
+        raise pickle.UnpicklingError(f"its shards hold other objects than DeepSpeed's own ({error})") from error
 
 
 def can_convert() -> bool:

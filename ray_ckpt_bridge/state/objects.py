@@ -1,12 +1,13 @@
 """The state of any object that a rank keeps for itself, and how it is put back into the same object."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from ..core.errors import ConfigurationError
-from . import torch_api
+from . import deepspeed_api, torch_api
 from .randomness import generators
 
 
@@ -16,6 +17,7 @@ def has_state_dict(value: Any) -> bool:
 
 def check(name: str, value: Any) -> None:
     if has_state_dict(value) or isinstance(value, torch.Tensor | dict | list) or generators.is_one(value):
+        refuse_what_deepspeed_trains({name: value})
         return
     remedy = "Put plain values in a dict, and give any other class state_dict and load_state_dict."
     if isinstance(value, DataLoader):
@@ -23,6 +25,36 @@ def check(name: str, value: Any) -> None:
     raise ConfigurationError(
         f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. {remedy}"
     )
+
+
+def refuse_what_deepspeed_trains(state: Mapping[str, Any]) -> None:
+    taken = deepspeed_api.taken_over()
+    for name, value in within(state) if taken else ():
+        if not taken.isdisjoint(map(id, trained_parts(value))):
+            raise ConfigurationError(
+                f"{name} belongs to a DeepSpeed engine, which trains copies that its state_dict does not hold. Leave "
+                "it out of state, and use that engine's save_checkpoint and load_checkpoint: in a loop, within "
+                "writing() and on `restored`."
+            )
+
+
+def within(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The named objects and those in their dicts, lists and tuples, each with the expression for it."""
+    waiting, seen = [(f"state[{name!r}]", state[name]) for name in state], set()
+    for name, value in waiting:
+        if not isinstance(value, dict | list | tuple):
+            yield name, value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            waiting += [(f"{name}[{key!r}]", each) for key, each in items if not isinstance(each, int | float | str)]
+
+
+def trained_parts(value: Any) -> Iterable[Any]:
+    """A module's weights, the optimizer within a wrapper, or else the object itself."""
+    if isinstance(value, torch.nn.Module):
+        return value.parameters()
+    return [torch_api.innermost(value) if has_state_dict(value) and hasattr(value, "param_groups") else value]
 
 
 def state_of(value: Any) -> Any:

@@ -15,21 +15,27 @@ import torch
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.units import some
-from . import torch_api
+from . import deepspeed_api, objects, torch_api
 from .tracking.tensors import mark
 
 Tensors = dict[str, Any]
 
 
-def check(name: str, value: Any) -> None:
-    kind = type(value).__name__
+def check(name: str) -> None:
     if not torch_api.CHECKPOINTS_ACROSS_RANKS:
         raise ConfigurationError(f"Saving state[{name!r}] needs torch 2.4 or newer. Upgrade, or save it in writing().")
-    if type(value).__module__.startswith("deepspeed.") or kind == "ZeroRedundancyOptimizer":
-        raise ConfigurationError(
-            f"state[{name!r}] is a {kind}, whose state_dict does not hold its shards. Save it with its own method "
-            "in writing(), and load it from `restored`."
-        )
+
+
+def refuse_hidden_shards(state: Mapping[str, Any]) -> None:
+    """Refuse the objects, at any depth, whose `state_dict` is not what training goes on from."""
+    for name, value in objects.within(state):
+        is_split = any(map(deepspeed_api.is_partitioned, objects.trained_parts(value)))
+        if is_split or deepspeed_api.is_its_own(value) or type(value).__name__ == "ZeroRedundancyOptimizer":
+            raise ConfigurationError(
+                f"{name} is a {type(value).__name__} whose state_dict does not hold its shards. Leave it out of state: "
+                "save it in writing(), with its own method or its DeepSpeed engine's, and load it from `restored`."
+            )
+    objects.refuse_what_deepspeed_trains(state)
 
 
 class Shared(ABC):
@@ -101,6 +107,9 @@ class SharedModule(Shared):
                 f"{folder} is a checkpoint of another model, which differs in {some(different)}. Train this model "
                 "under a new run name, or build the model as before."
             )
+        for key in tensors:
+            if key.endswith("_extra_state") and isinstance(now[key], torch.Tensor):  # the module keeps what it is given
+                saved[key] = saved[key].to(now[key].device)
         torch_api.set_module_state(self._module, saved)
 
 
@@ -119,7 +128,7 @@ class SharedOptimizer(Shared):
 
     def _split(self) -> tuple[Tensors, Any]:
         state, names = self._optimizer.state_dict(), list(self._weights)
-        tensors, rest, like_weight = {}, {}, {}
+        tensors, rest, like_weight, devices = {}, {}, {}, {}
         for index, values in state["state"].items():
             name = names[index] if isinstance(index, int) else index
             rest[name] = dict(values)
@@ -130,15 +139,23 @@ class SharedOptimizer(Shared):
                     like_weight[f"{name}/{key}"] = value.dtype
                 elif torch_api.is_sharded(value):
                     self._is_own = True  # as Adafactor's factors are: no template could be made to load them into
+                # Where `load_state_dict` would put it.
+                usual = self._weights[name].device if name in self._weights and key != "step" else torch.device("cpu")
+                if value.device != usual and not torch_api.is_sharded(value):
+                    devices[f"{name}/{key}"] = value.device
                 tensors[f"{name}/{key}"] = rest[name].pop(key)
         groups = [{**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]]
-        return tensors, {**state, "state": rest, "param_groups": groups, "like_weight": like_weight}
+        notes = {"like_weight": like_weight, "devices": devices}
+        return tensors, {**state, "state": rest, "param_groups": groups, **notes}
 
     def _room_for(self, own: Any) -> Tensors:
         dtypes = own["like_weight"].items()
         weights = {path: self._weights.get(path.rpartition("/")[0]) for path, _ in dtypes}
+        devices = own.get("devices", {})
         return {
-            path: torch.empty_like(weights[path], dtype=dtype) for path, dtype in dtypes if weights[path] is not None
+            path: torch.empty_like(weights[path], dtype=dtype, device=devices.get(path))
+            for path, dtype in dtypes
+            if weights[path] is not None
         }
 
     def _put_back(self, tensors: Tensors, own: Any, folder: Path) -> None:
@@ -157,12 +174,17 @@ class SharedOptimizer(Shared):
             {**saved, "params": [indexes[name] for name in group]}
             for saved, group in zip(own["param_groups"], now, strict=True)
         ]
-        rest = {key: value for key, value in own.items() if key != "like_weight"}
+        rest = {key: value for key, value in own.items() if key not in ("like_weight", "devices")}
         self._optimizer.load_state_dict(
             {**rest, "state": {indexes.get(name, name): each for name, each in state.items()}, "param_groups": groups}
         )
         for name, values in state.items():
             torch_api.undo_casts(self._optimizer.state[self._weights.get(name, name)], values)
+        for path, device in own.get("devices", {}).items():
+            name, _, key = path.rpartition("/")
+            values = self._optimizer.state[self._weights.get(name, name)]
+            if key in values and values[key].device != device:
+                values[key] = tensors[path].to(device)
 
 
 def _digest(tensors: Tensors) -> str:

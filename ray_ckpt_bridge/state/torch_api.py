@@ -7,7 +7,6 @@ import math
 import os
 import pickle
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -24,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterDataPipe, dataloader
 
 from ..core.errors import ConfigurationError
+from . import serialization_api
 
 # An older `compare_set` allocates its result without the GIL, which corrupts the process's memory (pytorch#125990).
 COMPARES_SAFELY = Version(torch.__version__) >= Version("2.4")
@@ -185,45 +185,6 @@ def local_part(parameter: Any) -> torch.Tensor:
     return getattr(parameter, "_local_tensor", parameter).data
 
 
-def read_sharded(folder: Path) -> dict[str, Any]:
-    """All of a `torch.distributed.checkpoint` folder, in this one process."""
-    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-
-    merged = folder.with_suffix(".pt")
-    dcp_to_torch_save(folder, merged)
-    return torch.load(merged, mmap=True, weights_only=True)
-
-
-class Piece(NamedTuple):
-    """One stored item of a `torch.distributed.checkpoint` folder."""
-
-    file: str
-    offset: int
-    length: int
-    is_whole: bool  # or empty; either way, every rank may read it
-    rows: range | None = None  # which of a tensor's rows, if it holds them whole
-    of: int = 0
-
-
-def stored_pieces(index: Path) -> list[Piece]:
-    """From a `.metadata` file, which is a pickle that torch's own load would read next."""
-    metadata = pickle.loads(index.read_bytes())
-    shapes = {
-        (name, tuple(chunk.offsets)): (chunk.sizes, tensor.size)
-        for name, tensor in metadata.state_dict_metadata.items()
-        for chunk in getattr(tensor, "chunks", ())
-        if math.prod(chunk.sizes) and chunk.sizes != tensor.size
-    }
-    pieces = []
-    for key, place in metadata.storage_data.items():
-        piece = Piece(place.relative_path, place.offset, place.length, True)
-        if shape := shapes.get((key.fqn, tuple(key.offset or ()))):
-            rows = range(key.offset[0], key.offset[0] + shape[0][0]) if shape[0][1:] == shape[1][1:] else None
-            piece = piece._replace(is_whole=False, rows=rows, of=shape[1][0])
-        pieces.append(piece)
-    return pieces
-
-
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
@@ -269,7 +230,7 @@ def save_sharded(tensors: dict[str, Any], folder: Path) -> None:
     """Collective. The upload is what makes the files last, so they are not synced here."""
     import torch.distributed.checkpoint as dcp
 
-    with _raising_the_cause():
+    with serialization_api.raising_the_cause(), planning_on_the_cpu():
         dcp.save(
             tensors,
             storage_writer=dcp.FileSystemWriter(folder, sync_files=False),
@@ -285,22 +246,42 @@ def load_sharded(folder: Path, room: dict[str, Any]) -> dict[str, Any]:
     for name, saved in reader.read_metadata().state_dict_metadata.items():
         fits = name in room and room[name].shape == saved.size
         tensors[name] = room[name] if fits else torch.empty(saved.size, dtype=saved.properties.dtype)
-    with _raising_the_cause():
+    with serialization_api.raising_the_cause(), planning_on_the_cpu():
         dcp.load(tensors, storage_reader=reader, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
     return tensors
 
 
 @contextmanager
-def _raising_the_cause() -> Iterator[None]:
-    """torch wraps all ranks' errors in one that is no `Exception`, and warns of every call in a lone process."""
-    from torch.distributed.checkpoint import CheckpointException
+def planning_on_the_cpu() -> Iterator[None]:
+    """Within it, `torch.distributed.checkpoint` takes a gloo group in place of a default group that is for GPUs only.
 
+    Its plans go between rank 0 and each other rank, and NCCL would keep a buffer on rank 0's GPU for every one.
+    """
+    if not (CHECKPOINTS_ACROSS_RANKS and is_distributed()) or "cpu:" in dist.get_backend_config():
+        yield
+        return
+    from torch.distributed.checkpoint.utils import _DistWrapper
+
+    real = _DistWrapper.__init__
+
+    def start(wrapper: Any, group: Any, use_dist: bool, *args: Any, **options: Any) -> None:
+        group = _gloo_group() if use_dist and group is None else group
+        real(wrapper, group, use_dist, *args, **options)
+
+    with patch.object(_DistWrapper, "__init__", start):
+        yield
+
+
+def _gloo_group() -> Any:
+    """Collective the first time. Only torch keeps the group, so it ends with the default one."""
+    made = (group for group in dist.distributed_c10d._world.pg_map if group.group_desc == __name__)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from error
+        return next(made, None) or dist.new_group(backend="gloo", group_desc=__name__)
+    except RuntimeError as error:
+        raise ConfigurationError(
+            f"The workers could not connect through gloo, over which they plan their shards: {error}. Set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0."
+        ) from error
 
 
 def undo_casts(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -649,5 +630,6 @@ class LateShards:
         return pickle.dumps(self._results)
 
     def finish(self, places: list[bytes]) -> None:
-        """On rank 0, with all ranks' answers."""
-        self._writer.finish(self._index, [*map(pickle.loads, places)])
+        """On rank 0, with all ranks' answers, which may have come through the store."""
+        results = [*map(serialization_api.loads, places)]
+        self._writer.finish(self._index, results)

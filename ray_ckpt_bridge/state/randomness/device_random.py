@@ -1,32 +1,28 @@
-"""The random state of this process's accelerator, apart from the device's index, which a restart may change."""
-
-from collections.abc import Iterator
-from typing import Any
+"""The random state of this process's accelerators, apart from their indexes, which a restart may change."""
 
 import torch
 
-KINDS = ("cuda", "xpu", "npu", "hpu", "mlu", "musa")
-
-
-def available() -> Iterator[tuple[str, Any]]:
-    """Each kind of accelerator that this process can use, with torch's module for it."""
-    for kind in KINDS:
-        module = getattr(torch, kind, None)
-        if module and hasattr(module, "random") and module.is_available():
-            yield kind, module
+from .. import devices
+from ..devices import available
 
 
 def capture() -> dict[str, str]:
-    """Plain text by kind of device. Empty if none is in use: asking an idle device would take memory on it."""
+    """Plain text, for each device of a kind that is in use. A generator's state is on the host, so none is woken."""
     return {
-        kind: bytes(module.random.get_rng_state().tolist()).hex()
-        for kind, module in available()
-        if getattr(module, "is_initialized", lambda: True)()
+        _key(kind, place): bytes(getattr(torch, kind).random.get_rng_state(index).tolist()).hex()
+        for kind, indexes in devices.order().items()
+        for place, index in enumerate(indexes)
     }
 
 
 def restore(saved: dict[str, str]) -> None:
-    """Give what `capture` returned to the current device. The state of another kind of device is left out."""
+    """Give what `capture` returned to the devices that have the same places now."""
     for kind, module in available():
-        if kind in saved:
-            module.random.set_rng_state(torch.tensor(list(bytes.fromhex(saved[kind])), dtype=torch.uint8, device="cpu"))
+        for place, index in enumerate(devices.indexes(kind) if kind in saved else ()):
+            if text := saved.get(_key(kind, place)):
+                state = torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")
+                module.random.set_rng_state(state, index)
+
+
+def _key(kind: str, place: int) -> str:
+    return f"{kind}+{place}" if place else kind

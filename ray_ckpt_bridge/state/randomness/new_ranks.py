@@ -5,8 +5,7 @@ import random
 import numpy
 import torch
 
-from .. import torch_api
-from . import device_random
+from .. import devices, torch_api
 
 
 def reseed(rank: int, step: int) -> None:
@@ -15,5 +14,5 @@ def reseed(rank: int, step: int) -> None:
     random.seed(seeds[0])
     numpy.random.seed(seeds[1])
     torch_api.reseed_quietly(seeds[2])
-    for _, module in device_random.available():
-        module.manual_seed(seeds[3])
+    for _, module in devices.available():
+        module.manual_seed_all(seeds[3])

@@ -3,22 +3,27 @@
 Rank numbers in file names cannot tell: what all ranks hold alike is stored once, in any rank's file.
 """
 
+import pickle
 import posixpath
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ...store.transfer.download import Spans
-from .. import torch_api
+from .. import serialization_api
 
 
 def spans(folder: Path, indexes: Iterable[str], saved_size: int, ranks: Collection[int], size: int) -> Spans:
     """For ranks that each hold an even share of every sharded tensor's rows.
 
-    A file that is not named is read whole, as are all whose tensors were sharded in some other way.
+    A file that is not named is read whole, as are all whose tensors were sharded in some other way, or whose index
+    holds more than torch's own records.
     """
     found: Spans = {}
     for index in indexes:
-        pieces = torch_api.stored_pieces(folder / index)
+        try:
+            pieces = serialization_api.stored_pieces(folder / index)
+        except pickle.UnpicklingError:
+            continue
         if not all(
             piece.is_whole or (piece.rows and len(piece.rows) <= -(-piece.of // saved_size)) for piece in pieces
         ):

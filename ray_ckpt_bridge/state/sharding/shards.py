@@ -1,19 +1,22 @@
 """Turn the shards of ZeRO-3, FSDP or a loop's modules into plain weights."""
 
 import os
+import pickle
 import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 
 from ...core import layouts
 from ...core.errors import ConfigurationError, LocalDiskError
+from ...core.units import some
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from ...store.transfer.local_disk import disk_errors, require_room
 from ...store.transfer.remote import Progress, no_progress
-from .. import torch_api
+from .. import deepspeed_api, serialization_api
 from ..models import without_shared_memory
 
 _SHARDS = ".ray-ckpt-shards"
@@ -50,7 +53,7 @@ def download_weights(
     with disk_errors(folder, manifest.size, "merge the shards"):
         (usual := folder / _SHARDS / ".mode").touch()
         for target, shards in targets.items():
-            weights = _merge(folder / _SHARDS, shards)
+            weights = _plain_weights(folder / _SHARDS, shards, checkpoint.uri)
             weights = without_shared_memory(weights) or weights
             require_room(folder, sum(each.numel() * each.element_size() for each in weights.values()), "merge shards")
             save_file(weights, folder / _SHARDS / target, metadata={"format": "pt"})
@@ -65,6 +68,18 @@ def download_weights(
     return folder
 
 
+def _plain_weights(shards: Path, inside: str, uri: str) -> dict[str, Any]:
+    remedy = "If you trust it, restore the whole checkpoint, and load it with the library that saved it."
+    try:
+        weights = _merge(shards, inside)
+    except pickle.UnpicklingError as error:
+        why = serialization_api.why_refused(error)
+        raise ConfigurationError(f"{uri} cannot be merged without running code from it: {why}. {remedy}") from None
+    if others := [name for name, each in weights.items() if not isinstance(each, torch.Tensor)]:
+        raise ConfigurationError(f"{uri} holds {some(others)} among its weights, which is no tensor. {remedy}")
+    return weights
+
+
 def _merge(shards: Path, inside: str) -> dict[str, Any]:
     if inside == layouts.LIGHTNING_FILE and (shards / inside / "latest").exists():
         shards, inside = shards / inside, ""
@@ -74,13 +89,6 @@ def _merge(shards: Path, inside: str) -> dict[str, Any]:
             "has one file there for each rank."
         )
     if inside:
-        merged = torch_api.read_sharded(shards / inside)
-        return merged["model"] if inside in (layouts.FSDP_WEIGHTS, layouts.LIGHTNING_FILE) else merged
-    try:
-        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-    except ImportError:
-        raise ConfigurationError(
-            "This checkpoint has its weights only in ZeRO shards, and merging them needs DeepSpeed. Install it here: "
-            "pip install deepspeed"
-        ) from None
-    return get_fp32_state_dict_from_zero_checkpoint(str(shards))
+        prefix = "model." if inside in (layouts.FSDP_WEIGHTS, layouts.LIGHTNING_FILE) else ""
+        return serialization_api.read_sharded(shards / inside, prefix)
+    return deepspeed_api.merge(shards)

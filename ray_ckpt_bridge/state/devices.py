@@ -1,0 +1,55 @@
+"""This worker's accelerators, by their places in an order that a restart keeps, as it may change their indexes."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+import torch
+
+KINDS = ("cuda", "xpu", "npu", "hpu", "mlu", "musa")
+
+Order = dict[str, list[int]]  # the indexes, by kind of device
+
+
+def available() -> Iterator[tuple[str, Any]]:
+    """Each kind of accelerator that this process can use, with torch's module for it."""
+    for kind in KINDS:
+        module = getattr(torch, kind, None)
+        if module and hasattr(module, "random") and module.is_available():
+            yield kind, module
+
+
+def indexes(kind: str) -> list[int]:
+    """The current device, then the others that Ray gave this worker, then the rest, counting on from the current."""
+    module = getattr(torch, kind)
+    current, count = module.current_device(), module.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    given = map(str, ray.get_gpu_ids()) if kind == "cuda" and ray.is_initialized() else ()
+    own = [visible.index(each) for each in given if each in visible[:count]]
+    return [*dict.fromkeys([current, *own, *range(current, count), *range(current)])]
+
+
+def order() -> Order:
+    """Without a kind that is not in use, which asking would start."""
+    return {kind: indexes(kind) for kind, module in available() if getattr(module, "is_initialized", lambda: True)()}
+
+
+def placing(saved: Callable[[], Order]) -> Callable[[str], str]:
+    """From the name of a device at a save to the one that has its place now, or else to the current one.
+
+    `saved` gives the order at the save. It is asked only if there is a choice.
+    """
+    kinds = dict(available())
+    before = saved() if any(module.device_count() > 1 for module in kinds.values()) else {}
+
+    def place(device: str) -> str:
+        kind, _, index = device.partition(":")
+        if kind not in kinds:
+            return device if kind == "meta" or (kind == "mps" and torch.backends.mps.is_available()) else "cpu"
+        if not index:
+            return device
+        now = indexes(kind)
+        return f"{kind}:{dict(zip(before.get(kind, ()), now, strict=False)).get(int(index), now[0])}"
+
+    return place

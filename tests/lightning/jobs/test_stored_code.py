@@ -1,0 +1,68 @@
+"""`fit(weights_only=True)` under each strategy, most of which Lightning alone would load without that limit."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+from harness.jobs.cues import note, rank
+from harness.jobs.lightning_recipes import Net, build, fit, pl
+from harness.second_device import as_under_nccl
+from ray_ckpt_bridge import ResumeError
+from ray_ckpt_bridge.cluster.run import Run
+from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
+from ray_ckpt_bridge.loop.local_worker import LocalWorker
+from tests.state.test_stored_code import MakesAFolder
+
+STRATEGIES = ["fsdp-full", "fsdp-sharded", "deepspeed", "zero2"]
+
+
+class Stop(pl.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 3:
+            raise InterruptedError
+
+
+class WithCode(Net):
+    """In the optimizer's settings, which lie among the shards."""
+
+    def on_train_start(self):
+        self.trainer.optimizers[0].param_groups[0]["own"] = MakesAFolder(Path(os.environ["JOB_FOLDER"], f"{rank()}"))
+
+
+def train(run, strategy, *callbacks, **options):
+    worker = LocalWorker(Path(os.environ["JOB_FOLDER"], "runs", run))
+    ours = RayTrainReportCallback(checkpoint_frequency=9, every_n_train_steps=2, background=False)
+    trainer = prepare_trainer(build(strategy, *callbacks, ours, max_steps=4))
+    outcome = None
+    try:
+        with patch("ray_ckpt_bridge.lightning.callback.current_run", lambda: Run(worker)), suppress(InterruptedError):
+            outcome = fit(trainer, **options)
+    except ResumeError as error:
+        outcome = str(error)
+    dist.barrier()
+    return outcome
+
+
+def work():
+    for strategy in STRATEGIES:
+        expected = fit(build(strategy, max_steps=4))
+        with as_under_nccl() as on_the_default_group:
+            train(strategy, strategy, Stop())
+            resumed = train(strategy, strategy, weights_only=True)
+        train(f"{strategy}-code", strategy, Stop(), module=WithCode)
+        note(strategy, [expected, resumed, train(f"{strategy}-code", strategy, weights_only=True)])
+        note("plans", on_the_default_group)
+
+
+def test_it_resumes_exactly_or_refuses_the_code_and_plans_its_shards_on_the_cpu(job):
+    done = job.run(work)
+
+    for strategy in STRATEGIES:
+        for expected, resumed, refusal in done.notes(strategy):
+            assert resumed == expected, strategy
+            assert "weights_only=True" in refusal and "mkdir" in refusal, strategy
+    assert not any((job.folder / name).exists() for name in "01")
+    assert {each for plans in done.notes("plans") for each in plans} == {False}
