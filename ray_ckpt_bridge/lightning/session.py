@@ -15,7 +15,7 @@ from ..core import layouts
 from ..core.log import logger
 from ..state import rank_state
 from ..state.gradient_order import Buckets
-from . import lightning_api
+from . import hparams, lightning_api
 from .place import Place, unpack
 from .state import LightningState
 
@@ -190,7 +190,8 @@ class Session:
             }
             rank_state.write(folder, engine.group.rank, rest)
             obstacle = lightning_api.own_way_of_saving(trainer)
-            with nullcontext() if last else engine.staging(folder, layouts.is_lightnings, obstacle):
+            staging = nullcontext() if last else engine.staging(folder, layouts.is_lightnings, obstacle)
+            with staging, hparams.without_credentials(trainer.strategy):
                 lightning_api.save(trainer, folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
             self._state.put_back_random_state(rest["own"], engine.group.size)  # a hook may have drawn
         engine.store(self._step, last=last)

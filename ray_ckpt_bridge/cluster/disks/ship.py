@@ -1,7 +1,5 @@
 """From files on the ranks' disks to one commit: plan, upload, commit. Every rank takes part in each."""
 
-import posixpath
-import tempfile
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,13 +10,13 @@ from typing import Any
 from ...core import layouts, names, plan
 from ...core.errors import IncompleteCheckpointError
 from ...core.manifest import FileEntry, Manifest
-from ...core.secrets import pickled_secrets
 from ...store.backends.backend import join
 from ...store.records import commit
 from ...store.transfer.remote import Progress, Remote
 from ...store.transfer.upload import block_hashes, upload
 from ..group import Group
 from ..run import Run
+from . import cleaning
 from .disk import Signature
 from .post import Post
 
@@ -46,7 +44,7 @@ def upload_and_commit(
         nonlocal manifest
         sizes = {rank: {path: mark[0] for path, mark in listings[rank].items()} for rank in set(leaders)}
         uploaders = plan.assign(sizes, leaders)
-        manifest = judge(uploaders.keys())
+        manifest = cleaning.of_manifest(judge(uploaders.keys()))
         shares: list[dict[str, Signature]] = [{} for _ in leaders]
         for path, rank in uploaders.items():
             shares[rank][path] = listings[leaders[rank]][path]
@@ -75,20 +73,19 @@ def upload_and_commit(
         entries = _upload(group, remote.below(folder), source, share, send)
         for path, signature in share.items():
             _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
-        hashes = {path: block_hashes(source / path, group.pulse) for path in twins}
+        with cleaning.copies(source, twins, group.pulse) as (scratch, cleaned):
+            hashes = {
+                path: block_hashes((scratch if path in cleaned else source) / path, group.pulse) for path in twins
+            }
         post.scatter(f"commit {name}", ([vars(entry) for entry in entries], hashes), seal)
     return manifest
 
 
 def _upload(group: Group, to: Remote, source: Path, share: dict[str, Signature], send: Send) -> list[FileEntry]:
-    """The Trainer pickles its arguments with any token in them. A copy without goes in that file's place."""
-    sizes, entries = {path: size for path, (size, _) in share.items()}, []
-    for path in [path for path in sizes if posixpath.basename(path) == layouts.ARGUMENTS]:
-        if clean := pickled_secrets.without_secrets((source / path).read_bytes()):
-            with tempfile.TemporaryDirectory() as scratch:
-                Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
-                entries += upload(to, Path(scratch), {path: Path(scratch, path).write_bytes(clean)}, group.rank)
-            del sizes[path]
+    """A copy without credentials goes in the place of each file that has some."""
+    with cleaning.copies(source, share, group.pulse) as (scratch, cleaned):
+        entries = upload(to, scratch, cleaned, group.rank, group.pulse) if cleaned else []
+    sizes = {path: size for path, (size, _) in share.items() if path not in cleaned}
     return entries + send(to, source, sizes, group.rank, group.pulse)
 
 
