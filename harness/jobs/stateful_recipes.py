@@ -160,6 +160,20 @@ class LearnedLoss(torch.nn.Module):
         return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
+class LateOptimizer(TrainerCallback):
+    """From step 2, a second optimizer pulls one of the model's weights towards zero."""
+
+    optimizer = None
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        bias = model.transformer.ln_f.bias
+        if state.global_step >= 2:
+            self.optimizer = self.optimizer or torch.optim.Adam([bias], lr=0.01)
+            bias.grad = bias.detach().clone()
+            self.optimizer.step()
+            bias.grad = None
+
+
 class Projector:
     def __init__(self, shape):
         self.mask = torch.rand(shape) > 0.3

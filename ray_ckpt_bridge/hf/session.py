@@ -20,6 +20,7 @@ from ..state.gradient_order import Buckets
 from . import checks, readers, transformers_api
 from .data.order import DataOrder
 from .data.resize import Resize
+from .extra_state import loadable
 from .extra_state.keeper import Keeper
 from .resume import callback_state, fingerprint, plain_folder, progress
 from .schedule import Schedule, is_over
@@ -32,6 +33,8 @@ class NothingToTrain(Exception):
 
 class Session(TrainerCallback):
     """What the callback does by itself. The Trainer has written a step before it hears of the save."""
+
+    _trainer: Any = None  # if it is prepared
 
     def __init__(self, run: Run, args: Any, model: Any, dataset: Any, options: Any, trainer: Any = None) -> None:
         """`options` is the callback."""
@@ -77,6 +80,7 @@ class Session(TrainerCallback):
 
     def store(self, folder: str, state: Any, control: Any, optimizer: Any) -> None:
         """Store this step's files under `folder` within a new checkpoint."""
+        loadable.require(self.engine, state.global_step, self._trainer)
         ours = self.state
         ours.folder, ours.trainer_state, ours.control, ours.optimizer = folder, state, control, optimizer
         ours.best.follow(state)
@@ -184,7 +188,6 @@ class PreparedSession(Session):
             self._buckets.stop_watching()
         super().on_step_end(args, state, control)
         self.data.step_ended(control)
-        self._check_what_is_written()
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.data.batch_trained()
@@ -202,11 +205,6 @@ class PreparedSession(Session):
         with self._staging(place := self.engine.disk.folder(state.global_step)):
             self.extra.save(place, self.engine.stager.staged.weights)
         super().store(folder, state, control, optimizer)
-        self._check_what_is_written()
-
-    def _check_what_is_written(self) -> None:
-        if not self.engine.background.pending:
-            self.extra.check_files()
 
     def _staging(self, folder: Path) -> AbstractContextManager[None]:
         if not self._may_stage:
@@ -222,7 +220,6 @@ class PreparedSession(Session):
         self._may_stage = self.is_between_steps and control.should_save and not is_over(state, control)
         with self.engine.writing(state.global_step) as folder:
             with transformers_api.writing_in_place(folder, self.engine.group.rank), self._staging(folder):
-                self._check_what_is_written()
                 yield
             self.data.save(folder)
         self.state.best.follow(state)

@@ -16,6 +16,7 @@ from . import torch_api
 from .tracking import classes
 
 _NUMBERS = [numpy.dtype(code) for code in "?bhilBHILefd"]
+_TORCHS_LOAD = torch.optim.Optimizer.load_state_dict
 _NUMPY = [numpy.float64().__reduce__()[0], numpy.zeros(1).__reduce__()[0], numpy.ndarray, numpy.dtype]
 
 
@@ -23,6 +24,13 @@ def layers(optimizer: Any) -> list[Any]:
     """An optimizer or scheduler, and those that it wraps."""
     inner = getattr(optimizer, "optimizer", None)
     return [] if optimizer is None else [optimizer, *layers(inner)]
+
+
+def group_sizes(optimizer: Any) -> list[int] | None:
+    """What torch's `load_state_dict` requires to be as it was when saved. None for an optimizer with its own."""
+    if getattr(type(inner := torch_api.innermost(optimizer)), "load_state_dict", None) is not _TORCHS_LOAD:
+        return None
+    return [len(group["params"]) for group in inner.param_groups]
 
 
 @contextmanager
@@ -72,16 +80,21 @@ def _refused(file: Path) -> list[str]:
         return []
 
 
-def why_unreadable(file: Path, owners: Iterable[Any]) -> str | None:
-    """What a resume would stumble over. No tensor's bytes are read."""
-    if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+def why_unreadable(file: Path, owners: Iterable[Any] = ()) -> str | None:
+    """What `torch.load(weights_only=True)` would fail on under `allowing_classes`. No tensor's bytes are read.
+
+    Without `owners`, nothing more is allowed than torch and the user allow.
+    """
+    if not (hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint") and zipfile.is_zipfile(file)):
         return None
-    with allowing_classes([file], owners):
-        if names := _refused(file):
-            return ", ".join(sorted(names))
+    with allowing_classes([file], owners) if owners else nullcontext():
         try:
-            if zipfile.is_zipfile(file):
-                torch_api.load_safely(file)
+            torch_api.load_safely(file)
         except pickle.UnpicklingError as error:
-            return re.split(r"WeightsUnpickler error:\s*", str(error))[-1].splitlines()[0]
+            cause = re.split(r"WeightsUnpickler error:\s*", str(error))[-1].splitlines()[0]
+            return ", ".join(sorted(_refused(file))) or cause
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:  # from a class's own code
+            return f"{type(error).__name__}: {error}"
+        except RuntimeError:  # the file could not be mapped, as when it is larger than the node's memory
+            return ", ".join(sorted(_refused(file))) or None
     return None

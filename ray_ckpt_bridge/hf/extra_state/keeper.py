@@ -22,7 +22,7 @@ from ...state.tracking.restorer import Restoring
 from ...store.transfer.local_disk import disk_errors
 from .. import transformers_api
 from ..schedule import is_between_epochs
-from . import roots
+from . import loadable, roots
 
 _DIFFERS = "so the result may differ from an uninterrupted run's."
 
@@ -41,21 +41,32 @@ class Keeper(TrainerCallback):
 
     def __init__(self, trainer: Any, named: Mapping[str, Any], group: Group, *, is_elastic: bool = False) -> None:
         self._trainer, self._named, self._group, self._is_elastic = trainer, named, group, is_elastic
-        self._changes = changes.Changes(self._walk())
         self._saved: files.Saved | None = None  # until the resume is complete
         self._said: set[str] = set()
+        self._context = graph.Context(self._warn_of_cost)
+        self._changes = changes.Changes(self._walk(), self._context)
         self._is_in_epoch = self._has_checked = self._has_begun = self._lacked_state = False
         self.adapter_is_whole = True  # whether PEFT's own files hold every weight that is trained, as it is
         self.has_files = False  # at the latest save
         self._constants: dict[str, str] = {}
-        self._unchecked: Path | None = None
         layout = transformers_api.expected_layout(trainer.args)
         is_sliced = models.is_adapted(trainer.model) and layout in (*layouts.FSDP, *layouts.ZERO)
         self._slices = slices.Slices(keeps_trained=layout in layouts.FSDP) if is_sliced else None
 
-    def _walk(self) -> changes.Nodes:
+    def _walk(self, saved: files.Saved | None = None) -> changes.Nodes:
+        """With the paths that `saved` has."""
+        is_older = saved is not None and not saved.facts.get("is_compact")
+        context = graph.Context(is_compact=False) if is_older else self._context
         with keeping_random_state():
-            return roots.walk(self._trainer, self._named)
+            return roots.walk(self._trainer, self._named, context)
+
+    def _warn_of_cost(self, name: str, unit: str) -> None:
+        if self._group.rank == 0:
+            self._warn(
+                f"{name} holds more than {graph.BUDGET[unit]:,} {unit}, and every save pauses to read them. If it "
+                "never changes, keep it in a Dataset, a read-only memmap, a closure or a global, or give its holder "
+                "state_dict and load_state_dict."
+            )
 
     def _warn(self, message: str) -> None:
         if message not in self._said:
@@ -63,10 +74,15 @@ class Keeper(TrainerCallback):
             logger.warning(message)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._has_begun = True
+        self._has_begun, self._groups = True, optimizer_loading.group_sizes(self._trainer.optimizer)
         self._changes.begin(self._walk(), (roots.MODEL,))
         if self._slices:
             self._slices.begin(self._trainer.model)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._changes.watch.look()
+
+    on_step_end = on_step_begin
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_in_epoch = False
@@ -87,6 +103,7 @@ class Keeper(TrainerCallback):
             return group.agree(f"store step {trainer.state.global_step} ({part})", value, decide)
 
         with group.together(), disk_errors(folder, 0, "write a checkpoint"):
+            self._refuse_other_groups()
             places, shapes = (
                 agree("the adapter", None, lambda _: files.weights_in(folder, staged)) if has_adapter else ({}, [])
             )
@@ -100,6 +117,12 @@ class Keeper(TrainerCallback):
             record = self._changes.record(self._walk(), is_wanted, agree)
             if self._slices:
                 self._slices.add_to(record, trainer.model, agree)
+            if record.refused:
+                raise ConfigurationError(
+                    f"Step {trainer.state.global_step} was not stored, as a resume could not bring back "
+                    f"{some(sorted(record.refused))}: training made or changed it, and it cannot be saved. Create it "
+                    "in __init__ or on_train_begin, and keep only tensors and plain values in its state_dict."
+                )
             tied = {graph.text(path[:2]) for path, entry in record.entries.items() if entry.get("shard") == "other"}
             if tied and self._is_elastic:
                 raise ConfigurationError(
@@ -120,16 +143,35 @@ class Keeper(TrainerCallback):
             }
             self.has_files = files.write(folder, group.rank, record, facts, places, agree)
         self._constants = {name: digest for name, digest in record.constants.items() if not _is_models(name)}
-        if record.lost:
-            self._warn(
-                f"A resume will not bring back {some(sorted(record.lost))}: training made or changed it, and it holds "
-                "something that cannot be saved. Create it in __init__ or on_train_begin, and keep only tensors and "
-                "plain values in its state_dict."
-            )
+        if group.rank == 0:
+            self._name_what_is_left_out(record)
         if group.rank == 0 and not self._has_checked:
             self._has_checked = True
-            self._unchecked = folder
             self._warn_of_an_older_start(record, places)
+
+    def _refuse_other_groups(self) -> None:
+        trainer = self._trainer
+        if trainer.args.deepspeed or transformers_api.overrides(type(trainer), "_load_optimizer_and_scheduler"):
+            return
+        if (now := optimizer_loading.group_sizes(trainer.optimizer)) != self._groups and now and self._groups:
+            raise ConfigurationError(
+                f"Step {trainer.state.global_step} was not stored, as it could not be resumed: the optimizer was built "
+                f"with groups of {self._groups} weights and now has {now}, which its load_state_dict would refuse. "
+                "Give it all its groups before train(); it skips a weight for as long as that is frozen."
+            )
+
+    def _name_what_is_left_out(self, record: changes.Record) -> None:
+        """Each name once."""
+        if lost := sorted({*record.lost} - self._said):
+            logger.warning(
+                f"A resume will not bring back {some(lost)}: training made it, and beside its tensors it holds "
+                "something that cannot be saved. Unless it is a cache that your code fills again, create it in "
+                "__init__ or on_train_begin."
+            )
+        new = {reason: sorted(names - self._said) for reason, names in record.left_out.items()}
+        if parts := [f"{some(names, 30)} ({reason})" for reason, names in sorted(new.items()) if names]:
+            logger.info(f"Left out of checkpoints: {'; '.join(parts)}.")
+        self._said.update(lost, *new.values())
 
     def _warn_of_an_older_start(self, record: changes.Record, places: files.Places) -> None:
         """Only now is it known what changes."""
@@ -140,28 +182,12 @@ class Keeper(TrainerCallback):
                 f"that this run resumed from did not hold it, {_DIFFERS}"
             )
 
-    def check_files(self) -> None:
-        """Whenever no save is being written. It looks at the first, once."""
-        folder, self._unchecked = self._unchecked, None
-        if folder is None:
-            return
-        is_read_its_own_way = transformers_api.overrides(type(self._trainer), "_load_optimizer_and_scheduler")
-        for file in () if is_read_its_own_way else _pickles(folder):
-            if problem := optimizer_loading.why_unreadable(file, self._owners()):
-                logger.warning(
-                    f"This checkpoint cannot be resumed as the job stands: torch.load will refuse {file.name} for "
-                    f"{problem}. If you trust that, pass it to torch.serialization.add_safe_globals before train()."
-                )
-
-    def _owners(self) -> list[Any]:
-        return [self._trainer.optimizer, self._trainer.lr_scheduler]
-
     # The resume.
 
     @contextmanager
     def loading_optimizer(self, folder: Path) -> Iterator[None]:
         with (
-            optimizer_loading.allowing_classes(_pickles(folder), self._owners()),
+            optimizer_loading.allowing_classes(_pickles(folder), loadable.owners(self._trainer)),
             optimizer_loading.keeping_dtypes(self._trainer.optimizer),
         ):
             yield
@@ -171,7 +197,7 @@ class Keeper(TrainerCallback):
         saved = None if self._has_begun else self._open(folder)
         if not (saved and saved.facts["has_adapter"] and roots.holds_the_adapter(self._trainer)):
             return False
-        nodes = self._walk()
+        nodes = self._walk(saved)
         weights = [path for path, node in nodes.items() if path[0] == roots.MODEL and node.kind == graph.TENSOR]
         entries = {path: saved.entries[path] for path in weights if path in saved.entries}
         missed = [path for path in weights if nodes[path].value.requires_grad and path not in entries]
@@ -213,21 +239,19 @@ class Keeper(TrainerCallback):
 
     def set_up(self, folder: Path | None, start: Start | None) -> None:
         """After the other callbacks' `on_train_begin`, which may create what is restored into."""
-        nodes = self._walk()
-        self._changes.set_up(nodes)
+        self._changes.set_up(self._walk())
         if folder is None:
             return
         if saved := self._open(folder):
             self._saved, self.adapter_is_whole = saved, saved.facts["adapter_is_whole"]
-            self._restore(saved, nodes)
-            self._changes.always |= saved.entries.keys()
+            self._restore(saved)
             is_resized = saved.facts["world_size"] != self._group.size
             if is_resized and self._group.rank == 0 and (own := saved.own_to_ranks()):
                 self._warn(f"Each worker had its own {some(own)}. A new rank gets rank 0's, {_DIFFERS}")
         elif not (start and layouts.EXTRA_STATE in start.manifest.state):
             self._lacked_state = True
         if before := ((start and start.notes) or {}).get("constants"):
-            nodes = {path: node for path, node in self._walk().items() if path[0] != roots.MODEL}
+            nodes = {path: node for path, node in self._walk(saved).items() if path[0] != roots.MODEL}
             now = changes.constants(nodes, saved.entries if saved else ())
             if other := sorted(name for name in before if now.get(name, before[name]) != before[name]):
                 self._warn(
@@ -235,16 +259,17 @@ class Keeper(TrainerCallback):
                     f"{_DIFFERS} Build it the same way each time, or name it in prepare_trainer(state=...)."
                 )
 
-    def _restore(self, saved: files.Saved, nodes: changes.Nodes) -> None:
+    def _restore(self, saved: files.Saved) -> None:
         facts, entries = saved.facts, dict(saved.entries)
         is_same_job = (facts["world_size"], facts["max_steps"]) == (self._group.size, self._trainer.state.max_steps)
         # What on_train_begin works out from the job, such as a total or a rank, stays as it is now.
         for path in self._changes.settings.keys() & entries.keys():
             if entries[path].get("setting") and not is_same_job:
                 del entries[path]
-        restoring = Restoring(nodes, entries, saved.read, self._trainer.args.device)
+        restoring = Restoring(self._walk(saved), entries, saved.read, self._trainer.args.device)
         with keeping_random_state(), torch.no_grad():
             restoring.run()
+        self._changes.restored(entries, restoring.done)
         unfit = restoring.unfit
         if self._slices and saved.slices:
             unfit = [*unfit, *self._slices.load(self._trainer.model, saved, with_flags=True)]
@@ -263,7 +288,7 @@ class Keeper(TrainerCallback):
         """The Trainer begins a resumed epoch a second time, which must leave no trace."""
         saved, self._saved, self._is_in_epoch = self._saved, None, True
         if saved and saved.facts["in_epoch"] and not is_between_epochs(self._trainer.state):
-            self._restore(saved, self._walk())
+            self._restore(saved)
 
 
 def _require(folder: Path, missed: list[str]) -> None:

@@ -14,7 +14,7 @@ from ...core import layouts
 from ...state import models, optimizer_loading, torch_api
 from ...state.tracking import classes
 from ...state.tracking.changes import Nodes
-from ...state.tracking.graph import OBJECT, Node, Walk
+from ...state.tracking.graph import OBJECT, Context, Node, Walk
 from .. import transformers_api
 
 MODEL, TRAINER, NAMED = "model", "trainer", "state"
@@ -43,13 +43,13 @@ def callbacks(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def walk(trainer: Any, named: Mapping[str, Any]) -> Nodes:
+def walk(trainer: Any, named: Mapping[str, Any], context: Context) -> Nodes:
     model, own = models.unwrapped(trainer.model), vars(trainer)
     machinery = [own[name] for name in _trainers_own() if name in own and own[name] is not model]
     machinery = [each for each in machinery if not isinstance(each, int | float | str | tuple)]
     machinery += [*optimizer_loading.layers(trainer.optimizer), getattr(own.get("accelerator"), "scaler", None)]
     machinery += [trainer, getattr(trainer.lr_scheduler, "scheduler", None)]
-    found = Walk(machinery, _OF_THE_PROCESS, classes.packages_of(type(trainer)))
+    found = Walk(context, machinery, _OF_THE_PROCESS, classes.packages_of(type(trainer)))
 
     found.add_model((MODEL,), model, weights=holds_the_adapter(trainer), flattened=torch_api.is_fsdp1(trainer.model))
     for name, value in named.items():
@@ -60,7 +60,7 @@ def walk(trainer: Any, named: Mapping[str, Any]) -> Nodes:
         found.add((TRAINER, name), own[name], is_root=name == "compute_loss_func")
     for name, callback in callbacks(trainer).items():
         found.add((name,), callback)
-    return found.nodes
+    return found.finish()
 
 
 @cache

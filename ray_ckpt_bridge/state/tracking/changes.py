@@ -1,20 +1,47 @@
 """What differs from the start of training, as a record of plain values that `weights_only` can load."""
 
-from collections.abc import Callable, Collection, Iterator
+import pickle
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 import numpy
 import torch
 import xxhash
 
-from .. import torch_api
+from .. import objects, torch_api
 from ..randomness import generators
-from . import classes, graph, tensors
-from .graph import ALIAS, ARRAY, CONTAINER, MEMBER, OBJECT, OPAQUE, PLAIN, STATEFUL, TENSOR, WEIGHT, Node, Path
+from . import arrays, classes, clocks, graph, tables, tensors, values
+from .graph import (
+    ALIAS,
+    ARRAY,
+    CONTAINER,
+    MEMBER,
+    OBJECT,
+    OPAQUE,
+    PLAIN,
+    ROW,
+    STATEFUL,
+    TABLE,
+    TENSOR,
+    VIEW,
+    WEIGHT,
+    Node,
+    Path,
+    below,
+)
+from .watch import Watch
 
 Nodes = dict[Path, Node]
 Entries = dict[Path, dict[str, Any]]
+CLOCK = "clock"  # a kind of entry
+# Why something that changed is left out.
+CLOCKS, CREDENTIALS, TEXT = "clock readings", "credentials", "text that the set-up gives"
+OBJECTS, FLAGS = "objects that cannot be saved", "booleans that may mean that such an object exists"
+_HOOK_FLAG = re.compile(r"_\w*hooks?_\w+")  # as Transformers keeps on a model, with no handle beside it
 
 
 @dataclass
@@ -22,18 +49,21 @@ class Record:
     entries: Entries = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # by the key of their contents
     slices: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the model's sharded weights, by name
-    lost: list[str] = field(default_factory=list)  # state that a resume could not build again
     constants: dict[str, str] = field(default_factory=dict)  # digests of the tensors that are left out
+    left_out: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # names, by the reason
+    lost: list[str] = field(default_factory=list)  # what is left out though it holds tensors, and may be a cache
+    refused: list[str] = field(default_factory=list)  # what is surely state, and a resume could not build again
 
 
 class Changes:
     """Call `begin`, let the objects set themselves up, call `set_up`, and then `record` at every save."""
 
-    def __init__(self, nodes: Nodes) -> None:
+    def __init__(self, nodes: Nodes, context: graph.Context) -> None:
         """`nodes` are those of the job as it was built. What appears later may depend on where training stands."""
-        self._built = {path: _shape(node) for path, node in nodes.items()}
+        self._built, self._context = {path: _shape(node) for path, node in nodes.items()}, context
         self.always: set[Path] = set()  # such as what an earlier attempt changed
         self.settings: dict[Path, Any] = {}  # the marks of the plain values that the set-up gave
+        self.watch = Watch()
 
     def begin(self, nodes: Nodes, wrapped: Path) -> None:
         """What is below `wrapped` has been taken apart for distribution since it was built."""
@@ -41,90 +71,187 @@ class Changes:
         self.always |= {
             path for path, node in nodes.items() if path[0] in roots and self._built.get(path) != _shape(node)
         }
-        self._marks = {path: _mark(node) for path, node in nodes.items()}
+        self._marks = {path: _mark(path, node) for path, node in nodes.items()}
         self._writes = {path: _writes(node) for path, node in nodes.items() if node.kind == TENSOR}
+        holders = {path: node for path, node in nodes.items() if len(path) == 1 and node.kind in (OBJECT, CONTAINER)}
+        self.watch.roots = {path: node.value for path, node in holders.items()}
+        self.watch.look(is_training=False)
 
     def set_up(self, nodes: Nodes) -> None:
         self._shapes = {path: _shape(node) for path, node in nodes.items()}  # what a resume will find
+        self._context.stateful = {path: kind for path, (node, kind) in self._shapes.items() if node == STATEFUL}
+        self._given = {path: _mark(path, node) for path, node in nodes.items() if node.kind == OPAQUE and "" in path}
         for path, node in nodes.items():
             if node.kind == TENSOR and self._writes.get(path) != _writes(node):
                 self.always.add(path)  # though its values may be the same: on a resume they would not be
-            elif node.kind in (PLAIN, CONTAINER) and (path in self.always or self._marks.get(path) != _mark(node)):
-                self.settings[path] = _mark(node)
+            elif _is_a_value(node) and (path in self.always or self._marks.get(path) != _mark(path, node)):
+                self.settings[path] = _mark(path, node)
                 self.always.add(path)
+            elif node.kind == OPAQUE and isinstance(node.value, dict | set) and "" not in path:
+                self.always.add(path)  # its keys are objects, so it is not looked into, and the log must name it
+        self.watch.look(is_training=False)
+
+    def restored(self, entries: Entries, done: dict[Path, Any]) -> None:
+        """`done` is what a resume has made of these entries."""
+        self.always |= entries.keys()
+        for path in entries.keys() & done.keys():
+            if (entry := entries[path])["kind"] == CLOCK:
+                self.watch.restored(path, done[path], clocks.Reading(entry["clock"], entry["ahead"]))
+            elif type(done[path]) in (int, float):
+                self.watch.restored(path, done[path], None)
+        self.watch.look(is_training=False)
 
     def record(self, nodes: Nodes, wanted: Callable[[Path, Node], bool], agree: Callable[..., Any]) -> Record:
         """All ranks call it. `wanted` adds what has not changed."""
-        marks = {path: _mark(node) for path, node in nodes.items()}
+        self.watch.look()
+        marks = {path: _mark(path, node) for path, node in nodes.items()}
         changed = {
             path
             for path, node in nodes.items()
             if path in self.always or marks[path] != self._marks.get(path) or wanted(path, node)
         }
+        new: set[Path] = set()  # what a resume will not find
+        for path, node in nodes.items():
+            if len(path) > 1 and (path[:-1] in new or self._shapes.get(path) != _shape(node)):
+                new.add(path)
+        changed |= new
         # If one shard is stored, all are, as another number of workers splits them anew.
         shards = [path for path, node in nodes.items() if node.kind == TENSOR and torch_api.shard_kind(node.value)]
         mine = [graph.text(path) for path in shards if path in changed]
         anyones = set(agree("what changed", mine, lambda each: [*set().union(*each)]))
         changed.update(path for path in shards if graph.text(path) in anyones)
-        for path in [path for path, node in nodes.items() if node.kind in (STATEFUL, TENSOR) and node.keys]:
-            if not changed.isdisjoint(whole := [*below(nodes, path)]):
-                changed.update(whole)
+        _add_what_is_stored_with(changed, nodes)
         record = Record()
         record.constants = _constants({path: marks[path] for path in nodes if path not in changed}, nodes)
-        changed -= self._out_of_reach(nodes, changed, record)
+        changed -= (dropped := self._out_of_reach(nodes, marks, changed, new, record))
         for path, node in nodes.items():
-            if path in changed and node.kind != OPAQUE:
-                if path not in self.settings or self.settings[path] != marks[path]:
-                    record.entries[path] = _entry(node, marks[path], record)
-                elif not _is_text(node):  # such as a path or a login, which the next set-up will give again
-                    record.entries[path] = _entry(node, marks[path], record) | {"setting": True}
+            if path in changed and (entry := self._entry(path, node, marks[path], record)):
+                record.entries[path] = entry
+        self._note_deletions(nodes, dropped, record)
+        _pack_tables(record, nodes)
         return record
 
-    def _out_of_reach(self, nodes: Nodes, changed: Collection[Path], record: Record) -> set[Path]:
+    def _note_deletions(self, nodes: Nodes, dropped: set[Path], record: Record) -> None:
+        """Of attributes. One that was deleted beside what is left out may be needed to make that again."""
+        holders = {path[:-1] for path in dropped}
+        gone = [path for path in self._shapes if path not in nodes and path[:-1] in nodes and "" not in path]
+        for path in gone:
+            holder = nodes[path[:-1]]
+            if _is_a_record(holder) and _shape(holder) == self._shapes[path[:-1]] and path[:-1] not in holders:
+                entry = record.entries.setdefault(path[:-1], _entry(holder, None, record))
+                entry.setdefault("deleted", []).append(path[-1])
+
+    def _entry(self, path: Path, node: Node, mark: Any, record: Record) -> dict[str, Any] | None:
+        is_in_a_state_dict = "" in path
+        if node.kind == OPAQUE:
+            if graph.is_a_credential(path, node.value):
+                record.left_out[CREDENTIALS].add(_name(path))
+            elif not (isinstance(node.value, torch.Tensor) or is_in_a_state_dict):
+                record.left_out[OBJECTS].add(_name(path))
+            return {"kind": OPAQUE} if is_in_a_state_dict else None
+        if node.kind == PLAIN and (reading := self.watch.reading(path, node.value)):
+            record.left_out[CLOCKS].add(_name(path))
+            return {"kind": CLOCK, **clocks.entry(reading, node.value)}
+        if path not in self.settings or self.settings[path] != mark or is_in_a_state_dict:
+            return _entry(node, mark, record)
+        if node.kind == ARRAY:  # the next set-up will map it again
+            return None
+        if _is_text(node):  # such as a path or a login
+            record.left_out[TEXT].add(_name(path))
+            return None
+        return _entry(node, mark, record) | {"setting": True}
+
+    def _out_of_reach(
+        self, nodes: Nodes, marks: dict[Path, Any], changed: set[Path], new: set[Path], record: Record
+    ) -> set[Path]:
         """What holds something that a resume will neither find nor be able to make, such as a client or a hook."""
 
-        def is_new(path: Path) -> bool:
-            return len(path) > 1 and self._shapes.get(path) != _shape(nodes[path])
-
         def has_twin(path: Path) -> bool:
-            return is_new(path) and isinstance(nodes[path].value, torch.nn.Module) and _shape(nodes[path]) in found
+            return path in new and isinstance(nodes[path].value, torch.nn.Module) and _shape(nodes[path]) in found
+
+        def can_be_made(path: Path) -> bool:
+            value, holder = nodes[path].value, nodes[path[:-1]]
+            if isinstance(value, defaultdict) and path[:-1] in new and _has_own_state(holder.value):
+                return value.default_factory in classes.FACTORIES.values() or holder.kind == STATEFUL
+            return _can_be_made(nodes[path])
 
         found, tops, dropped = set(self._shapes.values()), set(), set()
         for path in changed:
             node = nodes[path]
-            within = [path[:end] for end in range(2, len(path))]
-            is_copied = node.kind == OPAQUE and any(nodes[each].kind == STATEFUL for each in within)
-            if is_copied or (is_new(path) and not _can_be_made(node) and not any(map(has_twin, within))):
-                while len(path) > 2 and (is_new(path[:-1]) or path[-1] == "" or nodes[path[:-1]].kind == CONTAINER):
-                    if not is_copied and not is_new(path[:-1]) and isinstance(nodes[path[:-1]].value, dict):
-                        break
-                    path = path[:-1]
-                tops.add(path)
+            if node.kind == OPAQUE and "" in path:  # `load_state_dict` gets the value that the set-up gave
+                if self._given.get(path) == marks[path] or graph.is_a_credential(path, node.value):
+                    continue
+            elif path not in new or can_be_made(path) or any(has_twin(path[:end]) for end in range(2, len(path))):
+                continue
+            if "" in path and nodes[path[: path.index("")]].kind == STATEFUL:
+                record.refused.append(graph.text(path))
+                continue
+            # A list cannot have a gap, and an object without this part would never be given it.
+            while len(path) > 2 and (path[:-1] in new or isinstance(nodes[path[:-1]].value, list | tuple | deque)):
+                path = path[:-1]
+            tops.add(path)
         for top in tops:
             dropped.update(whole := [*below(nodes, top)])
-            if any(nodes[path].kind in (TENSOR, ARRAY, STATEFUL) for path in whole):
+            held = [nodes[path] for path in whole]
+            if any(node.kind == OBJECT and _has_own_state(node.value) for node in held):
+                record.refused.append(graph.text(top))
+            elif any(node.kind in (TENSOR, ARRAY, STATEFUL) for node in held):
                 record.lost.append(graph.text(top))
-        # A flag beside it may say that it exists. Transformers' models keep such flags for their hooks.
-        holders = {top[:-1] for top in tops}
-        return dropped | {
+            elif not isinstance(nodes[top].value, torch.Tensor):
+                record.left_out[CREDENTIALS if graph.is_a_credential(top, held[0].value) else OBJECTS].add(_name(top))
+            for flag in ((*top[:-1], key) for key in nodes[top[:-1]].keys or ()):
+                if flag in changed and type(nodes[flag].value) is bool and self.watch.may_stand_for(flag, top[-1]):
+                    dropped.add(flag)
+                    record.left_out[FLAGS].add(_name(flag))
+        return dropped | {path for path in changed if _is_a_flag_of_transformers(nodes, path)}
+
+
+def _add_what_is_stored_with(changed: set[Path], nodes: Nodes) -> None:
+    """A `state_dict` is stored whole, a tensor with its gradient, and a table with all that shares its rows."""
+    wholes = [[*below(nodes, path)] for path, node in nodes.items() if node.kind in (STATEFUL, TENSOR) and node.keys]
+    count = None
+    while count != len(changed):
+        count = len(changed)
+        for whole in wholes:
+            if not changed.isdisjoint(whole):
+                changed.update(whole)
+        changed |= _sharing_rows(nodes, changed)
+        rows = {path for path in changed if nodes[path].kind in (ROW, TABLE)}
+        changed.update(path for path, node in nodes.items() if rows and node.kind == ALIAS and node.value in rows)
+
+
+def _sharing_rows(nodes: Nodes, some: set[Path]) -> set[Path]:
+    """The tables and rows among `some`, and those that have a container in common with them."""
+    data = {path: node for path, node in nodes.items() if node.kind in (ROW, TABLE)}
+    found = data.keys() & some
+    for table in (path for path, node in data.items() if found and node.kind == TABLE and node.detail.parts):
+        parts = data[table].detail.parts
+        group = {
             path
-            for path in changed
-            if type(nodes[path].value) is bool
-            and len(path) > 1
-            and not is_new(path[:-1])
-            and (path[:-1] in holders or "transformers" in _module_packages(nodes[path[:-1]].value, path[-1]))
+            for path, node in data.items()
+            if (id(node.value) in parts if node.kind == ROW else not parts.isdisjoint(node.detail.parts))
         }
+        found |= group if group & found else set()
+    return found
 
 
-def below(nodes: Nodes, path: Path) -> Iterator[Path]:
-    yield path
-    for key in nodes[path].keys or ():
-        yield from below(nodes, (*path, key))
+def _pack_tables(record: Record, nodes: Nodes) -> None:
+    if paths := [path for path, entry in record.entries.items() if entry["kind"] in (ROW, TABLE)]:
+        contents = [nodes[path].value if nodes[path].kind == ROW else tables.items(nodes[path].value) for path in paths]
+        packed = torch.frombuffer(tables.packed(contents), dtype=torch.uint8)
+        record.tensors[key := tensors.key(packed)] = packed
+        for index, path in enumerate(paths):
+            record.entries[path] |= {"key": key, "index": index}
+
+
+def _name(path: Path) -> str:
+    """The same for all items of a list, and for all layers of a model."""
+    return re.sub(r"\.\d+(?=\.|$)", ".*", graph.text(path))
 
 
 def constants(nodes: Nodes, changed: Collection[Path]) -> dict[str, str]:
     """As `Record.constants`."""
-    left = {path: _mark(node) for path, node in nodes.items() if node.kind == TENSOR and path not in changed}
+    left = {path: _mark(path, node) for path, node in nodes.items() if node.kind == TENSOR and path not in changed}
     return _constants(left, nodes)
 
 
@@ -136,26 +263,42 @@ def _constants(marks: dict[Path, Any], nodes: Nodes) -> dict[str, str]:
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
+def _is_a_record(node: Node) -> bool:
+    return node.kind == OBJECT and not isinstance(node.value, torch.nn.Module)
+
+
+def _is_a_value(node: Node) -> bool:
+    return node.kind in (PLAIN, CONTAINER, TABLE) or (node.kind == ARRAY and arrays.is_constant(node.value))
+
+
 def _is_text(node: Node) -> bool:
-    if node.kind == CONTAINER and node.keys is None:
-        return any(
-            isinstance(each, str) for each in (node.value.values() if isinstance(node.value, dict) else node.value)
-        )
-    return isinstance(node.value, str | bytes)
+    if node.kind in (CONTAINER, TABLE) and node.keys is None:
+        return {*map(type, node.value.values() if isinstance(node.value, dict) else node.value)} == {str}
+    return isinstance(node.value, str | bytes | PurePath | torch.device)
 
 
-def _module_packages(holder: Any, name: Any) -> Collection[str]:
-    is_private = isinstance(holder, torch.nn.Module) and str(name).startswith("_")
-    return classes.packages_of(type(holder)) if is_private else ()
+def _is_a_flag_of_transformers(nodes: Nodes, path: Path) -> bool:
+    if type(nodes[path].value) is not bool or not _HOOK_FLAG.fullmatch(str(path[-1])):
+        return False
+    holder = nodes[path[:-1]].value
+    return isinstance(holder, torch.nn.Module) and "transformers" in classes.packages_of(type(holder))
+
+
+def _has_own_state(value: Any) -> bool:
+    return objects.has_state_dict(type(value)) and not isinstance(value, torch.nn.Module)
 
 
 def _can_be_made(node: Node) -> bool:
     if node.kind == OBJECT:
         return type(node.value).__new__ is object.__new__ or type(node.value).__name__ == "SimpleNamespace"
+    if node.kind == TENSOR:
+        return not torch_api.shard_kind(node.value)
     return node.kind != OPAQUE and (node.kind != STATEFUL or generators.is_one(node.value))
 
 
 def _shape(node: Node) -> tuple[str, type | None]:
+    if node.kind == OPAQUE and node.detail:  # its `state_dict` does not work yet
+        return STATEFUL, type(node.value)
     return node.kind, None if node.kind in (PLAIN, ALIAS) else type(node.value)
 
 
@@ -164,37 +307,54 @@ def _writes(node: Node) -> tuple[int, int, int]:
     return id(node.value), tensors.address(local), 0 if node.value.is_inference() else node.value._version
 
 
-def _items(container: Any) -> list[Any]:
-    return list(container.items() if isinstance(container, dict) else container)
-
-
-def _mark(node: Node) -> Any:
+def _mark(path: Path, node: Node) -> Any:
     kind, value = node.kind, node.value
     if kind == PLAIN:
-        return repr(value)
+        return (type(value), value) if isinstance(value, str | bytes | int) else repr(value)
     if kind == TENSOR:
         return tensors.mark(torch_api.own_shard(value)), value.requires_grad
     if kind == WEIGHT:
         return value.requires_grad
     if kind == ARRAY:
-        return value.dtype.str, value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())
+        return arrays.mark(value)
+    if kind == TABLE:
+        return type(value), node.detail.digest
+    if kind == ROW:  # its table has the digest
+        return kind, id(value)
+    if kind == VIEW:
+        return node.detail
     if kind == CONTAINER:
-        return type(value), xxhash.xxh3_128_hexdigest(repr(_items(value)).encode()) if node.keys is None else node.keys
+        return type(value), node.keys if node.keys is not None else repr(tables.items(value))
+    if kind == OPAQUE and graph.is_a_credential(path, value):
+        return kind, hash(value)
+    if kind == OPAQUE and "" in path:
+        return kind, type(value), _pickles_digest(value)
     return kind, value if kind in (ALIAS, MEMBER) else type(value)
+
+
+def _pickles_digest(value: Any) -> str | None:
+    try:
+        return xxhash.xxh3_128_hexdigest(pickle.dumps(value))
+    except Exception:  # such as a local function or a lock, which has no state to lose
+        return None
 
 
 def _entry(node: Node, mark: Any, record: Record) -> dict[str, Any]:
     kind, value = node.kind, node.value
     entry: dict[str, Any] = {"kind": kind}
     if kind in (PLAIN, ALIAS):
-        return entry | {"value": value}
+        return entry | values.entry(value)
+    if kind in (ROW, VIEW):
+        return entry | (node.detail or {})
     if kind == WEIGHT:
         return entry | {"trained": value.requires_grad}
     if kind == ARRAY:
-        local = torch.from_numpy(numpy.array(value).reshape(-1).view(numpy.uint8))
+        entry |= {"dtype": value.dtype.str, "shape": value.shape if isinstance(value, numpy.ndarray) else None}
+        if place := arrays.place_in_a_file(value):
+            return entry | {"place": place}
+        local = arrays.as_bytes(value)
         record.tensors[key := tensors.key(local)] = local
-        shape = value.shape if isinstance(value, numpy.ndarray) else None
-        return entry | {"key": key, "dtype": value.dtype.str, "shape": shape}
+        return entry | {"key": key}
     if kind == TENSOR:
         local = torch_api.own_shard(value)
         on_host = local.device.type == "cpu"
@@ -207,8 +367,8 @@ def _entry(node: Node, mark: Any, record: Record) -> dict[str, Any]:
         entry["name"] = value.name
     elif kind == STATEFUL:
         entry["host"] = not isinstance(value, torch.Generator) or value.device.type == "cpu"
-    elif kind == CONTAINER:
+    elif kind in (CONTAINER, TABLE):
         factory = getattr(value, "default_factory", None)
-        entry["items"] = _items(value) if node.keys is None else None
+        entry["items"] = tables.items(value) if kind == CONTAINER and node.keys is None else None
         entry["option"] = getattr(factory, "__name__", None) if factory else getattr(value, "maxlen", None)
     return entry

@@ -2,11 +2,14 @@
 
 import sys
 import sysconfig
+from collections import Counter, deque
 from functools import cache
 from pathlib import Path
 
 # Their objects are machinery, or are saved by the framework. Their modules are still modules.
 _FRAMEWORKS = {"accelerate", "datasets", "deepspeed", "ray", "ray_ckpt_bridge", "torch", "transformers"}
+# The default factories that a resume can give a `defaultdict`.
+FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, deque, Counter)}
 
 
 def name_of(kind: type) -> str:

@@ -1,6 +1,7 @@
 """The ranks' records in a checkpoint's folder. A tensor that rank 0 or the weights' own files hold is stored once."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ def write(folder: Path, rank: int, record: Record, facts: dict[str, Any], places
         file = folder / layouts.loop_rank_file(rank)
         file.parent.mkdir(parents=True, exist_ok=True)
         contents = {"entries": record.entries, "slices": record.slices, "tensors": own, "places": places}
+        contents["is_compact"] = True
         torch.save({**facts, **contents}, file)
     return bool(is_needed)
 
@@ -53,7 +55,7 @@ class Saved:
     """What one rank reads. A rank that the save did not have takes rank 0's place."""
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:
-        self.folder, self._file = folder, cache(lambda rank: torch_api.load_safely(self._path(rank)))
+        self.folder, self._file = folder, cache(lambda rank: _load(self._path(rank)))
         self.facts = self._file(0)
         self._rank, self._size = rank, size
         self._source = rank if rank < self.facts["world_size"] else 0
@@ -112,9 +114,16 @@ class Saved:
                 graph.text(path[:2])
                 for other in others
                 for path, entry in other["entries"].items()
-                if repr(entry) != repr(first.get(path)) and not entry.get("shard") and not entry.get("setting")
+                if repr(entry) != repr(first.get(path)) and not any(map(entry.get, ("shard", "setting", "clock")))
             }
         )
+
+
+def _load(file: Path) -> Any:
+    """Pickle writes `b""` as a call of `bytes`, which torch does not allow by itself."""
+    needs_it = hasattr(torch.serialization, "safe_globals") and bytes not in torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([bytes]) if needs_it else nullcontext():
+        return torch_api.load_safely(file)
 
 
 def _rows(piece: Callable[[int], torch.Tensor], before: int, rank: int, size: int) -> torch.Tensor:

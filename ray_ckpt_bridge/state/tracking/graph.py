@@ -2,9 +2,10 @@
 
 import enum
 import re
-import time
-from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from argparse import Namespace
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,31 +16,47 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from .. import objects, torch_api
 from ..randomness import generators
-from . import classes, tensors
+from . import arrays, classes, credentials, tables, tensors, values
 
 Path = tuple[Any, ...]
 PLAIN, TENSOR, WEIGHT, ARRAY, MEMBER = "plain", "tensor", "weight", "array", "member"
 CONTAINER, OBJECT, STATEFUL, ALIAS, OPAQUE = "container", "object", "stateful", "alias", "opaque"
+# A long container of plain data; a container within one; and a tensor that looks into a weight's memory.
+TABLE, ROW, VIEW = "table", "row", "view"
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype}
-_LONG = 64  # items, above which a container of scalars is one value
 _DEEP = 100  # steps from a root, after which the walk gives up
-_SECRET = re.compile(r"token|secret|passw|credential|auth|cookie|key$", re.IGNORECASE)
-_TIMER = re.compile(r"time|clock|start|beg[ai]n|since|^_*(t\d?|tic|last|prev)$", re.IGNORECASE)
-_IMPORTED = time.time(), time.monotonic()
+# What one attribute may have every save read before the log names it.
+BUDGET = {"values one by one": 20_000, "values of plain data": 2_000_000, "bytes of arrays": 1 << 30}
 
 
 class Node(NamedTuple):
     kind: str
     value: Any
     keys: tuple[Any, ...] | None = None  # of its children, whose paths are its own and one of these
+    detail: Any = None  # a table's `Table`, a view's place, an alias's object; STATEFUL if `state_dict` failed
+
+
+@dataclass
+class Context:
+    """What the walks of one job share."""
+
+    on_cost: Callable[[str, str], None] = lambda name, unit: None  # an attribute has passed its budget in this unit
+    stateful: Mapping[Path, Any] | None = None  # the classes that a resume can load a state into, once it is set up
+    constant: dict[int, Node] = field(default_factory=dict)  # the immutable tables, by id
+    is_compact: bool = True  # false gives the paths of a record that has no tables or views
 
 
 class Walk:
     def __init__(
-        self, skipped: Iterable[Any] = (), names: re.Pattern[str] | None = None, packages: Collection[str] = ()
+        self,
+        context: Context,
+        skipped: Iterable[Any] = (),
+        names: re.Pattern[str] | None = None,
+        packages: Collection[str] = (),
     ) -> None:
         """`skipped` objects, and attributes with these `names`, are left alone. See `classes.belongs` for the rest."""
         self.nodes: dict[Path, Node] = {}
+        self._context, self._costs = context, Counter[tuple[Path, str]]()
         self._skipped = {id(each) for each in skipped if each is not None}
         self._names, self._packages = names, frozenset(packages)
         self._seen: dict[int, Path] = {}
@@ -67,23 +84,66 @@ class Walk:
         held = (tensors.held(weight) for weight in model.parameters())
         self._weights = {tensors.address(local) for local in held if local is not None} - {0}
 
+    def finish(self) -> dict[Path, Node]:
+        """What shares its memory with a table or a weight is known only now, whichever of the two came first."""
+        nodes, context = self.nodes, self._context
+        found = [node for node in nodes.values() if node.kind == TABLE]
+        context.constant = {id(each.value): each for each in found if _is_immutable(each)}
+        if not context.is_compact:
+            return nodes
+        weights = self._own_weights()
+        for path, node in [*nodes.items()]:
+            if path not in nodes:
+                continue
+            if node.kind in (CONTAINER, TABLE) and any(id(node.value) in each.detail.parts for each in found):
+                node = Node(ROW, node.value)
+            elif node.kind in (TENSOR, OPAQUE) and _may_be_a_view(path, node.value):
+                node = _as_a_view(node, {each: nodes[each].value for each in weights.get(_memory(node.value), ())})
+            if node is not nodes[path]:
+                for inner in [*below(nodes, path)][1:]:
+                    del nodes[inner]
+                nodes[path] = node
+        for path, node in nodes.items():
+            if node.kind == ALIAS and node.value not in nodes:  # it lay within a row
+                nodes[path] = Node(ROW, node.detail)
+        return nodes
+
+    def _own_weights(self) -> dict[int, list[Path]]:
+        """The whole parameters, by the address of their storage."""
+        found: dict[int, list[Path]] = {}
+        for path, node in self.nodes.items():
+            is_weight = node.kind in (TENSOR, WEIGHT) and isinstance(node.value, torch.nn.Parameter)
+            if is_weight and "" not in path and not torch_api.shard_kind(node.value) and (at := _memory(node.value)):
+                found.setdefault(at, []).append(path)
+        return found
+
+    def _charge(self, path: Path, unit: str, count: int) -> None:
+        before = self._costs[path[:2], unit]
+        self._costs[path[:2], unit] += count
+        if before <= BUDGET[unit] < before + count:
+            self._context.on_cost(text(path[:2]), unit)
+
     def _add(self, path: Path, value: Any, packages: frozenset[str], flattened: bool = False) -> None:
-        if type(value) in _SCALARS:
-            self.nodes[path] = Node(
-                OPAQUE if _is_a_timer(path[-1], value) or _is_secret(path[-1], value) else PLAIN, value
-            )
+        if type(value) in _SCALARS or type(value) in values.TYPES:
+            self.nodes[path] = Node(OPAQUE if is_a_credential(path, value) else PLAIN, value)
             return
         if id(value) in self._seen:
-            self.nodes[path] = Node(ALIAS, self._seen[id(value)])
+            self.nodes[path] = Node(ALIAS, self._seen[id(value)], None, value)
             return
         kind = OPAQUE if id(value) in self._skipped or len(path) > _DEEP else self._kind(value, packages)
         if kind in (TENSOR, WEIGHT) and flattened and not torch_api.is_flat_shard(value) and _is_weight(path[-1]):
             kind = OPAQUE
+        if kind == STATEFUL and self._is_late(path, value):
+            kind = OBJECT  # training made it, so a resume must make it from its attributes
+        if kind == ARRAY and not arrays.is_constant(value):
+            self._charge(path, "bytes of arrays", value.nbytes)
         if kind not in (OPAQUE, MEMBER) and not isinstance(value, tuple | frozenset | numpy.generic):
             self._seen[id(value)] = path
         if kind == STATEFUL:
             self._add_stateful(path, value)
-        elif kind in (CONTAINER, OBJECT) and not _is_one_value(value):
+        elif kind == CONTAINER and (table := self._table(path, value)):
+            self.nodes[path] = table
+        elif kind in (CONTAINER, OBJECT) and not _is_one_value(value, self._context):
             if isinstance(value, torch.nn.Module):
                 torch_api.reshard(value)
                 flattened |= torch_api.is_fsdp1(value)
@@ -91,6 +151,8 @@ class Walk:
             if kind == OBJECT:
                 packages |= classes.packages_of(type(value))
                 children = {key: each for key, each in children.items() if not self._is_left_alone(key)}
+            if not isinstance(value, torch.nn.Module) and not any(map(_is_a_modules, path)):
+                self._charge(path, "values one by one", len(children))
             self.nodes[path] = Node(kind, value, tuple(children))
             for key, child in children.items():
                 self._add((*path, key), child, packages, flattened)
@@ -100,6 +162,19 @@ class Walk:
         else:
             self.nodes[path] = Node(kind, value)
 
+    def _is_late(self, path: Path, value: Any) -> bool:
+        known = self._context.stateful
+        return known is not None and known.get(path) is not type(value) and not generators.is_one(value)
+
+    def _table(self, path: Path, value: Any) -> Node | None:
+        if known := self._context.constant.get(id(value)):
+            return known
+        if not (self._context.is_compact and (table := tables.read(name(path), value))):
+            return None
+        if not _is_immutable(node := Node(TABLE, value, None, table)):
+            self._charge(path, "values of plain data", table.size)
+        return node
+
     def _is_left_alone(self, key: Any) -> bool:
         return isinstance(key, str) and bool(self._names and self._names.fullmatch(key))
 
@@ -108,10 +183,10 @@ class Walk:
         try:
             state = objects.state_of(value)
         except (RuntimeError, NotImplementedError, TypeError, AttributeError):  # not yet set up, or not on this rank
-            self.nodes[path] = Node(OPAQUE, value)
+            self.nodes[path] = Node(OPAQUE, value, None, STATEFUL)
             return
         self.nodes[path] = Node(STATEFUL, value, ("",))
-        inner = Walk(packages=classes.packages_of(type(value)))
+        inner = Walk(replace(self._context, stateful=None), packages=classes.packages_of(type(value)))
         inner.add((*path, ""), state)
         self.nodes |= inner.nodes
 
@@ -123,14 +198,14 @@ class Walk:
             local = tensors.held(value)
             return OPAQUE if local is None or tensors.address(local) in self._weights else TENSOR
         if isinstance(value, numpy.ndarray | numpy.generic):
-            return OPAQUE if value.dtype.kind not in "biufc" else ARRAY
+            return OPAQUE if value.dtype.kind not in "biufcSU" or not value.dtype.itemsize else ARRAY
         if isinstance(value, enum.Enum):
             return MEMBER
         if isinstance(value, dict | set | frozenset):
-            return CONTAINER if all(map(_is_key, value)) else OPAQUE
+            return CONTAINER if _SCALARS.issuperset(map(type, value)) or all(map(_is_key, value)) else OPAQUE
         if isinstance(value, list | tuple | deque):
             return CONTAINER
-        if isinstance(value, torch.nn.Module | MethodType | partial | SimpleNamespace):
+        if isinstance(value, torch.nn.Module | MethodType | partial | SimpleNamespace | Namespace):
             return OBJECT
         if isinstance(value, type | DataLoader | Dataset | Sampler) or classes.package(type(value)) == "datasets":
             return OPAQUE
@@ -147,12 +222,34 @@ def children_of(value: Any) -> Mapping[Any, Any]:
         return dict(enumerate(value))
     if isinstance(value, torch.nn.Module):
         return torch_api.members(value)
+    if isinstance(value, torch.optim.Optimizer):  # its state is keyed by its weights, and a scheduler wraps `step`
+        state = {index: value.state[each] for index, each in enumerate(weights_of(value)) if each in value.state}
+        return {**{key: each for key, each in vars(value).items() if key != "step"}, "state": state}
     if isinstance(value, MethodType):
         return {"__self__": value.__self__}
     if isinstance(value, partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
-    return {**{name: getattr(value, name) for name in slots if hasattr(value, name)}, **getattr(value, "__dict__", {})}
+    slots = [each for base in type(value).__mro__ for each in vars(base).get("__slots__", ()) if each[:2] != "__"]
+    return {**{each: getattr(value, each) for each in slots if hasattr(value, each)}, **getattr(value, "__dict__", {})}
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def below(nodes: Mapping[Path, Node], path: Path) -> Iterator[Path]:
+    yield path
+    for key in nodes[path].keys or ():
+        yield from below(nodes, (*path, key))
+
+
+def name(path: Path) -> str:
+    """Of the attribute or the key; for an item of a list, that of the list."""
+    return next((key for key in reversed(path) if isinstance(key, str) and key), "")
+
+
+def is_a_credential(path: Path, value: Any) -> bool:
+    return isinstance(value, str | bytes) and credentials.is_one(name(path), value)
 
 
 def text(path: Path) -> str:
@@ -168,22 +265,44 @@ def _is_weight(key: Any) -> bool:
     return not (isinstance(key, tuple) and key[0] == "_buffers")
 
 
-def _is_one_value(value: Any) -> bool:
+def _is_one_value(value: Any, context: Context) -> bool:
     if isinstance(value, set | frozenset):
         return True
-    if not isinstance(value, dict | list | tuple | deque) or len(value) <= _LONG:
+    if context.is_compact or not isinstance(value, dict | list | tuple | deque) or len(value) <= tables.LONG:
         return False
     return _SCALARS.issuperset(map(type, value.values() if isinstance(value, dict) else value))
 
 
-def _is_secret(name: Any, value: Any) -> bool:
-    return isinstance(value, str | bytes) and bool(_SECRET.search(str(name)))
+def _is_immutable(table: Node) -> bool:
+    return isinstance(table.value, tuple | frozenset) and not table.detail.parts
 
 
-def _is_a_timer(name: Any, value: Any) -> bool:
-    """A reading of a clock means nothing in another process. A monotonic one is told from a number by its name."""
-    if type(value) is not float:
-        return False
-    return _IMPORTED[0] - 3600 <= value <= time.time() + 30 * 86400 or (
-        _IMPORTED[1] <= value <= time.monotonic() and bool(_TIMER.search(str(name)))
-    )
+def _is_a_modules(key: Any) -> bool:
+    return isinstance(key, tuple) and key[:1] == ("_modules",)
+
+
+def _memory(tensor: Any) -> int:
+    local = tensors.held(tensor)
+    return 0 if local is None else tensors.address(local)
+
+
+def _may_be_a_view(path: Path, value: Any) -> bool:
+    """The tensors of a `state_dict` are given back as values."""
+    return type(value) is torch.Tensor and "" not in path and not (value.requires_grad and value.is_leaf)
+
+
+def _as_a_view(node: Node, weights: dict[Path, Any]) -> Node:
+    """`weights` lie in its storage. It stays as it is unless all of its values are one weight's."""
+    view = node.value
+
+    def span(tensor: torch.Tensor) -> int:
+        return sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+    for path, weight in weights.items():
+        if view.dtype != weight.data.dtype:
+            return Node(OPAQUE, view)
+        offset = view.storage_offset() - weight.data.storage_offset()
+        if view.numel() and 0 <= offset <= span(weight.data) - span(view):
+            place = {"of": path, "shape": tuple(view.shape), "stride": view.stride(), "offset": offset}
+            return Node(VIEW, view, None, place | {"grad": view.requires_grad})
+    return node

@@ -3,6 +3,7 @@
 import copy
 import enum
 import random
+from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from functools import partial
@@ -13,14 +14,28 @@ import numpy
 import torch
 
 from .. import objects, optimizer_loading, torch_api
-from . import classes, graph
-from .changes import Entries, Nodes
-from .graph import ALIAS, ARRAY, CONTAINER, MEMBER, OBJECT, OPAQUE, PLAIN, STATEFUL, TENSOR, WEIGHT, Path
+from . import arrays, classes, clocks, graph, tables, values
+from .changes import CLOCK, Entries, Nodes
+from .graph import (
+    ALIAS,
+    ARRAY,
+    CONTAINER,
+    MEMBER,
+    OBJECT,
+    OPAQUE,
+    PLAIN,
+    ROW,
+    STATEFUL,
+    TABLE,
+    TENSOR,
+    VIEW,
+    WEIGHT,
+    Path,
+)
 
 _ABSENT: Any = object()
-_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, deque)}
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
-_COMMON = {classes.name_of(kind): kind for kind in (*_FACTORIES.values(), tuple, *_GENERATORS)}
+_COMMON = {classes.name_of(kind): kind for kind in (*classes.FACTORIES.values(), tuple, *_GENERATORS)}
 
 
 class Unfit(Exception):
@@ -31,7 +46,8 @@ class Restoring:
     def __init__(self, nodes: Nodes, entries: Entries, read: Callable[[Path, Any], torch.Tensor], device: Any) -> None:
         """`read` gives the saved tensor of a path, and is told of the live one."""
         self._nodes, self._entries, self._read, self._device = nodes, entries, read, device
-        self._done: dict[Path, Any] = {}
+        self.done: dict[Path, Any] = {}
+        self._tables: list[Any] = []  # all that were packed, once one is needed
         self._ways: dict[Path, dict[Any, None]] = defaultdict(dict)  # the keys that lead to an entry
         for path in entries:
             for end in range(len(path)):
@@ -46,8 +62,10 @@ class Restoring:
                 self.unfit.append(str(key))
 
     def _child(self, path: Path, now: Any) -> Any:
+        if path in self.done:
+            return self.done[path]
         try:
-            done = self._done[path] = self._put(path, now)
+            done = self.done[path] = self._put(path, now)
         except Unfit:
             if now is _ABSENT and path[:-1] not in self._nodes:
                 raise
@@ -64,15 +82,24 @@ class Restoring:
                 raise Unfit
             return self._fill(path, now, node.keys if node.kind == CONTAINER else None)
         kind = entry["kind"]
-        if node and node.kind in (ALIAS, OPAQUE) and kind != STATEFUL:
+        if kind == CLOCK:
+            return clocks.anew(entry, now)
+        if kind == OPAQUE:
+            return None if now is _ABSENT else now
+        if kind == ARRAY and "place" in entry:
+            return _mapped(entry, now)
+        if node and node.kind in (ALIAS, OPAQUE, ROW, VIEW) and kind != STATEFUL:
             now = _ABSENT  # it is another's, such as a view of the weights, and must not be written to
         if kind == PLAIN:
-            return entry["value"]
+            return values.value_of(entry, self._device)
         if kind == ALIAS:
-            target = entry["value"]
-            if target not in self._done and target not in self._nodes:
-                raise Unfit
-            return self._done[target] if target in self._done else self._nodes[target].value
+            return self._at(entry["value"])
+        if kind == VIEW:
+            return _view(entry, self._at(entry["of"]))
+        if kind in (ROW, TABLE):
+            self._tables[:] = self._tables or tables.unpacked(self._read(path, None).numpy().tobytes())
+            saved = self._tables[entry["index"]]
+            return saved if kind == ROW else _refilled(now if _is_of(entry, now) else _container(entry), saved)
         if kind == WEIGHT:
             if not isinstance(now, torch.Tensor):
                 raise Unfit
@@ -83,24 +110,41 @@ class Restoring:
                 now.grad = self._put((*path, "grad"), torch.empty_like(now))
             return now
         if kind == ARRAY:
-            return _array(entry, now, self._read(path, None))
+            return arrays.filled(entry, now, self._read(path, None))
         if kind == MEMBER:
             return _class(entry, now, lambda found: issubclass(found, enum.Enum))[entry["name"]]
         if kind == STATEFUL:
             return self._stateful(path, entry, now)
         if kind == OBJECT:
-            self._done[path] = now = now if _is_of(entry, now) else self._made(path, entry)
+            self.done[path] = now = now if _is_of(entry, now) else self._made(path, entry)
+            for key in entry.get("deleted", ()):
+                getattr(now, "__dict__", {}).pop(key, None)
             return self._fill(path, now, None)
         now = now if _is_of(entry, now) else _container(entry)
         if entry["items"] is not None:
             return _refilled(now, entry["items"])
-        self._done[path] = now
+        self.done[path] = now
         return self._fill(path, now, entry["keys"])
+
+    def _at(self, path: Path) -> Any:
+        """What another path holds, even if its turn is yet to come."""
+        node = self._nodes.get(path)
+        now = _ABSENT if node is None else node.detail if node.kind == ALIAS else node.value
+        if (found := self._child(path, now) if path in self._entries else self.done.get(path, now)) is _ABSENT:
+            raise Unfit
+        return found
 
     def _fill(self, path: Path, holder: Any, keys: Collection[Any] | None) -> Any:
         """`keys` are all of a container's. An object keeps the attributes that the record does not name."""
         now, ways = graph.children_of(holder), self._ways.get(path, {})
+        if path in self._nodes and self._nodes[path].kind == TABLE:  # others may hold its rows
+            now = {key: each for key, each in now.items() if self._lacks_more((*path, key))}
         new = {key: self._child((*path, key), now.get(key, _ABSENT)) for key in ways}
+        if isinstance(holder, torch.optim.Optimizer):
+            vars(holder).update(new)
+            state = {graph.weights_of(holder)[index]: each for index, each in new.get("state", {}).items()}
+            holder.state = defaultdict(dict, state)
+            return holder
         if keys is None:
             for key, value in new.items():
                 if value is not now.get(key, _ABSENT) and not isinstance(holder, MethodType | partial):
@@ -138,7 +182,7 @@ class Restoring:
         sharded = {key: node.value for key, node in self._nodes.items() if key[: len(inner)] == inner}
         part = {key: each for key, each in self._entries.items() if key[: len(inner)] == inner}
         copied = _Copying({}, part, self._read, self._device)
-        copied.live = sharded
+        copied.live, copied._tables, copied.done = sharded, self._tables, self.done
         state = copied._put(inner, _ABSENT)
         with optimizer_loading.keeping_dtypes(now):
             return objects.load_into(now, state)
@@ -153,12 +197,16 @@ class Restoring:
         held = frozenset().union(*(classes.packages_of(type(node.value)) for node in self._nodes.values()))
 
         def is_allowed(found: type) -> bool:
-            return found is SimpleNamespace or issubclass(found, torch.nn.Module) or classes.belongs(found, held)
+            return (
+                found in (Namespace, SimpleNamespace) or objects.has_state_dict(found) or classes.belongs(found, held)
+            )
 
         kind = _class(entry, None, is_allowed)
         made = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
         if isinstance(made, torch.nn.Module):
             torch.nn.Module.__init__(made)
+        elif isinstance(made, torch.optim.Optimizer):
+            torch.optim.Optimizer.__init__(made, [{"params": []}], {})
         return made
 
     def _lacks_more(self, path: Path) -> bool:
@@ -168,13 +216,14 @@ class Restoring:
 
 
 class _Copying(Restoring):
-    """Builds the argument of a `load_state_dict`, which shares nothing with the live state but its shards."""
+    """Builds the argument of a `load_state_dict`, which shares nothing with the live state but what is not stored."""
 
     live: dict[Path, Any]
 
     def _put(self, path: Path, now: Any) -> Any:
-        is_shard = self._entries.get(path, {}).get("shard")
-        return super()._put(path, self.live.get(path, _ABSENT) if is_shard else now)
+        entry = self._entries.get(path, {})
+        is_live = entry.get("shard") or entry.get("kind") in (CLOCK, OPAQUE)
+        return super()._put(path, self.live.get(path, _ABSENT) if is_live else now)
 
 
 def _is_of(entry: dict[str, Any], value: Any) -> bool:
@@ -193,7 +242,7 @@ def _container(entry: dict[str, Any]) -> Any:
     if issubclass(kind, tuple):
         return torch.Size() if kind is torch.Size else tuple.__new__(kind)
     if kind is defaultdict:
-        return defaultdict(_FACTORIES.get(entry["option"]))
+        return defaultdict(classes.FACTORIES.get(entry["option"]))
     return deque(maxlen=entry["option"]) if kind is deque else kind.__new__(kind)
 
 
@@ -212,15 +261,19 @@ def _refilled(container: Any, items: list[Any]) -> Any:
     return container
 
 
-def _array(entry: dict[str, Any], now: Any, saved: torch.Tensor) -> Any:
-    array = saved.numpy().view(entry["dtype"]).copy()
-    if entry["shape"] is None:
-        return array[0]
-    array = array.reshape(entry["shape"])
-    if isinstance(now, numpy.ndarray) and now.flags.writeable and (now.shape, now.dtype) == (array.shape, array.dtype):
-        now[...] = array
-        return now
-    return array
+def _mapped(entry: dict[str, Any], now: Any) -> Any:
+    try:
+        return arrays.mapped(entry, now)
+    except (OSError, TypeError, ValueError):  # this node lacks the file, or has a shorter one
+        raise Unfit from None
+
+
+def _view(entry: dict[str, Any], weight: Any) -> torch.Tensor:
+    if not isinstance(weight, torch.Tensor) or torch_api.shard_kind(weight):
+        raise Unfit
+    with torch.enable_grad():
+        whole = weight if entry["grad"] else weight.data
+        return whole.as_strided(entry["shape"], entry["stride"], whole.storage_offset() + entry["offset"])
 
 
 def _set(holder: Any, key: Any, value: Any) -> None:

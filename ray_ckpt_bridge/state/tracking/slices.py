@@ -45,7 +45,7 @@ class Slices:
         names = self.stored.union(agree("which weights changed", mine, lambda each: [*set().union(*each)]))
         names = {name for name, own in found.items() if name in names or (own.is_trained and self._keeps_trained)}
         if not agree("the weights", all(_is_readable(found[name]) for name in names), all):
-            record.lost += sorted(name for name in names if not found[name].is_trained)
+            record.refused += sorted(name for name in names if not found[name].is_trained)
             return
         self.stored = names
         for name in sorted(names):

@@ -3,6 +3,7 @@
 Each case has a run of its own in a folder, and stops after its save. The last case of a job uses Ray's run.
 """
 
+import argparse
 import os
 import shutil
 from functools import partial
@@ -16,10 +17,10 @@ from transformers import TrainerCallback
 from harness.jobs import stateful_recipes
 from harness.jobs.cues import digest, first_time, note, rank, wipe
 from harness.jobs.job import Job
-from harness.jobs.recipes import build, gpt2, lora, rows, scored
-from harness.jobs.stateful_recipes import RECIPES, Projecting, with_callback
+from harness.jobs.recipes import build, fsdp, gpt2, lora, rows, scored
+from harness.jobs.stateful_recipes import RECIPES, with_callback
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
-from ray_ckpt_bridge import CheckpointStore
+from ray_ckpt_bridge import CheckpointStore, ConfigurationError
 from tests.hf.jobs.attempts import SHORT, attempt, begin, finish, outcome
 
 
@@ -64,17 +65,15 @@ class Teacher(TrainerCallback):
         self.access_token = f"made-up-{state.global_step}"
 
 
-class LateOptimizer(TrainerCallback):
-    def on_step_end(self, args, state, control, **kwargs):
-        self.latecomer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
+class Configured(torch.optim.SGD):
+    def __init__(self, weights):
+        super().__init__(weights, lr=0.1, momentum=0.9)
+        self.param_groups[0]["config"] = argparse.Namespace()
 
 
-def with_foreign_state(**changes):
-    from fractions import Fraction
-
-    model = gpt2()
-    optimizer = Projecting([{"params": model.parameters(), "share": Fraction(1, 3)}], lr=0.1)
-    return build(model, extras={"optimizers": (optimizer, None)}, **changes)
+def with_foreign_state(files, **changes):
+    """Only a full state dict is read with `weights_only`."""
+    return build(extras={"optimizer_cls_and_kwargs": (Configured, {})}, **fsdp(1, f"{files}_STATE_DICT"), **changes)
 
 
 class Sharded(TrainerCallback):
@@ -101,6 +100,7 @@ ALONE = {
     "mid-epoch": partial(RECIPES["assorted"], data=rows(12)),
     "end-of-epoch": partial(RECIPES["assorted"], data=rows(8)),
     "frozen-reference": partial(stateful_recipes.dpo, sync_ref_model=False),
+    "late-optimizer": partial(with_callback, stateful_recipes.LateOptimizer),
     "named": Named(),
     "lora": lambda **changes: build(lora(), **changes),
     **{how: partial(attached, how) for how in ("add_adapter", "mixed", "injected")},
@@ -123,6 +123,11 @@ def together(cluster, s3, tmp_path_factory):
         assert not is_first
         wipe()
         finish(TOGETHER)
+        begin(foreign := {"foreign shards": partial(with_foreign_state, "SHARDED")})
+        finish(foreign)
+        with pytest.raises(ConfigurationError) as refusal:
+            attempt("foreign", partial(with_foreign_state, "FULL"))
+        note("refused", str(refusal.value))
 
     cluster.heal()
     cluster.wipe()
@@ -141,8 +146,6 @@ def alone(cluster, s3, tmp_path_factory, together):
             attempt("twice", RECIPES["merged-lora"], stop_at=5)
             attempt("twice", partial(RECIPES["merged-lora"], save_steps=2), stop_at=7)
             attempt("teacher", partial(with_callback, Teacher), stop_at=5)
-            attempt("late", partial(with_callback, LateOptimizer), stop_at=5)
-            attempt("foreign", with_foreign_state, stop_at=5)
             attempt("gone", RECIPES["anchor"], stop_at=5)
             older = build(extras={"callbacks": [stateful_recipes.Anchor()]}, max_steps=4, output_dir=folder)
             older.train()
@@ -185,6 +188,13 @@ def test_two_workers_resume_exactly(together, name):
     assert not together.lines("may differ")
 
 
+def test_under_fsdp_a_class_in_the_optimizer_is_refused_only_where_it_would_not_load(together):
+    assert outcome(together, "foreign shards") == dict(together.notes("plain"))["foreign shards"]
+    assert all("optimizer.bin" in each and "argparse.Namespace" in each for each in together.notes("refused"))
+    assert together.notes("refused")
+    assert not [found for found in own_store(together, "foreign").list() if found.usable]
+
+
 def test_what_changed_before_an_earlier_resume_is_still_saved(alone):
     assert outcome(alone, "twice") == dict(alone.notes("plain"))["merged-lora"]
 
@@ -219,12 +229,11 @@ def test_the_best_model_is_the_plain_trainers(alone):
 
 def test_the_log_names_just_what_will_not_or_did_not_come_back(alone):
     expected = [
-        "will not bring back LateOptimizer.latecomer",
-        "will refuse optimizer.pt for fractions.Fraction",
+        "Teacher.access_token (credentials); Teacher.login (text that the set-up gives)",
         "Anchor.anchor is saved from now on",
         "Teacher.teacher never changed in training and was not saved, but holds other values",
         "holds Anchor, for which this job has no place",
     ]
-    assert [len(alone.lines(text)) for text in expected] == [1] * 5
+    assert [len(alone.lines(text)) for text in expected] == [1] * 4
     assert len(alone.lines("may differ")) == 3
-    assert len(alone.lines("will not bring back")) == len(alone.lines("cannot be resumed")) == 1
+    assert not alone.lines("will not bring back")
