@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ import numpy
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ...core.secrets import credentials
 from .. import objects, torch_api
 from ..randomness import generators
-from . import arrays, classes, credentials, tables, tensors, values
+from . import arrays, classes, tables, tensors, values
 
 Path = tuple[Any, ...]
 PLAIN, TENSOR, WEIGHT, ARRAY, MEMBER = "plain", "tensor", "weight", "array", "member"
@@ -24,6 +25,7 @@ CONTAINER, OBJECT, STATEFUL, ALIAS, OPAQUE = "container", "object", "stateful", 
 # A long container of plain data; a container within one; and a tensor that looks into a weight's memory.
 TABLE, ROW, VIEW = "table", "row", "view"
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype}
+_DATA = 1 << 13  # characters, from which text is no credential
 _DEEP = 100  # steps from a root, after which the walk gives up
 # What one attribute may have every save read before the log names it.
 BUDGET = {"values one by one": 20_000, "values of plain data": 2_000_000, "bytes of arrays": 1 << 30}
@@ -249,7 +251,12 @@ def name(path: Path) -> str:
 
 
 def is_a_credential(path: Path, value: Any) -> bool:
-    return isinstance(value, str | bytes) and credentials.is_one(name(path), value)
+    return isinstance(value, str | bytes) and len(value) < _DATA and _holds_a_credential(name(path), value)
+
+
+@lru_cache(4096)
+def _holds_a_credential(name: str, text: str | bytes) -> bool:
+    return bool(credentials.found_in({name: text}))
 
 
 def text(path: Path) -> str:

@@ -3,18 +3,20 @@
 import gc
 import io
 import pickle
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Set
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import xxhash
 
-from . import credentials
+from ...core.secrets import credentials
 
 LONG = 64  # items, above which a container may be one value
-_COLUMNS = 100  # above which the keys of rows are data themselves, such as words
+_HINT = re.compile("auth|cookie|cred|key|pass|pwd|secret|token")  # every credential's name has one
+_LOOKS = 200  # values that are tested for being credentials
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 _MUTABLE = frozenset({dict, list, set})
@@ -59,19 +61,16 @@ def _of_types(level: list[Any], kinds: Set[type], wanted: Set[type]) -> Iterable
 
 
 def _holds_a_credential(name: str, container: Any, rows: list[Any]) -> bool:
-    """Of each column, and of a list, only the first value is looked at."""
+    """Of a list, and of each column, only the first value is looked at."""
+    is_a_dict = isinstance(container, dict)
+    columns = ((key, next(row[key] for row in rows if key in row)) for key in _hinting(set(chain.from_iterable(rows))))
+    own = ((key, container[key]) for key in _hinting(container)) if is_a_dict else [(name, next(iter(container)))]
+    named = chain(islice(columns, _LOOKS), (pair for pair in own if isinstance(pair[1], str | bytes)))
+    return any(credentials.found_in({key: each}) for key, each in islice(named, 2 * _LOOKS) if type(each) in _SCALARS)
 
-    def possible(keys: Iterable[Any]) -> list[str]:
-        return credentials.possible_names([key for key in keys if type(key) is str])
 
-    if isinstance(container, dict):
-        is_own = any(credentials.is_one(key, container[key]) for key in possible(container))
-    else:
-        is_own = credentials.is_one(name, next(iter(container)), is_data=True)
-    return is_own or any(
-        credentials.is_one(key, next(row[key] for row in rows if key in row), is_data=True)
-        for key in possible(set(chain.from_iterable(rows)))[:_COLUMNS]
-    )
+def _hinting(keys: Iterable[Any]) -> Iterator[str]:
+    return (key for key in keys if type(key) is str and _HINT.search(key.lower()))
 
 
 class _PlainPickler(pickle.Pickler):
