@@ -1,6 +1,7 @@
 """Nothing grows with the length of a run, and a full disk is explained."""
 
 import os
+import pickle
 import subprocess
 import threading
 from pathlib import Path
@@ -16,13 +17,9 @@ from harness.jobs.worker import On, train
 from tests.needs import need
 
 
-@pytest.mark.parametrize(("kind", "megabytes"), [("FULL_STATE_DICT", 25), ("SHARDED_STATE_DICT", 80)])
-def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind, megabytes):
-    """FSDP makes its state anew for each save, and the cycle collector is off.
-
-    No tensor or buffer waits for the collector. The `megabytes` are for small objects that do: torch defines two
-    classes for each shard that it writes.
-    """
+@pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind):
+    """FSDP makes its state anew for each save, and the cycle collector is off."""
 
     def measure(control):
         trainer[0]._session.engine.background.make_way()
@@ -32,6 +29,7 @@ def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind, mega
         keys = dist.distributed_c10d._get_default_store().num_keys()
         counts = {"files": len(files), "threads": threading.active_count(), "keys": keys}
         counts |= {"tensors": leaks.tensor_bytes(), "buffers": leaks.mapped_bytes()}
+        counts |= {"picklers": len(pickle.Pickler.__subclasses__())}
         note("usage", {**counts, "descriptors": process.num_fds(), "memory": process.memory_info().rss})
         dist.barrier()
 
@@ -52,7 +50,9 @@ def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind, mega
         for name in ("files", "threads", "keys", "tensors", "buffers"):
             assert late[name] == early[name], name
         assert late["descriptors"] <= early["descriptors"] + 10  # the pool of connections fills up slowly
-        assert late["memory"] <= early["memory"] + (megabytes << 20)
+        # torch defines classes for each file or shard that it writes, and only the collector frees a class.
+        torchs_own = (late["picklers"] - early["picklers"]) * (8 << 10)
+        assert late["memory"] <= early["memory"] + torchs_own + (25 << 20)
 
 
 def test_a_full_disk_gives_the_bytes_needed_and_free_in_a_save_and_before_a_restore(begun, jobs, proxy, tmp_path):
