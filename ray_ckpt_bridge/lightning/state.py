@@ -12,6 +12,7 @@ from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.manifest import Manifest
 from ..state import load_checks, objects, rank_state
+from ..state.given_credentials import GivenCredentials
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from . import lightning_api
@@ -21,6 +22,7 @@ class LightningState:
     def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any]) -> None:
         worker = run.worker
         self._trainer, self._named, self._rank = trainer, named, worker.rank
+        self._credentials = GivenCredentials(named)
         self.reader = lightning_api.layout(trainer)
         self.job = run.job(
             self.reader,
@@ -65,7 +67,7 @@ class LightningState:
     def own(self) -> dict[str, Any]:
         """What this rank holds for itself."""
         return {
-            "named": {name: objects.state_of(each) for name, each in self._named.items()},
+            "named": self._credentials.left_out({name: objects.state_of(each) for name, each in self._named.items()}),
             "buffers": lightning_api.small_buffers(self._trainer.lightning_module),
             "should_stop": self._trainer.should_stop,
             **rank_state.random_state(),
@@ -76,8 +78,9 @@ class LightningState:
         for optimizer, steps in zip(self._trainer.optimizers, (start.notes or {}).get("optimizers", ()), strict=False):
             if load_checks.optimizer_is_lost(optimizer, {"optimizer": steps}):
                 raise ResumeError(f"{start.folder} did not restore the optimizer. Configure it as it was when saved.")
+        states = self._credentials.put_back(own["named"])
         for name, each in self._named.items():
-            objects.load_into(each, own["named"][name])
+            objects.load_into(each, states[name])
         for name, each in lightning_api.small_buffers(self._trainer.lightning_module).items():
             if name in own["buffers"] and own["buffers"][name].shape == each.shape:
                 each.data.copy_(own["buffers"][name])

@@ -16,6 +16,7 @@ from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import some
 from ..state import load_checks, objects, rank_state, shared_objects, torch_api
+from ..state.given_credentials import GivenCredentials
 from ..state.gradient_order import Buckets
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
@@ -30,6 +31,7 @@ class LoopState:
         self._modules = {name: state[name] for name in self.names if isinstance(state[name], torch.nn.Module)}
         self._optimizers = {name: state[name] for name in self.names if isinstance(state[name], torch.optim.Optimizer)}
         self._others = {name: state[name] for name in state if name not in {*self._modules, *self._optimizers}}
+        self._credentials = GivenCredentials(self._others)
         self._buckets = {name: self._watch(module) for name, module in self._modules.items()}
         self.hooks = Hooks(self._modules.values(), self._optimizers.values())
         self._is_elastic = run.worker.is_elastic
@@ -61,7 +63,8 @@ class LoopState:
         if not self._has_saved:  # an engine may have been made since the start
             shared_objects.refuse_hidden_shards(self._given)
             self._has_saved = True
-        own = {"objects": {name: objects.state_of(each) for name, each in self._others.items()}}
+        states = {name: objects.state_of(each) for name, each in self._others.items()}
+        own = {"objects": self._credentials.left_out(states)}
         own |= rank_state.random_state()
         with keeping_random_state():
             for place, shared in self._shared().items():
@@ -92,9 +95,10 @@ class LoopState:
         for name, module in self._modules.items():
             self._buckets[name].stop_watching()
             self._buckets[name] = self._watch(module, saved.state["gradient_order"][name], saved.step > 0)
+        states = self._credentials.put_back(own["objects"])
         for name, each in self._others.items():
             if saved.world_size == self.job.world_size or not isinstance(each, DataLoader):
-                objects.load_into(each, own["objects"][name])
+                objects.load_into(each, states[name])
         rank_state.put_back_random_state(own, self._rank, saved.world_size, saved.step)
 
     def _shared(self) -> dict[str, shared_objects.Shared]:

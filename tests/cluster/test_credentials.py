@@ -32,6 +32,7 @@ def as_a_worker(folder):
         patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=run),
         patch("ray_ckpt_bridge.lightning.callback.current_run", return_value=run),
         patch("ray_ckpt_bridge.cluster.export.current_run", return_value=run),
+        patch("ray_ckpt_bridge.loop.checkpointer.current_run", return_value=run),
         suppress(InterruptedError),
     ):
         yield
@@ -133,7 +134,6 @@ def test_a_loops_metrics_and_configuration_file(tmp_path):
     arguments = {"wandb_token": f"{SECRET}-2", "tokenizer": "distilgpt2"}
     with (
         as_a_worker(run := tmp_path / "run"),
-        patch("ray_ckpt_bridge.loop.checkpointer.current_run", return_value=Run(LocalWorker(run))),
         Checkpointer(tmp_path / "disk") as saves,
         saves.writing(1, {"loss": 0.5, **arguments}) as folder,
     ):
@@ -143,6 +143,40 @@ def test_a_loops_metrics_and_configuration_file(tmp_path):
     stored = {**arguments, "wandb_token": None}
     assert CheckpointStore(run).latest().metrics == {"loss": 0.5, **stored}
     assert json.loads(Path(restore(run, tmp_path / "restored"), "args.json").read_text()) == stored
+
+
+def named_state(token):
+    arguments = {"hf_token": token, "data": [URI], "more": argparse.Namespace(api_key=f"{token}-2", tokenizer="gpt2")}
+    return {"arguments": arguments, "progress": {"shard_token": "0-start", "seen": 0}}
+
+
+def train_in_a_loop(state, disk, steps):
+    with Checkpointer(disk, state) as saves:
+        if saves.resume() < steps:
+            state["progress"].update(shard_token="7-later", seen=7)
+            saves.save(steps)
+
+
+def train_under_lightning(state, disk, steps):
+    class Progress(pl.Callback):
+        def on_train_batch_end(self, *_):
+            state["progress"].update(shard_token="7-later", seen=7)
+
+    settings = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0, "default_root_dir": disk}
+    trainer = pl.Trainer(accelerator="cpu", max_steps=steps, callbacks=[Progress()], **settings)
+    with patch("ray.train.lightning.prepare_trainer"):  # it insists on Ray's strategies
+        ours.prepare_trainer(trainer, state=state).fit(Net(), shuffled())
+
+
+@pytest.mark.parametrize("train", [train_in_a_loop, train_under_lightning])
+def test_named_state_is_resumed_with_the_new_jobs_credentials_and_all_that_training_changed(train, tmp_path):
+    for disk, token in (("first", f"{SECRET}-old"), ("second", f"{SECRET}-new")):
+        with as_a_worker(tmp_path / "run"):
+            train(state := named_state(token), tmp_path / disk, steps=1)
+        assert state == {**named_state(token), "progress": {"shard_token": "7-later", "seen": 7}}
+
+    assert_clean(tmp_path / "run")
+    assert len(CheckpointStore(tmp_path / "run").list()) == 1
 
 
 def test_the_configuration_in_a_manifest():
