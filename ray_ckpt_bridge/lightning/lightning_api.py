@@ -8,7 +8,7 @@ import inspect
 import pickle
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -20,7 +20,7 @@ from packaging.version import Version
 
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
-from ..state import deepspeed_api, serialization_api, torch_api
+from ..state import deepspeed_api, round_trip, serialization_api, torch_api
 from ..state.randomness import generators
 
 try:  # in the order in which Ray's strategies choose
@@ -117,9 +117,27 @@ def save(trainer: Any, file: Path, *, between_epochs: bool) -> None:
     with _on_each_disk(strategy, path), torch_api.planning_on_the_cpu(), ExitStack() as stack:
         if _has_usual_io(trainer):
             stack.enter_context(patch.object(strategy, "_checkpoint_io", _DirectIO()))
+        stack.enter_context(patch.object(strategy, "save_checkpoint", _if_it_loads(strategy)))
         if between_epochs:  # or Lightning alone, under max_steps, would take the next epoch for finished
             stack.enter_context(patch.multiple(counts, current=type(counts.current)(), is_last_batch=False))
         trainer.save_checkpoint(path, weights_only=False)
+
+
+def _if_it_loads(strategy: Any) -> Callable[..., None]:
+    write, weights_only = strategy.save_checkpoint, is_weights_only()
+
+    def save_checkpoint(checkpoint: dict[str, Any], *args: Any, **options: Any) -> None:
+        with _allowing_its_classes(strategy) if weights_only else nullcontext():
+            (round_trip.require_weights_only if weights_only else round_trip.require)(checkpoint, "Lightning's file")
+        write(checkpoint, *args, **options)
+
+    return save_checkpoint
+
+
+def _allowing_its_classes(strategy: Any) -> Any:
+    classes = deepspeed_api.stored_classes() if isinstance(strategy, pl.strategies.DeepSpeedStrategy) else []
+    already = torch.serialization.get_safe_globals()  # the block's end would take the user's own away
+    return torch.serialization.safe_globals([each for each in classes if each not in already])
 
 
 def is_weights_only() -> bool:
@@ -156,10 +174,8 @@ def _only_weights(strategy: Any) -> Callable[..., Any]:
     read = strategy.load_checkpoint
 
     def load_checkpoint(*args: Any, **options: Any) -> Any:
-        classes = deepspeed_api.stored_classes() if isinstance(strategy, pl.strategies.DeepSpeedStrategy) else []
-        already = torch.serialization.get_safe_globals()  # the block's end would take the user's own away
         with (
-            torch.serialization.safe_globals([each for each in classes if each not in already]),
+            _allowing_its_classes(strategy),
             serialization_api.loading_weights_only(),
             patch.object(pl.strategies.fsdp, "_lazy_load", torch_api.load_safely),
         ):

@@ -70,7 +70,8 @@ class LoopState:
             for place, shared in self._shared().items():
                 own[place], self._folders[place] = shared.save(folder / place, self._rank, agree)
         self._refuse_to_be_resized([place for place, is_shared in self._folders.items() if not is_shared])
-        rank_state.write(folder, self._rank, own)
+        with keeping_random_state():
+            rank_state.write(folder, self._rank, own)
 
     def check(self, agree: Callable[..., Any]) -> None:
         """All ranks call it, before training. What only training sets apart is found at the first save."""

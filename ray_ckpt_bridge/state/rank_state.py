@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..core import layouts
-from . import devices, optimizer_loading, serialization_api
+from . import devices, optimizer_loading, round_trip, serialization_api
 from .randomness import device_random, generators, new_ranks
 
 _ORDER = "device_order"
@@ -16,6 +16,7 @@ _ORDER = "device_order"
 def write(folder: Path, rank: int, state: dict[str, Any]) -> None:
     file = folder / layouts.loop_rank_file(rank)
     file.parent.mkdir(parents=True, exist_ok=True)
+    round_trip.require(state, "the objects named in state")
     torch.save({**state, _ORDER: devices.order()}, file)
 
 

@@ -174,6 +174,7 @@ def test_lightning_runs_it_unless_told_weights_only(holder, code, tmp_path, monk
     state = {"plain": {"own": code} if holder == "the rank's file" else {}}
     if holder == "Lightning's file":
         monkeypatch.setattr(pl.LightningModule, "on_save_checkpoint", lambda self, file: file.update(own=code))
+    monkeypatch.setattr("ray_ckpt_bridge.state.round_trip.require", lambda *_: None)  # as if another program saved it
     fit_on_a_stream(devices := Tagged(), tmp_path, state, stop_at=3)
 
     with pytest.raises(ResumeError, match=r"weights_only=True.*mkdir"):

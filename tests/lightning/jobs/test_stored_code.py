@@ -1,6 +1,7 @@
 """`fit(weights_only=True)` under each strategy, most of which Lightning alone would load without that limit."""
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from harness.jobs.cues import note, rank
 from harness.jobs.lightning_recipes import Net, build, fit, pl
 from harness.second_device import as_under_nccl
-from ray_ckpt_bridge import ResumeError
+from ray_ckpt_bridge import ConfigurationError, ResumeError
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
 from ray_ckpt_bridge.loop.local_worker import LocalWorker
@@ -40,7 +41,7 @@ def train(run, strategy, *callbacks, **options):
     try:
         with patch("ray_ckpt_bridge.lightning.callback.current_run", lambda: Run(worker)), suppress(InterruptedError):
             outcome = fit(trainer, **options)
-    except ResumeError as error:
+    except (ConfigurationError, ResumeError) as error:
         outcome = str(error)
     dist.barrier()
     return outcome
@@ -53,8 +54,10 @@ def work():
             train(strategy, strategy, Stop())
             resumed = train(strategy, strategy, weights_only=True)
         train(f"{strategy}-code", strategy, Stop(), module=WithCode)
+        shutil.rmtree(Path(os.environ["JOB_FOLDER"], f"{rank()}"), ignore_errors=True)  # a save tries its own pickle
         note(strategy, [expected, resumed, train(f"{strategy}-code", strategy, weights_only=True)])
         note("plans", on_the_default_group)
+    note("at the save", train("refused", "ddp", module=WithCode, weights_only=True))
 
 
 def test_it_resumes_exactly_or_refuses_the_code_and_plans_its_shards_on_the_cpu(job):
@@ -64,5 +67,6 @@ def test_it_resumes_exactly_or_refuses_the_code_and_plans_its_shards_on_the_cpu(
         for expected, resumed, refusal in done.notes(strategy):
             assert resumed == expected, strategy
             assert "weights_only=True" in refusal and "mkdir" in refusal, strategy
+    assert {"was not stored" in each and "mkdir" in each for each in done.notes("at the save")} == {True}
     assert not any((job.folder / name).exists() for name in "01")
     assert {each for plans in done.notes("plans") for each in plans} == {False}
