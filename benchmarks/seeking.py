@@ -15,8 +15,8 @@ from transformers import PrinterCallback, TrainerCallback
 from harness.jobs.data_recipes import stream
 from harness.jobs.recipes import build, gpt2
 from ray_ckpt_bridge import prepare_trainer
+from ray_ckpt_bridge.cluster.local_worker import LocalWorker
 from ray_ckpt_bridge.cluster.run import Run
-from ray_ckpt_bridge.loop.local_worker import LocalWorker
 
 from .report import summary
 

@@ -17,8 +17,8 @@ from harness import leaks
 from harness.s3 import free_port
 from harness.second_device import RealGpu, Tagged
 from ray_ckpt_bridge import Checkpointer
+from ray_ckpt_bridge.cluster.local_worker import LocalWorker
 from ray_ckpt_bridge.cluster.run import Run
-from ray_ckpt_bridge.loop.local_worker import LocalWorker
 from ray_ckpt_bridge.state.staging.stager import Stager
 
 

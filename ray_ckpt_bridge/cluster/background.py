@@ -12,6 +12,7 @@ from ..core.errors import BridgeError, CoordinationError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size
+from . import ending
 from .disks.disk import Disk
 from .disks.ledger import marks_of
 from .group import Group
@@ -56,8 +57,8 @@ class Background:
         """Wait until the disk is free for the next save to be written."""
         self.finish()
         if self._tidied:
-            self._tidied.result()
-        with self._run.stopping_if_superseded(), self._group.together():
+            futures.wait([self._tidied])
+        with self._group.together():
             self._disk.check_owner()
 
     def start(
@@ -74,11 +75,18 @@ class Background:
 
         self._stored = flight.stored = self._thread.submit(fly)
         self._tidied = self._thread.submit(lambda: self._disk.unpin() if flight.stored.exception() else then())
+        self._tidied.add_done_callback(_log_a_failure)
+        ending.unreported.append(self)
 
     def after_the_commit(self, work: Callable[[], None]) -> None:
         """Any rank may call it. The thread does the work if the latest save is committed, before it begins the next."""
         stored = self._stored
-        self._thread.submit(lambda: None if stored.exception() else work())
+        self._thread.submit(lambda: None if stored.exception() else work()).add_done_callback(_log_a_failure)
+
+    def wait(self) -> None:
+        """Until the pending save has ended, either way. Any rank may call it."""
+        if flight := self._flight:
+            futures.wait([flight.stored])
 
     def finish(self) -> None:
         """Wait for the pending save and tell Ray of it, or raise what kept it from being committed."""
@@ -88,48 +96,72 @@ class Background:
         waiting = time.monotonic()
         if not futures.wait([flight.stored], timeout=30).done and self._group.rank == 0:
             logger.warning(f"Training waits for the upload of {self._uri(flight.name)}.")
-        futures.wait([flight.stored])
-        self._flight = None
-        with self._run.stopping_if_superseded():
-            try:
-                manifest = flight.stored.result()
-            except BridgeError:
-                self._run.check_claim()  # a newer job collects our uploads, and that is then the real cause
-                self._disk.check_owner()
-                raise
+        self.wait()
+        self._take_flight()
+        try:
+            flight.stored.result()
+        except BridgeError:
+            self._run.check_claim()  # a newer job collects our uploads, and that is then the real cause
+            self._disk.check_owner()
+            raise
 
-            def confirm() -> None:
-                if time.monotonic() - flight.ended > _FRESH:
-                    self._run.check_claim()
+        def confirm() -> None:
+            if time.monotonic() - flight.ended > _FRESH:
+                self._run.check_claim()
 
-            self._group.decide(f"report {flight.name}", confirm)
-        # Ray keeps rank 0's metrics only.
-        self._run.report(flight.name, scores.for_ray(manifest) if manifest else {})
+        self._group.decide(f"report {flight.name}", confirm)
+        self._report(flight)
         self._record(flight, time.monotonic() - waiting)
 
     def abandon(self, error: BaseException) -> None:
-        """For a rank that is about to raise: let the pending save commit while it moves. No other rank need call it."""
-        flight, self._flight = self._flight, None
+        """For a rank that is about to raise or exit. No other rank need call it.
+
+        A clean exit waits for the pending save, and raises its error. Anything else waits while the save moves.
+        """
+        flight = self._take_flight()
         self._thread.shutdown(wait=False)
         if flight is None:
             return
-        if isinstance(error, Exception) and not flight.stored.done():
+        is_clean = isinstance(error, SystemExit) and not error.code
+        try:
+            if is_clean:
+                flight.stored.result()
+            elif not flight.stored.done():
+                self._wait_while_it_moves(flight, error)
+        finally:
+            if not flight.stored.done():
+                self.group.fail(error)
+                logger.warning(f"{self._uri(flight.name)} was not committed: its upload was given up.")
+            elif failure := flight.stored.exception():
+                logger.warning(f"{self._uri(flight.name)} was not committed: {failure}")
+            else:
+                self._record(flight, 0)
+                if self._run.worker.reports_alone:
+                    self._report(flight)
+
+    def _wait_while_it_moves(self, flight: _Flight, error: BaseException) -> None:
+        if isinstance(error, Exception):
             logger.error(
                 f"{type(error).__name__}: {error} [{self.group.origin}]. It is raised once the pending save has "
                 f"ended.\n{''.join(traceback.format_exception(error))}"
             )
-            with suppress(CoordinationError):
-                seen = None
-                while seen != (seen := (self.group.headway(), marks_of(self._disk.scratch))):
-                    if futures.wait([flight.stored], timeout=min(_STALLED, self._run.timeout)).done:
-                        break
-        if not flight.stored.done():
-            self.group.fail(error)
-            logger.warning(f"{self._uri(flight.name)} was not committed: its upload was given up.")
-        elif failure := flight.stored.exception():
-            logger.warning(f"{self._uri(flight.name)} was not committed: {failure}")
         else:
-            self._record(flight, 0)
+            logger.info(f"Finishing {self._uri(flight.name)} before the exit. Ctrl-C gives it up.")
+        with suppress(CoordinationError):
+            seen = None
+            while seen != (seen := (self.group.headway(), marks_of(self._disk.scratch))):
+                if futures.wait([flight.stored], timeout=min(_STALLED, self._run.timeout)).done:
+                    break
+
+    def _take_flight(self) -> _Flight | None:
+        flight, self._flight = self._flight, None
+        if flight:
+            ending.unreported.remove(self)
+        return flight
+
+    def _report(self, flight: _Flight) -> None:
+        manifest = flight.stored.result()  # only rank 0 has it, and Ray keeps only rank 0's metrics
+        self._run.report(flight.name, scores.for_ray(manifest) if manifest else {})
 
     def close(self) -> None:
         self.finish()
@@ -148,3 +180,9 @@ class Background:
             metrics.upload.observe(uploading)
             metrics.bytes.inc(manifest.size)
             metrics.last_commit.set(manifest.created.timestamp())
+
+
+def _log_a_failure(done: "futures.Future[None]") -> None:
+    """Of the work after a commit, on which no checkpoint depends."""
+    if error := done.exception():
+        logger.error(f"Work after a save failed in the background. {type(error).__name__}: {error}", exc_info=error)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import layouts, names
-from ..core.errors import IncompleteCheckpointError
+from ..core.errors import ConfigurationError, IncompleteCheckpointError
 from ..core.log import logger
 from ..core.manifest import MAX_BYTES, Manifest
 from ..core.units import human_size, some
@@ -27,21 +27,20 @@ from .group import Group
 from .run import Run, current_run, keeping_random_state
 
 
-def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:
+def export(folder: str | os.PathLike[str], name: str = "model") -> str:
     """Store what `trainer.save_model(folder)` wrote, whole and outside retention, and return its URI.
 
     All ranks call it. Each call makes a new version, and `restore(run, export=name)` takes the newest, but a
     restarted job does not store the same files again. The Trainer's `checkpoint-N` folders within `folder` are left
-    out. Outside Ray Train it stores nothing.
+    out.
     """
     name, source = names.export_name(name), Path(folder).expanduser().absolute()
     run = current_run()
     if run is None:
-        logger.warning(
-            f"export() stored nothing: there is no run to store {source} in, on the driver or outside Ray. Call it "
-            "in the training function, on all ranks, after trainer.save_model(folder)."
+        raise ConfigurationError(
+            f"export() has no run to store {source} in, on the driver or outside Ray. Call it in the training "
+            "function, on all ranks, after trainer.save_model(folder)."
         )
-        return None
     began = time.monotonic()
 
     def describe(paths: Collection[str]) -> Manifest:
@@ -57,7 +56,7 @@ def export(folder: str | os.PathLike[str], name: str = "model") -> str | None:
             run.step, layout=layouts.EXPORT, world_size=group.size, versions=installed_versions(), origin=origin
         )
 
-    with keeping_random_state(), run.stopping_if_superseded():
+    with keeping_random_state():
         group = run.group()
         run.join(group)
         leaders = find_leaders(group, source)  # which also waits for every rank to finish writing

@@ -8,12 +8,20 @@ from ..core.manifest import Manifest
 from ..store import origin
 from ..store.catalog import StoredCheckpoint
 
-_restored: dict[str, dict[str, Any]] = {}  # what each folder that restore() returned holds
+_restored: dict[str, StoredCheckpoint] = {}  # what each folder that restore() returned holds
 _newest: dict[str, Any] = {}  # of the stage that began last
 
 
 def remember(folder: str | os.PathLike[str], found: StoredCheckpoint) -> None:
-    _restored[os.path.realpath(folder)] = origin.reference(found)
+    _restored[os.path.realpath(folder)] = found
+
+
+def restored(step: int, folder: str | None) -> StoredCheckpoint | None:
+    """What is in that folder; with none, the only checkpoint of this step."""
+    if folder:
+        return _restored.get(os.path.realpath(folder))
+    same = {found.uri: found for found in _restored.values() if found.step == step}
+    return same.popitem()[1] if len(same) == 1 else None
 
 
 def noted(start: StoredCheckpoint | None, earlier: Manifest | None, model_path: str) -> dict[str, Any]:
@@ -48,4 +56,4 @@ def of_an_export(adapters_base: str | None) -> dict[str, Any]:
 
 def _base_in(path: str) -> dict[str, Any] | None:
     known = _restored.get(os.path.realpath(path)) if path and "\0" not in path else None
-    return {**known, "path": path} if known else None
+    return {**origin.reference(known), "path": path} if known else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..core import layouts, names, versions
 from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
-from ..state import model_folder, models
+from ..state import model_folder, models, stored_weights
 from ..store import arguments, cache, catalog
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore, is_run
@@ -17,11 +17,11 @@ from ..store.installed import installed_versions
 from ..store.selection.choice import Choice, exactly
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
-from . import origins
+from . import ending, origins
 from .disks.disk import Signature, find_leaders, ranks_beside
 from .disks.fetch import first_intact, for_ranks, on_every_disk
 from .group import Group
-from .run import Run, current_run, keeping_random_state
+from .run import Run, current_run, keeping_random_state, passed_over
 from .sources import open_source
 
 
@@ -57,6 +57,7 @@ def restore(
     run = current_run()
     if source is None and run is None:
         raise ConfigurationError("Outside a Ray Train worker, restore() needs a source: <storage_path>/<run name>.")
+    ending.wait_for_saves()  # or ranks that come at different moments would see different checkpoints
     request = _Request(to, wanted, weights_only, overwrite)
     with keeping_random_state():
         folder = request.of_own_run(run) if run and source is None else request.of_source(source, run)
@@ -103,6 +104,7 @@ class _Request:
                     for_ranks(group, ranks, store, found, saved.layout, paths, folder, others)
                 else:
                     self._fill(store, found, group, others, with_base=not to_resume)
+                self._require_finite(store, found)
 
         def fetch(found: StoredCheckpoint) -> None:
             group.decide("check the weights", lambda: _refuse_unloadable(found))
@@ -124,12 +126,12 @@ class _Request:
                 self._download_once(store, found, group)
                 break
             except DamagedCheckpointError as error:
+                passed_over.add(found.uri)
                 candidates.reject(found, str(error))
         if run and group:
             # Another rank may have come before a new commit, or have met damage that this one did not.
-            key = cache.digest(store.uri, *self.wanted)
-            run.requests[key] = run.requests.get(key, 0) + 1
-            name = group.first_answer(f"{key}/{run.requests[key]}", found and found.name)
+            request = run.name_a_request(cache.digest(store.uri, *self.wanted))
+            name = group.first_answer(request, found and found.name)
             if name != (found and found.name):
                 found = None if name is None else catalog.inspect(store.remote, name, [name])
                 if found:
@@ -181,8 +183,18 @@ class _Request:
         with self._filling(folder, found) as others:
             if not (group and group.is_noted(fact())):
                 self._fill(store, found, group, others)
+                self._require_finite(store, found)
                 if group:
                     group.note(fact())
+
+    def _require_finite(self, store: CheckpointStore, found: StoredCheckpoint) -> None:
+        """Of the newest or the best. Whoever names a checkpoint may want to see what went wrong in it."""
+        if not store.only and self.wanted._replace(best=False, stage=None) == _Wanted():
+            try:
+                stored_weights.require_finite(self._folder(store, found), found.contents)
+            except DamagedCheckpointError:
+                self.overwrite = True  # only these files are in the way of the checkpoint before
+                raise
 
     @contextmanager
     def _filling(self, folder: Path, found: StoredCheckpoint) -> Iterator[list[Path]]:

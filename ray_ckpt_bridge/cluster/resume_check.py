@@ -113,7 +113,6 @@ class ResumeCheck:
         ):
             self._expected = []
             if self._raises:
-                self._run.worker.stop_retries()
                 raise ResumeError(f'{problem} To go on regardless, set on_divergence="warn".')
         elif not self._expected:
             self._say_they_repeated()

@@ -3,13 +3,13 @@
 import logging
 import random
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
 from typing import Any
 
 from ..core import names
-from ..core.errors import BridgeError, ConfigurationError, StorageError, SupersededError
+from ..core.errors import BridgeError, ConfigurationError, StorageError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.names import Claim, SaveName
@@ -23,16 +23,19 @@ from ..store.records import claims
 from ..store.records.heartbeat import Heart
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
+from . import ending
 from .group import Group
 from .ray import ray_api
 from .ray.metrics import Metrics
 
 _current: "Run | None" = None
+passed_over: set[str] = set()  # the URIs of the checkpoints that this process has found unusable
 
 
 def current_run() -> "Run | None":
     """None outside Ray Train."""
     global _current
+    ending.watch()
     worker = ray_api.current_worker()
     if worker is None:
         return None
@@ -59,10 +62,12 @@ class Run:
         self.metrics = Metrics(worker.run_name)
         self.timeout = DEFAULT_TIMEOUT
         self.stage = 0  # how many train() calls have ended in this start of the function
+        self.is_in_use = False  # by a stage that has not ended
         self.step = 0
+        self.progress = 0  # grows with each step and each save, alike on all ranks
         self.meant_for: int | None = None  # the replicas that the job's arguments are for, once it has been resized
         self.reported: str | None = None
-        self.requests: dict[str, int] = {}  # how often each restore() has been asked for
+        self._requests: dict[str, tuple[str, int]] = {}
         self._conversations, self._saves = count(), count(1)
         self._translate: bool | None = None
         self._heart: Heart | None = None
@@ -89,8 +94,7 @@ class Run:
         """Probe the store and claim the run, the first time. All ranks call it."""
         if self._translate is not None:
             return
-        with self.stopping_if_superseded():
-            translate, claim = group.decide("claim the run", lambda: self._take(group))
+        translate, claim = group.decide("claim the run", lambda: self._take(group))
         with group.together():
             remote = self._remote(QUICK_TIMEOUT, translate, group)
             if remote.read(f"{names.ATTEMPTS}/{Claim(*claim)}", 1) is None:
@@ -108,7 +112,7 @@ class Run:
         claim = claims.take(remote, self.worker.run_id)
         if claim.attempt > 1:
             try:
-                garbage = CheckpointStore.over(remote).collect_garbage()
+                garbage = CheckpointStore.over(remote).collect_garbage(quick=True)
             except BridgeError as error:
                 logger.warning(f"Could not collect abandoned uploads; `ray-ckpt gc` does it later. {error}")
             else:
@@ -141,34 +145,29 @@ class Run:
     def next_name(self, step: int) -> str:
         return str(SaveName(self.claim, next(self._saves), step))
 
+    def name_a_request(self, key: str) -> str:
+        """The same on all ranks for their n-th such request since the last step, save or report."""
+        now = f"{self.progress}-{self.worker.reports()}"
+        then, count = self._requests.get(key, (now, 0))
+        self._requests[key] = now, (count := count + 1 if then == now else 1)
+        return f"{key}/{now}/{count}"
+
     def report(self, name: str, metrics: dict[str, Any]) -> None:
         with keeping_random_state():
             self.worker.report(name, metrics)
         self.reported = name
 
-    def forget(self, damaged: Collection[str]) -> None:
-        """On rank 0, once an intact checkpoint has been found to take their place."""
-        if damaged:
+    def forget(self, names: Collection[str]) -> None:
+        """On rank 0: take them off Ray's list, once there is an intact checkpoint to take their place."""
+        if names:
             self.check_claim()
-            self.worker.forget(list(damaged))
+            self.worker.forget(list(names))
 
     def check_claim(self) -> None:
         """Raise if the run was taken over. A store that does not answer at once is no reason to stop."""
         backend = self._backend(patience_for(QUICK_TIMEOUT), self._translate is not False)
         with suppress(StorageError):
             claims.check(Remote(backend, Retrier(0)), self.claim)
-
-    def stopping_if_superseded(self) -> AbstractContextManager[None]:
-        return self.giving_up_on(SupersededError)
-
-    @contextmanager
-    def giving_up_on(self, kind: type[BridgeError]) -> Iterator[None]:
-        """For an error that every retry would meet again."""
-        try:
-            yield
-        except kind:
-            self.worker.stop_retries()
-            raise
 
 
 @cache

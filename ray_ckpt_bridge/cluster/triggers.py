@@ -11,6 +11,7 @@ from .ray.ray_api import Notice, Worker
 
 _ASK_EVERY = 0.5  # seconds, while no save is pending
 _MAX_STRIDE = 32
+_LONG_EVALUATION = 1.0  # seconds. After a shorter one, the end of the step is soon enough.
 
 
 class Due(NamedTuple):
@@ -24,8 +25,9 @@ class Triggers:
     def __init__(self, worker: Worker, group: Group, background: Background, save_every: float | None) -> None:
         self._worker, self._group, self._background, self._save_every = worker, group, background, save_every
         self._saved = self._asked = time.monotonic()
-        self._calls = self._asked_at = self._ask_at = 0
+        self._calls = self._asked_at = self._ask_at = self._evaluations = 0
         self._warned_nodes: set[str] = set()
+        self._evaluation, self._batches = 0.0, 0  # when it began, and how far it is
 
     def saved(self) -> None:
         self._saved = time.monotonic()
@@ -37,12 +39,11 @@ class Triggers:
         if self._calls < self._ask_at and not self._background.pending:
             return Due()
         now = time.monotonic()
-        notice = self._worker.notice()
         step_time = (now - self._asked) / (self._calls - self._asked_at)
         proposal = (
             self._background.landed,
             self._save_every is not None and now - self._saved >= self._save_every,
-            notice if notice and not self._warned_nodes.issuperset(notice.nodes) else None,
+            self._new_notice(),
             resizing.asked.is_set(),
             max(1, min(_MAX_STRIDE, int(_ASK_EVERY / max(step_time, 1e-6)))),
         )
@@ -55,6 +56,24 @@ class Triggers:
         # A save by the clock that found the last one still in flight would only make training wait.
         urgent = bool(agreed) or resize
         return Due(landed, urgent or (overdue and (landed or not self._background.pending)), urgent, resize)
+
+    def evaluation_begins(self) -> None:
+        self._evaluation, self._batches = time.monotonic(), 0
+        self._evaluations += 1
+
+    def is_urgent_in_the_evaluation(self, was_urgent: bool) -> bool:
+        """As `due`, after each of its batches."""
+        self._batches += 1
+        is_long = time.monotonic() - self._evaluation > _LONG_EVALUATION
+        proposal = (is_long, self._new_notice() if is_long else None)
+        is_long, agreed = self._group.first_answer(f"{self._evaluations}/{self._batches}", proposal)
+        if agreed:
+            self._announce(Notice(*agreed))
+        return is_long and (was_urgent or bool(agreed))
+
+    def _new_notice(self) -> Notice | None:
+        notice = self._worker.notice()
+        return notice if notice and not self._warned_nodes.issuperset(notice.nodes) else None
 
     def _announce(self, notice: Notice) -> None:
         self._warned_nodes.update(notice.nodes)

@@ -15,6 +15,10 @@ class ConfigurationError(BridgeError, ValueError):
     """An argument, setting or library version that cannot work."""
 
 
+class ArgumentTypeError(ConfigurationError, TypeError):
+    """Where Ray's own class raises a `TypeError`."""
+
+
 class StorageError(BridgeError):
     """The store refused a request or stayed out of reach. Says nothing about any checkpoint's health.
 
@@ -46,6 +50,10 @@ class IncompleteCheckpointError(BridgeError):
     """What the ranks wrote does not make a whole checkpoint, so nothing was committed."""
 
 
+class NotFiniteError(BridgeError):
+    """Trained weights have stopped being finite, so nothing was committed."""
+
+
 class ResumeError(BridgeError):
     """The checkpoint is intact, but this job cannot continue from it."""
 
@@ -56,6 +64,19 @@ class SupersededError(BridgeError):
 
 class CoordinationError(BridgeError):
     """Some rank did not arrive in time, went away, or made a different call."""
+
+
+def is_permanent(error: BaseException | None) -> bool:
+    """Whether the same job would meet this error, or the one that caused it, again."""
+    refusals = (
+        ConfigurationError, CheckpointNotFoundError, DamagedCheckpointError, UnsupportedFormatError, ResumeError,
+        SupersededError,
+    )  # fmt: skip
+    if isinstance(error, StorageError):
+        return error.code in ("no-bucket", "unsupported")
+    if isinstance(error, BridgeError):
+        return isinstance(error, refusals)
+    return error is not None and is_permanent(error.__cause__)
 
 
 def encode(error: BaseException, origin: str) -> list[Any]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .manifest import Manifest
+from .manifest import Manifest, plain
 
 
 def merge_history(history: Iterable[Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, int]]:
@@ -15,6 +15,12 @@ def merge_history(history: Iterable[Mapping[str, Any]]) -> tuple[dict[str, Any],
         metrics.update(entry)
         steps.update(dict.fromkeys(entry, entry.get("step", 0)))
     return metrics, steps
+
+
+def copied(metrics: Mapping[Any, Any]) -> dict[str, Any]:
+    """The values as they are now, whatever their owner does with them later. A NaN stays a number."""
+    numbers = {str(key): each.tolist() if hasattr(each, "tolist") else each for key, each in metrics.items()}
+    return {key: each if isinstance(each, float) else plain(each) for key, each in numbers.items()}
 
 
 def own_score(manifest: Manifest, key: str) -> float | None:

@@ -44,26 +44,18 @@ class Best:
     def is_kept_by(self, retention: Retention) -> bool:
         return bool(self._args.load_best_model_at_end) and (retention.key, retention.mode) == (self._key, self._mode)
 
-    def check_settings(self, state: Any, retention: Retention, leaders: list[int], *, prepared: bool) -> None:
+    def check_settings(self, state: Any, retention: Retention) -> None:
         args = self._args
-        if args.load_best_model_at_end and not prepared and len(set(leaders)) > 1:
-            logger.warning(
-                "With load_best_model_at_end, only the node of rank 0 has the best weights to load. Call "
-                "ray_ckpt_bridge.prepare_trainer(trainer) so that every rank gets them."
-            )
         by_steps = transformers_api.eval_strategy(args) == transformers_api.save_strategy(args) == "steps"
         unsaved = (
             by_steps and len({transformers_api.interval(args, state, n) for n in ("eval_steps", "save_steps")}) > 1
         )
         if args.load_best_model_at_end and retention.keep is not None and (unsaved or not self.is_kept_by(retention)):
-            problem = (
+            raise ConfigurationError(
                 f"num_to_keep={retention.keep} could delete the checkpoint that load_best_model_at_end needs. Set "
                 f"CheckpointConfig(checkpoint_score_attribute={self._key!r}, checkpoint_score_order={self._mode!r}) "
                 "and make eval_steps equal save_steps, or remove num_to_keep."
             )
-            if prepared:
-                raise ConfigurationError(problem)
-            logger.warning(problem)
 
     def take_from(self, start: Start) -> None:
         saved, self._start = start.manifest, start
@@ -160,7 +152,7 @@ class Best:
             # The sharded layouts load their best with its optimizer, and training may be about to resume from it.
             weights_only = layouts.is_replicated(found.contents.layout) and found.step != engine.run.step
             reader = transformers_api.reader_layout(self._args)
-            fetch.to_output_folder(engine.group, engine.disk, store, found, reader, weights_only=weights_only)
+            engine.bring(store, found, reader, weights_only=weights_only)
 
         return fetch.first_intact(engine.group, engine.disk.leaders, store, contenders, bring)
 

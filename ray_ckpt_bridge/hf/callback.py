@@ -7,15 +7,15 @@ from transformers import TrainerCallback
 
 from ..cluster.engine import Options
 from ..cluster.run import current_run, warn_outside_ray
-from ..core import layouts, names
+from ..core import names
 from ..core.errors import ConfigurationError
-from ..core.log import logger
 from ..core.units import Duration
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from . import checks, transformers_api
 from .data.order import warn_of_a_lost_shuffle
 from .resume import progress
 from .session import Session
+from .state import SCALER
 
 
 class RayTrainReportCallback(TrainerCallback):
@@ -60,7 +60,7 @@ class RayTrainReportCallback(TrainerCallback):
         if not (self._session and self._session.prepared) and (session := self._begin(args, state, kwargs)):
             group = session.engine.group
             session.engine.disk.note_leftovers()
-            group.decide("begin to train", lambda: _follow_the_recipe(session, state, kwargs["model"]))
+            _follow_the_recipe(session, args, state)
             if state.global_step:
                 group.decide(
                     "check the progress", lambda: progress.check_epoch(args, state, kwargs["train_dataloader"])
@@ -90,6 +90,7 @@ class RayTrainReportCallback(TrainerCallback):
             checks.refuse_a_broken_save(kwargs.get("model"), args.world_size)
             session.on_save(args, state, control)
         session.store(self._folder_name(), state, control, kwargs.get("optimizer"))
+        session.bring_the_best(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
@@ -117,33 +118,27 @@ class RayTrainReportCallback(TrainerCallback):
         self._folder_name()
         dataset = getattr(kwargs.get("train_dataloader"), "dataset", None)
         session = self._session = Session(run, args, kwargs.get("model"), dataset, self)
+        session.follow(kwargs.get("model"), kwargs.get("optimizer"), kwargs.get("lr_scheduler"))
         session.check_settings(args, state, kwargs.get("model"), kwargs.get("optimizer"))
         session.state.best.take_from_trainer(state)
         return session
 
 
-def _follow_the_recipe(session: Session, state: Any, model: Any) -> None:
-    """With no prepared Trainer, the user's own code resumes. See from what, and say so if it did not."""
-    engine = session.engine
-    if (
-        state.global_step
-        and layouts.is_replicated(session.state.job.layout)
-        and transformers_api.converts_on_save(model)
-    ):
-        logger.warning(
-            f"{type(model).__name__} converts its weights on save, and the Trainer's resume leaves those unrestored. "
-            "Call ray_ckpt_bridge.prepare_trainer(trainer), unless the model itself was loaded from the checkpoint."
-        )
-    store = engine.run.store(engine.group)
-    for found in store.newest_first():
-        if not found.usable or found.plain or found.contents.stage != engine.run.stage:
-            continue
-        if state.global_step == 0:
-            logger.warning(
-                f"Training starts at step 0, though {store.uri} has a checkpoint of step {found.step}. To resume, "
-                "call ray_ckpt_bridge.prepare_trainer(trainer), or pass resume_from_checkpoint=restore()."
-            )
-            return
-        if found.step == state.global_step:
-            engine.parent = found.name
-            return
+def _follow_the_recipe(session: Session, args: Any, state: Any) -> None:
+    """With no prepared Trainer, the user's own code resumes. See from what, and do what the Trainer leaves undone."""
+    engine, saved = session.engine, None
+    if (step := _first_save(args, state)) is not None:
+        engine.refuse_starting_over(step)
+    if state.global_step and (saved := session.find_what_was_loaded(state.global_step, None)):
+        session.apply_new_settings(saved)
+        if (scaler := transformers_api.unsaved_scaler(session.state.optimizer)) and SCALER in saved.state:
+            scaler.load_state_dict(saved.state[SCALER])
+    engine.weights.before_training(saved or state.global_step > 0)
+
+
+def _first_save(args: Any, state: Any) -> int | None:
+    """The latest step at which it may come."""
+    strategy, every = transformers_api.save_strategy(args), transformers_api.interval(args, state, "save_steps")
+    if strategy == "steps":
+        return min((state.global_step // every + 1) * every, max(state.max_steps, state.global_step + 1))
+    return None if strategy == "no" else max(state.max_steps, state.global_step + 1)

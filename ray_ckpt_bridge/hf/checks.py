@@ -1,5 +1,8 @@
 """What is refused or warned of before the first step."""
 
+import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..cluster.group import Group
@@ -35,27 +38,40 @@ def refuse_a_broken_save(model: Any, world_size: int) -> None:
         )
 
 
-def check_callback_alone(args: Any, model: Any, leaders: list[int]) -> None:
+def check_callback_alone(args: Any, state: Any, model: Any, leaders: list[int]) -> None:
     """Faults inside the Trainer, which only `prepare_trainer` can reach."""
     installed, disks = installed_versions(), len(set(leaders))
-    if versions.LOSES_AN_ADAPTER.applies_to(installed) and torch_api.is_fsdp1(model) and models.is_adapted(model):
-        logger.warning(str(versions.LOSES_AN_ADAPTER))
+    is_lossy = (
+        versions.LOSES_AN_ADAPTER.applies_to(installed) and torch_api.is_fsdp1(model) and models.is_adapted(model)
+    )
+    if is_lossy and (state.global_step or args.load_best_model_at_end):
+        raise ConfigurationError(str(versions.LOSES_AN_ADAPTER))
+    converts = layouts.is_replicated(transformers_api.expected_layout(args)) and transformers_api.converts_on_save(
+        model
+    )
+    if converts and (args.load_best_model_at_end or state.global_step not in (0, _step_of(models.loaded_from(model)))):
+        raise ConfigurationError(
+            f"{type(model).__name__} converts its weights on save, and the Trainer leaves those unrestored when it "
+            "resumes or loads its best model. Call ray_ckpt_bridge.prepare_trainer(trainer)."
+        )
     if transformers_api.save_strategy(args) != "no":
         if versions.DELETES_OTHER_NODES.applies_to(installed) and disks > 1 and not args.save_on_each_node:
             raise ConfigurationError(str(versions.DELETES_OTHER_NODES))
         if versions.EVERY_RANK_RENAMES.applies_to(installed) and disks < len(leaders):
             raise ConfigurationError(str(versions.EVERY_RANK_RENAMES))
-        if transformers_api.FORGETS_THE_SCALER and args.fp16 and not args.deepspeed:
-            logger.warning(
-                "This Transformers does not save fp16's loss scale, so a resume will differ from an uninterrupted "
-                "run. Call ray_ckpt_bridge.prepare_trainer(trainer), or install Transformers 4.49 or newer."
-            )
+
+
+def _step_of(folder: str) -> int | None:
+    """If it is a checkpoint of the Trainer's."""
+    with suppress(OSError, ValueError):
+        return json.loads(Path(folder, layouts.STATE).read_bytes()).get("global_step")
+    return None
 
 
 def check_settings(args: Any, state: Any, retention: Retention, world_size: int) -> None:
     if not transformers_api.trains_together(args, world_size):
-        logger.warning(
-            f"The {world_size} workers are training apart: their gradients are never averaged, and checkpoints hold "
+        raise ConfigurationError(
+            f"The {world_size} workers would train apart: their gradients are never averaged, and checkpoints hold "
             "rank 0's weights only. On CPUs, set use_cpu=True; on GPUs, ScalingConfig(use_gpu=True)."
         )
     evaluating, saving = transformers_api.eval_strategy(args), transformers_api.save_strategy(args)

@@ -1,29 +1,31 @@
 """One `train()` call: the Trainer's events, turned into the engine's calls."""
 
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
+from ..cluster import origins
 from ..cluster.disks import universal
 from ..cluster.engine import Engine, Options, Start
 from ..cluster.run import Run
 from ..core import layouts
-from ..core.errors import ConfigurationError
 from ..core.log import logger
-from ..state import models
+from ..core.manifest import Manifest
+from ..state import hyperparameters, models
 from ..state.gradient_order import Buckets
 from . import checks, readers, transformers_api
 from .data.order import DataOrder
 from .data.resize import Resize
+from .evaluation import Evaluation
 from .extra_state import loadable
 from .extra_state.keeper import Keeper
 from .resume import callback_state, fingerprint, plain_folder, progress
-from .schedule import Schedule, is_over
+from .schedule import Schedule, is_between_epochs, is_over
 from .state import TrainingState
 
 
@@ -53,30 +55,68 @@ class Session(TrainerCallback):
             model_path=models.loaded_from(model),
         )
 
+    def follow(self, model: Any, optimizer: Any, scheduler: Any) -> None:
+        """The Trainer makes these, and replaces them, before its first step."""
+        self.state.model, self.state.optimizer, self.state.scheduler = model, optimizer, scheduler
+
+    def find_what_was_loaded(self, step: int, folder: str | None) -> Manifest | None:
+        """What is known of the checkpoint that the Trainer has loaded by itself, from `folder` if we saw that."""
+        engine = self.engine
+
+        def find() -> list[Any] | None:
+            own = (each for each in engine.run.store(engine.group).newest_first() if each.usable and not each.plain)
+            parent = None if folder else next((f for f in own if (f.stage, f.step) == (engine.run.stage, step)), None)
+            if not (found := parent or origins.restored(step, folder)):
+                return None
+            notes = {key: each for key, each in found.contents.state.items() if key != "ranks"}
+            return [parent and parent.name, found.contents.arguments, notes]
+
+        if not (answer := engine.group.decide("find the checkpoint that was loaded", find)):
+            return None
+        saved = Manifest(step, arguments=answer[1], state=answer[2])
+        if answer[0]:
+            engine.follows(answer[0], saved)
+        return saved
+
+    def apply_new_settings(self, saved: Manifest) -> None:
+        """Once the optimizer is loaded."""
+        ours = self.state
+        if self.prepared and hyperparameters.KEY in saved.state:
+            self.engine.settings.apply_changes(saved.state[hyperparameters.KEY])
+        else:
+            loaded = hyperparameters.as_built(ours.optimizers(), ours.schedulers())
+            self.engine.settings.apply_changes(*fingerprint.settings_by_arguments(saved, ours.job, loaded))
+
     def check_settings(self, args: Any, state: Any, model: Any, optimizer: Any, *, keeps_rows: bool = False) -> None:
         def check() -> None:
             retention, leaders = self.engine.run.worker.retention, self.engine.disk.leaders
             if not self.prepared:
-                checks.check_callback_alone(args, model, leaders)
+                checks.check_callback_alone(args, state, model, leaders)
             checks.check_settings(args, state, retention, len(leaders))
-            self.state.best.check_settings(state, retention, leaders, prepared=self.prepared)
+            self.state.best.check_settings(state, retention)
 
         self.engine.group.decide("check the settings", check)
         if (run := self.engine.run).worker.is_elastic:
-            with run.giving_up_on(ConfigurationError):
-                self.engine.group.decide(
-                    "check that the job can be resized",
-                    lambda: checks.check_elastic(
-                        args, model, optimizer, run.worker, prepared=self.prepared, keeps_rows=keeps_rows
-                    ),
-                )
+            self.engine.group.decide(
+                "check that the job can be resized",
+                lambda: checks.check_elastic(
+                    args, model, optimizer, run.worker, prepared=self.prepared, keeps_rows=keeps_rows
+                ),
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.schedule.step_ended(args, state, control, wanted=self.engine.due())
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.schedule.epoch_ended(args, state, control)
+        self.bring_the_best(args, state, control)
         self.engine.working_until = time.monotonic()
+
+    def bring_the_best(self, args: Any, state: Any, control: Any) -> None:
+        """Once the last step is saved. The Trainer then loads its best checkpoint from each rank's own disk."""
+        if not self.prepared and args.load_best_model_at_end and is_over(state, control) and not control.should_save:
+            self.state.best.fetch(self.engine)
+            self.state.best.point_to(state)
 
     def store(self, folder: str, state: Any, control: Any, optimizer: Any) -> None:
         """Store this step's files under `folder` within a new checkpoint."""
@@ -87,7 +127,19 @@ class Session(TrainerCallback):
         self.engine.store(state.global_step, last=is_over(state, control))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.schedule.saved(state, control)
+        if not self.state.evaluation_is_due:
+            self.schedule.saved(state, control)
+
+
+class _First(TrainerCallback):
+    """Goes before the user's callbacks."""
+
+    def __init__(self, session: "PreparedSession") -> None:
+        self._session = weakref.ref(session)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if session := self._session():
+            session.before_the_callbacks(state)
 
 
 class PreparedSession(Session):
@@ -97,10 +149,11 @@ class PreparedSession(Session):
         super().__init__(run, trainer.args, trainer.model, trainer.train_dataset, options, trainer)
         self._trainer = trainer
         self.start: Start | None = None
+        self.loaded: Manifest | None = None  # also of a folder that `restore` returned
         self.is_between_steps = self._may_stage = False  # the first is true while the Trainer logs, evaluates and saves
         self.resize = Resize(trainer, run, self.state.job)
         self.data = DataOrder(trainer, self.engine, self.resize)
-        self.load_zero = partial(universal.load, self.engine.group, self.engine.disk)
+        self.first, self.evaluation = _First(self), Evaluation(trainer, self.engine, self.state)
         self._buckets: Buckets | None = None
         self.extra = Keeper(trainer, named, self.engine.group, is_elastic=run.worker.is_elastic)
         self.state.rank_notes = lambda: {**self.data.notes(), **self.extra.notes()}
@@ -136,6 +189,26 @@ class PreparedSession(Session):
             self.resize.resume_from(start)
         return folder
 
+    def note_the_optimizer(self) -> None:
+        """Before it is loaded, and before a callback can change it."""
+        trainer = self._trainer
+        self.follow(trainer.model, trainer.optimizer, trainer.lr_scheduler)
+        self.engine.settings.before_loading()
+
+    def before_the_callbacks(self, state: Any) -> None:
+        """Their `on_train_begin` may read the optimizer's settings, or change them."""
+        self.note_the_optimizer()
+        if self.start:
+            self.loaded = self.start.manifest
+        elif state.global_step:
+            self.loaded = self.find_what_was_loaded(state.global_step, self.data.folder)
+        if self.loaded:
+            self.apply_new_settings(self.loaded)
+
+    def load_zero(self, *args: Any, **kwargs: Any) -> None:
+        self.note_the_optimizer()
+        universal.load(self.engine.group, self.engine.disk, *args, **kwargs)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         group, saved = self.engine.group, self.start.manifest if self.start else None
         notes = saved.state if saved else {}
@@ -144,6 +217,8 @@ class PreparedSession(Session):
         self.extra.set_up(Path(self.data.folder) if state.global_step else None, self.start)
         if resumed := state.global_step > 0:
             callback_state.restore_patience(self._trainer.callback_handler.callbacks, notes.get("patience", []))
+            if (is_between_epochs(state) or is_over(state, control)) and self.evaluation.finish(self.start):
+                raise NothingToTrain
             if group.decide("check the progress", lambda: self._has_ended(args, state, kwargs["train_dataloader"])):
                 raise NothingToTrain
             checks.check_optimizer(
@@ -151,8 +226,8 @@ class PreparedSession(Session):
             )
             self.extra.go_on()
             if self.start:
-                self.state.model, self.state.optimizer = self._trainer.model, kwargs["optimizer"]
                 self.engine.check_the_next_steps(self.start, fingerprint.obstacle(self.start.manifest, self.state.job))
+        self.engine.weights.before_training(self.loaded or resumed)
         self._buckets = Buckets(
             self._trainer.model_wrapped, notes.get("gradient_order"), resumed=resumed, rank=group.rank
         )
@@ -178,7 +253,12 @@ class PreparedSession(Session):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.extra.epoch_began()
-        self.data.epoch_began(kwargs["train_dataloader"])
+        if self.evaluation.finish(self.start):
+            raise NothingToTrain
+        self.data.epoch_began(kwargs["train_dataloader"], after_an_evaluation=self.evaluation.has_drawn)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.evaluation.batch_ended()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.data.step_began()
@@ -222,5 +302,6 @@ class PreparedSession(Session):
             with transformers_api.writing_in_place(folder, self.engine.group.rank), self._staging(folder):
                 yield
             self.data.save(folder)
+            self.evaluation.save(folder)
         self.state.best.follow(state)
         self.state.best.point_to(state)

@@ -17,16 +17,22 @@ from .best import Best
 from .resume import fingerprint, progress
 from .schedule import is_over
 
+SCALER = "scaler"  # in a manifest's state, where the Trainer does not save it
+EVALUATION_IS_DUE = "evaluation_is_due"  # there too: the step was saved before its evaluation had ended
+
 
 class TrainingState:
     # As of the latest save. The Trainer replaces these as it goes.
     optimizer: Any
+    scheduler: Any
     trainer_state: Any
     control: Any
+    how_to_resume = "call ray_ckpt_bridge.prepare_trainer(trainer), or pass resume_from_checkpoint=restore()"
 
     def __init__(self, run: Run, args: Any, model: Any, dataset: Any, *, trainer: type | None) -> None:
         """`trainer` is the prepared Trainer's class, or None under the callback alone."""
         self.best = Best(args)
+        self.evaluation_is_due = False
         self.folder = names.DEFAULT_FOLDER
         self.model, self._mixed_precision = model, bool(args.bf16 or args.fp16)
         self.shared_notes: Callable[[], dict[str, Any]] = dict  # from rank 0
@@ -54,14 +60,16 @@ class TrainingState:
 
     def describe(self, name: str) -> Manifest:
         metrics, metric_steps = scores.merge_history(self.trainer_state.log_history)
+        scaler = transformers_api.unsaved_scaler(self.optimizer)
+        notes = {SCALER: scaler and scaler.state_dict(), EVALUATION_IS_DUE: self.evaluation_is_due}
         draft = replace(
             self.job,
             folder=self.folder,
-            finished=is_over(self.trainer_state, self.control),
+            finished=is_over(self.trainer_state, self.control) and not self.evaluation_is_due,
             max_steps=self.trainer_state.max_steps,
             metrics=metrics,
             metric_steps=metric_steps,
-            state=self.shared_notes(),
+            state=self.shared_notes() | {key: each for key, each in notes.items() if each},
         )
         return self.best.noted_in(draft, name, self.trainer_state)
 
@@ -77,6 +85,15 @@ class TrainingState:
             )
         self._stored_as = manifest.layout
         return manifest
+
+    def modules(self) -> list[Any]:
+        return [self.model]
+
+    def optimizers(self) -> list[Any]:
+        return [self.optimizer]
+
+    def schedulers(self) -> list[Any]:
+        return [self.scheduler]
 
     def size(self) -> int:
         return load_checks.checkpoint_bytes(self.model, self.optimizer)

@@ -39,13 +39,14 @@ def prepare_trainer(trainer: T, state: Mapping[str, Any] | None = None) -> T:
 
     `state` names what must be saved and restored but does not hang on the Trainer, its loss or a callback.
     """
+    run = current_run()
     if not isinstance(trainer, Trainer):
         raise ConfigurationError(
             f"prepare_trainer takes a transformers.Trainer, not a {type(trainer).__module__}.{type(trainer).__name__}. "
             "For any other training loop, use ray_ckpt_bridge.Checkpointer."
         )
     named = keeper.checked({} if state is None else state)
-    if current_run() is None:
+    if run is None:
         warn_outside_ray()
         return trainer
     vars(trainer).setdefault("_named_state", {}).update(named)
@@ -117,7 +118,8 @@ class PreparedTrainer(_Base):
         callback._folder_name()
         session = callback._session = self._session = PreparedSession(run, self, callback, self._named_state)
         self._borrowed = {}
-        self.callback_handler.callbacks[:0] = [session.resize, session.extra]
+        session.evaluation.ignore_keys = args[1] if args[1:] else kwargs.get("ignore_keys_for_eval")
+        self.callback_handler.callbacks[:0] = [session.first, session.resize, session.extra]
         self.callback_handler.callbacks.append(session)
         try:
             try:
@@ -132,7 +134,7 @@ class PreparedTrainer(_Base):
         finally:
             self._swap_arguments()
             session.resize.close()
-            for ours in (session.resize, session.extra, session):
+            for ours in (session.first, session.resize, session.extra, session):
                 self.callback_handler.remove_callback(ours)
             callback._session = self._session = None
         return output
@@ -204,8 +206,10 @@ class PreparedTrainer(_Base):
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         # Only eval_on_start skips the scheduler. After a resume it would cost early stopping its patience.
-        if not (self._session and self._session.start and kwargs.get("skip_scheduler")):
-            return super()._evaluate(*args, **kwargs)
+        session = self._session
+        if not (session and session.start and kwargs.get("skip_scheduler")):
+            with session.evaluation.running() if session and session.is_between_steps else nullcontext():
+                return super()._evaluate(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if not (session := self._session):
@@ -273,6 +277,8 @@ class PreparedTrainer(_Base):
 
     @_seeing_fsdp
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self._session:
+            self._session.note_the_optimizer()
         with ExitStack() as loading:
             has_shards = checkpoint and Path(checkpoint, layouts.FSDP_OPTIMIZER).is_dir()
             if has_shards and torch_api.is_fsdp1(self.model):
@@ -289,6 +295,8 @@ class PreparedTrainer(_Base):
             return
         if checkpoint:
             omissions.load_random_state(self, Path(checkpoint), super()._load_rng_state)
+        if self._session:
+            self._session.evaluation.put_back_generators()
 
     def _load_callback_state(self) -> None:
         if not self._session:

@@ -34,6 +34,8 @@ SKIPS_IN_ONE_PLACE = hasattr(transformers.Trainer, "get_batch_samples")
 ENDS_AN_EMPTY_REST = _VERSION >= (4, 57)
 # The loop takes the length of each epoch, and the place in it, as arguments of a method.
 RUNS_EPOCHS_APART = all(hasattr(transformers.Trainer, name) for name in ("_run_epoch", "_init_training_state"))
+# An evaluation, the choice of the best model and a save are three methods that other code can call.
+EVALUATES_APART = hasattr(transformers.Trainer, "_determine_best_metric")
 
 STAGING_IS_TESTED = (4, 57) <= _VERSION < (6,)
 
@@ -152,9 +154,9 @@ def converts_on_save(model: Any) -> bool:
     return bool(get_model_conversion_mapping(model, add_legacy=False) if used is None else used)
 
 
-def unsaved_scaler(trainer: Any) -> Any:
-    """The fp16 scaler, if one is in use and the Trainer does not save it."""
-    return getattr(trainer.accelerator, "scaler", None) if FORGETS_THE_SCALER else None
+def unsaved_scaler(holder: Any) -> Any:
+    """The fp16 scaler, if one is in use and the Trainer does not save it. `holder` is it or its optimizer."""
+    return getattr(getattr(holder, "accelerator", holder), "scaler", None) if FORGETS_THE_SCALER else None
 
 
 def late_writer(args: Any) -> str | None:
@@ -353,6 +355,12 @@ def persistent_evaluations(trainer: Any) -> list[str | None]:
     named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {}
     kept = getattr(trainer, "_eval_dataloaders", {}) if trainer.eval_dataset is not None else {}
     return [name if named else None for name in kept if name in (named or ["eval"])]
+
+
+def skip_the_draws_of(trainer: Any, evaluations: list[str | None]) -> None:
+    """Of `persistent_evaluations`. Their workers were started, by a draw that must not come again."""
+    for name in evaluations:
+        inner_loader(trainer.get_eval_dataloader(name)).generator = torch.Generator()
 
 
 @contextmanager

@@ -1,18 +1,22 @@
 """`RayTrainReportCallback` and `prepare_trainer`, as in `ray.train.lightning`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ..cluster import ending
 from ..cluster.engine import Options
-from ..cluster.run import current_run
+from ..cluster.local_worker import LocalWorker
+from ..cluster.run import Run, current_run
 from ..core import layouts
-from ..core.errors import ConfigurationError
-from ..core.log import logger
+from ..core.errors import ArgumentTypeError, ConfigurationError
 from ..core.units import Duration
 from ..state import objects
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from .lightning_api import pl
 from .session import Every, Session
+
+_local_runs: dict[Path, Run] = {}  # the latest in each folder
 
 
 class RayTrainReportCallback(pl.Callback):
@@ -55,18 +59,16 @@ class RayTrainReportCallback(pl.Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:
             return
-        if not (run := current_run()):
-            logger.warning("This is not a Ray Train worker, so RayTrainReportCallback saves and resumes nothing.")
-            return
-        with run.giving_up_on(ConfigurationError):
-            if (
-                len([each for each in trainer.callbacks if isinstance(each, RayTrainReportCallback) or _is_rays(each)])
-                > 1
-            ):
-                raise ConfigurationError("The Trainer has two RayTrainReportCallbacks. Keep only ray_ckpt_bridge's.")
-            self._session = Session(run, trainer, self._named, self._options, self._every)
+        run = current_run() or _local_run(trainer.default_root_dir)
+        if len([each for each in trainer.callbacks if isinstance(each, RayTrainReportCallback) or _is_rays(each)]) > 1:
+            raise ConfigurationError("The Trainer has two RayTrainReportCallbacks. Keep only ray_ckpt_bridge's.")
+        self._session = Session(run, trainer, self._named, self._options, self._every)
         run.worker.validation = self._validation
         self._session.resume()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._session:
+            self._session.engine.settings.before_loading()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._session and (probe := self._session.engine.check.probe):
@@ -75,6 +77,10 @@ class RayTrainReportCallback(pl.Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._session and (probe := self._session.engine.check.probe):
             probe.see_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._session:
+            self._session.end_validation_batch()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
@@ -97,6 +103,7 @@ def prepare_trainer(trainer: Any, *, state: Mapping[str, Any] | None = None) -> 
     """
     import ray.train.lightning
 
+    ending.watch()
     if not isinstance(trainer, pl.Trainer):
         raise ConfigurationError(
             f"A {type(trainer).__module__}.{type(trainer).__name__} is not a {pl.__name__}.Trainer, which Ray's "
@@ -121,11 +128,24 @@ def prepare_trainer(trainer: Any, *, state: Mapping[str, Any] | None = None) -> 
     return trainer
 
 
+def _local_run(root: str) -> Run:
+    """Outside Ray Train. As there, each `fit()` of the script is a stage of the run."""
+    if "://" in root:
+        raise ConfigurationError("Outside Ray Train, checkpoints stay in default_root_dir. Make that a local folder.")
+    folder = Path(root, "ray-ckpt", "local").absolute()
+    run = Run(LocalWorker(folder))
+    run.stage = _local_runs[folder].stage if folder in _local_runs else 0
+    _local_runs[folder] = run
+    return run
+
+
 def _is_rays(callback: Any) -> bool:
     return any(kind.__module__.startswith("ray.train.lightning") for kind in type(callback).__mro__)
 
 
 def _count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ConfigurationError(f"{name}={value!r:.100} is not understood. Pass a whole number from 1 up.")
+    is_whole = isinstance(value, int) and not isinstance(value, bool)
+    if not is_whole or value < 1:
+        kind = ConfigurationError if is_whole else ArgumentTypeError
+        raise kind(f"{name}={value!r:.100} is not understood: it must be a positive integer. Pass one, such as 1.")
     return value

@@ -74,6 +74,7 @@ def follow(trainer: Any, session: Any) -> ExitStack:
         (fit, "on_advance_start", session.begin_epoch),
         (fit.epoch_loop, "reset", session.count_from_zero),
         (fit.epoch_loop, "on_run_start", session.begin_pass),
+        (fit.epoch_loop.val_loop, "run", session.validate),
         (fit.epoch_loop, "on_advance_end", session.end_batch),
         (fit, "on_advance_end", session.end_epoch),
         (fit.epoch_loop._results, "update_metrics", session.logged.update),
@@ -260,6 +261,25 @@ def end_without_a_step(trainer: Any) -> None:
     trainer.fit_loop.on_run_end()
 
 
+def end_the_batch(trainer: Any, *, is_last: bool) -> None:
+    """All that follows a batch's hooks, beginning with a validation that was due when it was saved."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.batch_progress.is_last_batch = is_last
+    with patch.object(loop, "_should_check_val_fx", lambda fetcher: True):
+        loop.on_advance_end(fetcher(trainer))
+
+
+def is_last_batch(trainer: Any) -> bool:
+    return trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+
+
+def end_the_last_epoch(trainer: Any) -> None:
+    """The loop would not enter an epoch whose last step is also the last of all."""
+    fit = trainer.fit_loop
+    for part in (fit.reset, fit.on_run_start, fit.on_advance_start, fit.advance, fit.on_advance_end, fit.on_run_end):
+        part()
+
+
 def stay_in_the_epoch(trainer: Any) -> None:
     """So that it is not counted twice. As in Lightning's own resume, `on_train_epoch_start` is not called again."""
     fit = trainer.fit_loop
@@ -345,6 +365,10 @@ class Logged:
             "sums": self._sums | {key: state(each) for key, each in results if each.is_tensor and each.meta.on_epoch},
             "metrics": {name: state(each) for name, each in self._metrics().items()},
         }
+
+    def of_the_epoch(self) -> dict[str, Any]:
+        """Collective. After its last batch: what its end will work out from the running sums."""
+        return self._trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"]
 
     def resume(self, saved: dict[str, Any], *, with_sums: bool) -> None:
         self._trainer.callback_metrics.update(self._on_device(saved["latest"]))

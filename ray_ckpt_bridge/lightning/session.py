@@ -1,5 +1,6 @@
 """One `fit()` on one rank: Lightning's loops as calls to the engine. `lightning_api.follow` says who calls what."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -13,7 +14,8 @@ from ..cluster.ray import shards
 from ..cluster.run import Run, keeping_random_state
 from ..core import layouts
 from ..core.log import logger
-from ..state import rank_state
+from ..core.secrets.redaction import redacted
+from ..state import hyperparameters, rank_state
 from ..state.gradient_order import Buckets
 from . import hparams, lightning_api
 from .place import Place, unpack
@@ -35,6 +37,7 @@ class Session:
         self._following = lightning_api.follow(trainer, self)
         self._start: Start | None = None
         self._saved: dict[str, Any] = {}  # this rank's file, until training has gone on from it
+        self._before_validation: dict[str, Any] | None = None  # what this rank would have saved then
         self._step = 0  # after the latest batch
         self._is_due = self._holds_gradients = self._fits = False
 
@@ -59,8 +62,11 @@ class Session:
         if self._start:
             self._load(self._start, restore, weights_only=lightning_api.is_weights_only())
             return
+        if not given:
+            self.engine.refuse_starting_over(1)
         if self._speaks:
-            self._announce_the_start(given)
+            whence = f"{redacted(given)}, as Lightning alone would" if given else "step 0"
+            logger.info(f"Starting from {whence}: {self.engine.run.store(None).uri} has no checkpoint of ours yet.")
         restore(given, weights_only)
 
     def _load(self, start: Start, restore: Callable[..., None], *, weights_only: bool) -> None:
@@ -69,19 +75,6 @@ class Session:
             self._saved = rank_state.read(start.folder, rank, saved_by, weights_only=weights_only)
             unpack(self._saved["place"], weights_only=weights_only)
             lightning_api.load(self._trainer, restore, start.folder / layouts.LIGHTNING_FILE, weights_only=weights_only)
-
-    def _announce_the_start(self, given: Any) -> None:
-        run, store = self.engine.run, self.engine.run.store(None)
-        with keeping_random_state():
-            has_others = not (given or run.stage) and run.worker.listed(store)
-        if has_others:
-            logger.warning(
-                f"Starting from step 0, though {store.uri} has checkpoints that other code reported. To go on from "
-                f"one, pass its {layouts.LIGHTNING_FILE} as ckpt_path."
-            )
-        else:
-            whence = f"{given}, as Lightning alone would" if given else "step 0"
-            logger.info(f"Starting from {whence}: {store.uri} has no checkpoint yet.")
 
     def check_sanity(self, check: Callable[[], None]) -> None:
         if not self._start:
@@ -96,7 +89,11 @@ class Session:
             self.logged.resume(saved["logged"], with_sums=self._is_within_an_epoch() and start.notes is not None)
             with group.together():
                 self._state.load(start, saved["own"])
-        if start and lightning_api.is_finished(trainer):
+            self.engine.settings.apply_changes(start.manifest.state.get(hyperparameters.KEY, []))
+        self.engine.weights.before_training(start.manifest if start else self._step > 0)
+        if start and lightning_api.is_finished(trainer) and "validation" in saved:
+            lightning_api.end_the_last_epoch(trainer)
+        elif start and lightning_api.is_finished(trainer):
             if self._speaks:
                 how = "was stopped early" if trainer.should_stop else "has reached its end"
                 logger.info(f"The run {how} at step {self._step}, so no further step is taken.")
@@ -127,10 +124,14 @@ class Session:
             reset()
 
     def begin_pass(self, begin: Callable[..., None], fetcher: Any) -> None:
+        validation = self._saved.get("validation")
         if self._start and self._saved:
             self.place.go_to(self._saved["place"], fits=self._fits)
             self._go_on(self._start)
         self.place.begin_pass(partial(begin, fetcher))
+        if validation:
+            self._step, self._is_due = self._step - 1, True  # it is saved again, with its score
+            lightning_api.end_the_batch(self._trainer, is_last=validation["is_last"] and self._fits)
 
     def _go_on(self, start: Start) -> None:
         """The generators come last, as all else may draw from them."""
@@ -176,25 +177,58 @@ class Session:
         if last or (self._is_due and not self._holds_gradients):
             self._save(epoch, between_epochs=True, last=last)
 
+    def validate(self, validate: Callable[[], Any]) -> Any:
+        trainer = self._trainer
+        if trainer.validating and self._can_save_in_the_validation():
+            with keeping_random_state():
+                rest = self._rest(between_epochs=False, last=False)
+            pending = {"is_last": lightning_api.is_last_batch(trainer)}
+            self._before_validation = {**rest, "logged": copy.deepcopy(rest["logged"]), "validation": pending}
+            self.engine.evaluation_begins()
+        try:
+            return validate()
+        finally:
+            self._before_validation = None
+
+    def _can_save_in_the_validation(self) -> bool:
+        """A rank with more batches would ask for a save while the others wait for it elsewhere."""
+        trainer = self._trainer
+        if lightning_api.holds_gradients(trainer, trainer.global_step != self._step):
+            return False
+        return self.engine.group.agree("validate", str(trainer.num_val_batches), lambda each: len(set(each)) == 1)
+
+    def end_validation_batch(self) -> None:
+        """A preemption notice saves the step as it was before this validation, which a resume then runs first."""
+        if self._before_validation and self.engine.is_due_in_the_evaluation():
+            now = rank_state.random_state()
+            if lightning_api.is_last_batch(self._trainer):  # no batch of a resume would log them again
+                self._before_validation["logged"]["latest"] |= self.logged.of_the_epoch()
+            self._save(self._trainer.current_epoch, between_epochs=False)
+            self._state.put_back_random_state(now, self.engine.group.size)
+
+    def _rest(self, *, between_epochs: bool, last: bool) -> dict[str, Any]:
+        """What Lightning's own file leaves out."""
+        return {
+            "own": self._state.own(),
+            "loops": lightning_api.loop_state(self._trainer),
+            "logged": self.logged.record(),
+            "place": self.place.record(between_epochs=between_epochs),
+            "order": self._buckets.order,
+            "cut_short": last and lightning_api.epoch_was_cut_short(self._trainer),
+        }
+
     def _save(self, epoch: int, *, between_epochs: bool, last: bool = False) -> None:
         trainer, engine, self._is_due = self._trainer, self.engine, False
-        with keeping_random_state(), engine.writing(self._step) as folder:
+        with keeping_random_state(), engine.writing(trainer.global_step) as folder:
             self._state.take_metrics(epoch, finished=last)
-            rest: dict[str, Any] = {
-                "own": self._state.own(),
-                "loops": lightning_api.loop_state(trainer),
-                "logged": self.logged.record(),
-                "place": self.place.record(between_epochs=between_epochs),
-                "order": self._buckets.order,
-                "cut_short": last and lightning_api.epoch_was_cut_short(trainer),
-            }
+            rest = self._before_validation or self._rest(between_epochs=between_epochs, last=last)
             rank_state.write(folder, engine.group.rank, rest)
             obstacle = lightning_api.own_way_of_saving(trainer)
             staging = nullcontext() if last else engine.staging(folder, layouts.is_lightnings, obstacle)
             with staging, hparams.without_credentials(trainer.strategy):
                 lightning_api.save(trainer, folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
             self._state.put_back_random_state(rest["own"], engine.group.size)  # a hook may have drawn
-        engine.store(self._step, last=last)
+        engine.store(trainer.global_step, last=last)
 
 
 def _names_a_run(given: Any) -> bool:

@@ -19,6 +19,8 @@ from . import lightning_api
 
 
 class LightningState:
+    how_to_resume = f"pass that checkpoint's {layouts.LIGHTNING_FILE} as ckpt_path"
+
     def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any]) -> None:
         worker = run.worker
         self._trainer, self._named, self._rank = trainer, named, worker.rank
@@ -99,8 +101,17 @@ class LightningState:
     def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
         return layouts.require_lightning(draft, paths)
 
+    def modules(self) -> list[Any]:
+        return [self._trainer.strategy.model]
+
+    def optimizers(self) -> list[Any]:
+        return list(self._trainer.optimizers)
+
+    def schedulers(self) -> list[Any]:
+        return [each.scheduler for each in self._trainer.lr_scheduler_configs]
+
     def size(self) -> int:
-        return load_checks.checkpoint_bytes(self._trainer.lightning_module, next(iter(self._trainer.optimizers), None))
+        return load_checks.checkpoint_bytes(self._trainer.lightning_module, *self._trainer.optimizers)
 
     def probe(self) -> StepProbe:
         trainer = self._trainer

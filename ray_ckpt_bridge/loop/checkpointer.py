@@ -7,16 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..cluster.engine import Engine, Options
+from ..cluster.engine import Engine, Options, Start
+from ..cluster.local_worker import LocalWorker
 from ..cluster.ray import shards
 from ..cluster.run import Run, current_run
 from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
+from ..state import hyperparameters
 from ..store import arguments
 from ..store.transfer.retry import DEFAULT_TIMEOUT
-from .local_worker import LocalWorker
 from .state import LoopState
 
 
@@ -47,15 +48,24 @@ class Checkpointer:
         self._engine: Engine | None = Engine(run, output, self._state, options, keep=1)
         self._step: int | None = None  # of the resume, or of the latest save
         self._dues = 0
-        self.restored: str | None = None
-        with self._using() as engine, run.giving_up_on(ConfigurationError):
+        self._restored: Start | None = None
+        self._is_restored_in_use = False
+        with self._using() as engine:
+            run.is_in_use = True
             self._state.check(engine.group.agree)
+            engine.settings.before_loading()
+            engine.weights.before_training(loaded=False)
+
+    @property
+    def restored(self) -> str | None:
+        """The verified folder of the checkpoint that `resume` loaded. Your own files stay there until `close`."""
+        self._is_restored_in_use = True
+        return str(self._restored.folder) if self._restored else None
 
     def resume(self, start: Any = None) -> int:
         """Load the newest intact checkpoint into `state` and the global generators, and return its step.
 
         A fresh run gives 0, or starts from `start`: a run or a checkpoint, as a URI, a path or a Ray `Checkpoint`.
-        `restored` is then the verified folder, which stays until `close`.
         """
         with self._using() as engine:
             if self._step is not None:
@@ -63,8 +73,10 @@ class Checkpointer:
             engine.group.agree(f"resume {self._state.names}")
             if found := engine.resume(start):
                 self._state.load(found)
+                engine.settings.apply_changes(found.manifest.state.get(hyperparameters.KEY, []))
+                engine.weights.before_training(found.manifest)
                 engine.check_the_next_steps(found)
-                engine.held, self.restored = found.manifest.step, str(found.folder)
+                self._restored, engine.held = found, found.manifest.step
             elif engine.group.rank == 0:
                 logger.info(f"Starting from step 0: {engine.run.store(None).uri} has no checkpoint yet.")
             shards.load(engine.run, found.folder if found else None)
@@ -92,14 +104,23 @@ class Checkpointer:
             self._state.take_metrics(step, {} if metrics is None else metrics)
             engine.background.finish()
             engine.group.agree(f"save step {step} of {self._state.names}, having called due() {self._dues} times")
-            if self._step is None:
-                engine.group.decide("look for checkpoints", lambda: _warn_of_starting_over(engine))
+            self._free_what_was_loaded(engine)
             with engine.writing(step) as folder:
                 yield folder
                 with engine.staging(folder, layouts.is_training_state):
                     self._state.capture(folder, engine.group.agree)
             engine.store(step)
             self._step = step
+
+    def _free_what_was_loaded(self, engine: Engine) -> None:
+        """Unless the user has asked for that folder, only the user's own files stay in it, once there is a newer."""
+        if (
+            self._restored
+            and engine.held == self._restored.manifest.step != self._step
+            and not self._is_restored_in_use
+        ):
+            engine.background.make_way()
+            engine.disk.remove_part(engine.held, layouts.LOOP_STATE)
 
     def wait(self) -> None:
         """Until the save in flight is committed and reported."""
@@ -152,13 +173,3 @@ class Checkpointer:
                 "from what resume() returns, and across epochs."
             )
         return operator.index(step)
-
-
-def _warn_of_starting_over(engine: Engine) -> None:
-    store = engine.run.store(engine.group)
-    found = next((found for found in store.newest_first() if found.usable), None)
-    if found and found.contents.stage >= engine.run.stage:
-        logger.warning(
-            f"Saving without resume(), though {store.uri} has a checkpoint of step {found.step}. The new saves take "
-            "its place as the newest. To go on from it, call resume() first."
-        )

@@ -1,6 +1,6 @@
 """A loop's named objects as the engine's `State`."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from ..cluster.engine import Start
 from ..cluster.run import Run, keeping_random_state
-from ..core import layouts, names
+from ..core import layouts, names, scores
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
 from ..core.manifest import Manifest
@@ -24,10 +24,13 @@ from .hooks import Hooks
 
 
 class LoopState:
+    how_to_resume = "call resume() first"
+
     def __init__(self, run: Run, state: Mapping[str, Any]) -> None:
         _check(state)
         self._given, self._has_saved = dict(state), False
         self._rank, self.names = run.worker.rank, sorted(state)
+        self._named = {name: state[name] for name in self.names}
         self._modules = {name: state[name] for name in self.names if isinstance(state[name], torch.nn.Module)}
         self._optimizers = {name: state[name] for name in self.names if isinstance(state[name], torch.optim.Optimizer)}
         self._others = {name: state[name] for name in state if name not in {*self._modules, *self._optimizers}}
@@ -55,10 +58,10 @@ class LoopState:
         if not isinstance(metrics, Mapping):
             raise ConfigurationError(f"metrics={metrics!r:.100} is not a dict. Pass one, such as {{'loss': 0.5}}.")
         self._step = step
-        self._metrics = {str(key): each.tolist() if hasattr(each, "tolist") else each for key, each in metrics.items()}
+        self._metrics = scores.copied(metrics)
 
     def capture(self, folder: Path, agree: Callable[..., Any]) -> None:
-        """All ranks call it. Nothing here draws from a generator after its state is taken."""
+        """All ranks call it."""
         self.step_ended()
         if not self._has_saved:  # an engine may have been made since the start
             shared_objects.refuse_hidden_shards(self._given)
@@ -70,8 +73,8 @@ class LoopState:
             for place, shared in self._shared().items():
                 own[place], self._folders[place] = shared.save(folder / place, self._rank, agree)
         self._refuse_to_be_resized([place for place, is_shared in self._folders.items() if not is_shared])
-        with keeping_random_state():
-            rank_state.write(folder, self._rank, own)
+        rank_state.write(folder, self._rank, own)
+        rank_state.put_back_random_state(own, self._rank, self.job.world_size, self._step)  # pickling may have drawn
 
     def check(self, agree: Callable[..., Any]) -> None:
         """All ranks call it, before training. What only training sets apart is found at the first save."""
@@ -126,9 +129,18 @@ class LoopState:
     def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
         return layouts.require_loop(draft, paths)
 
+    def modules(self) -> list[Any]:
+        return [each for each in _within(self._named) if isinstance(each, torch.nn.Module)]
+
+    def optimizers(self) -> list[Any]:
+        return [each for each in _within(self._named) if isinstance(each, torch.optim.Optimizer)]
+
+    def schedulers(self) -> list[Any]:
+        steering = (each for each in _within(self._named) if hasattr(each, "optimizer"))
+        return [each for each in steering if not isinstance(each, torch.nn.Module | torch.optim.Optimizer)]
+
     def size(self) -> int:
-        modules = torch.nn.ModuleList(self._modules.values())
-        return load_checks.checkpoint_bytes(modules, next(iter(self._optimizers.values()), None))
+        return load_checks.checkpoint_bytes(torch.nn.ModuleList(self.modules()), *self.optimizers())
 
     def probe(self) -> StepProbe:
         return StepProbe(self._modules.values(), self._optimizers.values())
@@ -155,6 +167,15 @@ class LoopState:
             "are resharded, and a loader begins its epoch again. A new rank gets random state of its own, and rank "
             "0's other state. Rows are repeated, and the result will differ from an uninterrupted run's."
         )
+
+
+def _within(holder: Any) -> Iterator[Any]:
+    """The objects with a state, also in nested dicts and lists."""
+    for each in holder.values() if isinstance(holder, dict) else holder:
+        if objects.has_state_dict(each):
+            yield each
+        elif type(each) in (dict, list):
+            yield from _within(each)
 
 
 def _check(state: Mapping[str, Any]) -> None:

@@ -129,10 +129,11 @@ def allocate_optimizer_state(optimizer: Any) -> None:
         group["lr"] = rate
 
 
-def checkpoint_bytes(model: Any, optimizer: Any) -> int:
+def checkpoint_bytes(model: Any, *optimizers: Any) -> int:
     """About what this rank's weights and optimizer state take on disk."""
     adapted = models.is_adapted(model)
     tensors = [weight for weight in model.parameters() if weight.requires_grad or not adapted]
-    for state in getattr(torch_api.innermost(optimizer), "state", {}).values():
-        tensors += filter(torch.is_tensor, state.values()) if isinstance(state, dict) else []
+    for optimizer in optimizers:
+        for state in getattr(torch_api.innermost(optimizer), "state", {}).values():
+            tensors += filter(torch.is_tensor, state.values()) if isinstance(state, dict) else []
     return sum(local.numel() * local.element_size() for local in map(torch_api.local_part, tensors))

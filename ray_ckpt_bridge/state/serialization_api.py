@@ -202,6 +202,7 @@ def read_sharded(folder: Path, prefix: str) -> dict[str, Any]:
 class Piece(NamedTuple):
     """One stored item of a `torch.distributed.checkpoint` folder."""
 
+    name: str
     file: str
     offset: int
     length: int
@@ -221,7 +222,7 @@ def stored_pieces(index: Path) -> list[Piece]:
     }
     pieces = []
     for key, place in metadata.storage_data.items():
-        piece = Piece(place.relative_path, place.offset, place.length, True)
+        piece = Piece(key.fqn, place.relative_path, place.offset, place.length, True)
         if shape := shapes.get((key.fqn, tuple(key.offset or ()))):
             rows = range(key.offset[0], key.offset[0] + shape[0][0]) if shape[0][1:] == shape[1][1:] else None
             piece = piece._replace(is_whole=False, rows=rows, of=shape[1][0])

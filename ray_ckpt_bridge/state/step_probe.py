@@ -39,6 +39,9 @@ class StepProbe:
         if isinstance(loss, torch.Tensor):
             self._losses.append(torch_api.local_part(loss).float().mean())
 
+    def have_weights_moved(self) -> bool:
+        return repr(self._sample()) != repr(self._at_start)
+
     def end_step(self) -> Step:
         weights = self._sample()
         moves = [abs(now - then) for now, then in zip(weights, self._at_start, strict=False)]

@@ -415,11 +415,21 @@ def is_run(children: Collection[str]) -> bool:
 
 
 def as_typed(remote: Remote, typed: str) -> Remote:
-    """Spaces at the end of a location belong to the run's name, whether or not such a run exists."""
+    """Spaces after a location are dropped. Where a run has them in its name, either could be meant."""
     typed = typed.rstrip("\r\n")
     spaces, root = typed[len(typed.rstrip()) :], remote.backend.root
     if spaces and typed.rstrip().endswith(posixpath.basename(root)) and "/" in root:
-        return Remote(remote.backend.at(root + spaces), remote.retry)
+        try:
+            is_ambiguous = Remote(remote.backend.at(root + spaces), remote.retry).children()
+        except StorageError as error:  # a role may be limited to the run's own prefix
+            if error.code == "unreachable":
+                raise
+            return remote
+        if is_ambiguous:
+            raise ConfigurationError(
+                f"{remote.uri()} was given with a space after it, and one run has that space in its name. For that "
+                "run, add a / after the space. For the other, remove the space."
+            )
     return remote
 
 

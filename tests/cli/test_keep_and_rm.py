@@ -113,7 +113,7 @@ def test_rm_of_a_run_takes_only_what_is_ours_or_rays(cli, s3, prefix, s3_run, tm
     assert cli("verify", neighbour.uri).code == 0
 
 
-@pytest.mark.parametrize(("named", "other"), [("lr%201", "lr 1"), ("a%20b/run", "a b/run"), ("base ", "base")])
+@pytest.mark.parametrize(("named", "other"), [("lr%201", "lr 1"), ("a%20b/run", "a b/run"), ("base /", "base")])
 @pytest.mark.parametrize("on_s3", [False, True])
 def test_a_second_rm_does_not_take_a_run_of_a_similar_name(on_s3, named, other, cli, s3, tmp_path):
     storage = s3.uri(s3.new_prefix()) if on_s3 else tmp_path / "runs"

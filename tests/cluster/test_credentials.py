@@ -17,9 +17,9 @@ from harness.jobs.lightning_recipes import Net, pl, shuffled
 from ray_ckpt_bridge import Checkpointer, CheckpointStore, RayTrainReportCallback, export, prepare_trainer, restore
 from ray_ckpt_bridge import lightning as ours
 from ray_ckpt_bridge.cluster.disks import cleaning
+from ray_ckpt_bridge.cluster.local_worker import LocalWorker
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.core.manifest import Manifest
-from ray_ckpt_bridge.loop.local_worker import LocalWorker
 
 SECRET = "s3cr3t"  # every credential here has it
 URI = f"s3://KEY:{SECRET}/1@bucket/earlier"

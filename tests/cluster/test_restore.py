@@ -89,12 +89,14 @@ def test_a_path_that_lacks_its_scheme_gets_a_hint(run, monkeypatch):
 
 
 @pytest.mark.parametrize("on_s3", [False, True])
-def test_a_space_at_the_end_of_a_runs_name_counts(on_s3, s3, tmp_path):
+def test_a_space_after_a_run_is_dropped_unless_that_is_ambiguous(on_s3, s3, tmp_path):
     storage = s3.uri(s3.new_prefix()) if on_s3 else tmp_path / "runs"
     for step, name in enumerate(["base", "base ", "other"]):
         save(CheckpointStore(storage).remote.below(name), tmp_path, step=step)
-    for typed, step in {"base": 0, "base\n": 0, "base ": 1, "base /": 1, "base \r\n": 1, "other/ ": 2}.items():
+    for typed, step in {"base": 0, "base\n": 0, "base /": 1, "other ": 2, "other/ ": 2}.items():
         assert read_tree(restore(f"{storage}/{typed}", tmp_path / "to", overwrite=True)) == trainer_files(step), typed
+    with pytest.raises(bridge.ConfigurationError, match="add a / after the space"):
+        restore(f"{storage}/base \r\n")
 
 
 LOOSE = [

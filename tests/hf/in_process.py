@@ -8,8 +8,8 @@ from transformers import TrainerCallback
 
 from harness.jobs.recipes import build
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
+from ray_ckpt_bridge.cluster.local_worker import LocalWorker
 from ray_ckpt_bridge.cluster.run import Run
-from ray_ckpt_bridge.loop.local_worker import LocalWorker
 
 
 class Stopped(Exception):

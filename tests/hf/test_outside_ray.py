@@ -20,11 +20,13 @@ def test_a_prepared_trainer_stays_plain_and_warns_once(tmp_path, caplog):
     bridge.prepare_trainer(trainer).train()
 
     assert type(trainer) is kind
-    assert bridge.export(tmp_path) is None
     assert (tmp_path / "checkpoint-1/trainer_state.json").exists()
     assert caplog.text.count("not a Ray Train worker") == 1
-    assert "export() stored nothing" in caplog.text
-    assert "in the training function" in caplog.text
+
+
+def test_an_export_with_no_run_is_an_error(tmp_path):
+    with pytest.raises(bridge.ConfigurationError, match="in the training function"):
+        bridge.export(tmp_path)
 
 
 def test_another_kind_of_trainer_is_named_with_its_package():

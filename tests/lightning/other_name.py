@@ -3,7 +3,6 @@
 import sys
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 from lightning_utilities.core.imports import RequirementCache
 
@@ -11,30 +10,25 @@ from lightning_utilities.core.imports import RequirementCache
 def main(folder):
     from harness.jobs.cues import digest
     from harness.jobs.lightning_recipes import Net, pl, shuffled
-    from ray_ckpt_bridge.cluster.run import Run
     from ray_ckpt_bridge.lightning import RayTrainReportCallback
-    from ray_ckpt_bridge.loop.local_worker import LocalWorker
 
     class Stop(pl.Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == 5:
                 raise InterruptedError
 
-    def fit(disk, *callbacks):
+    def fit(*callbacks):
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        settings = {"enable_model_summary": False, "limit_val_batches": 0, "default_root_dir": folder / disk, **quiet}
+        settings = {"enable_model_summary": False, "limit_val_batches": 0, "default_root_dir": folder, **quiet}
         pl.seed_everything(0, verbose=False)
-        with patch("ray_ckpt_bridge.lightning.callback.current_run", lambda: Run(LocalWorker(folder / "run"))):
-            pl.Trainer(accelerator="cpu", max_steps=15, callbacks=[*callbacks], **settings).fit(
-                net := Net(), shuffled()
-            )
+        pl.Trainer(accelerator="cpu", max_steps=15, callbacks=[*callbacks], **settings).fit(net := Net(), shuffled())
         print(digest(net))
 
     assert pl.__name__ == "pytorch_lightning"
-    fit("plain")
+    fit()
     with suppress(InterruptedError):
-        fit("first", RayTrainReportCallback(every_n_train_steps=4), Stop())
-    fit("second", RayTrainReportCallback())
+        fit(RayTrainReportCallback(every_n_train_steps=4), Stop())
+    fit(RayTrainReportCallback())
 
 
 if __name__ == "__main__":

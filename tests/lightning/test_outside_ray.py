@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from harness.cluster import ROOT
 from harness.jobs.lightning_recipes import Net, Rows, pl
-from ray_ckpt_bridge import ConfigurationError
+from ray_ckpt_bridge import CheckpointStore, ConfigurationError
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, lightning_api, prepare_trainer
 
 
@@ -54,11 +54,20 @@ def test_a_loop_that_cannot_be_followed_is_refused(module, callbacks, cause):
         lightning_api.layout(trainer)
 
 
-def test_outside_ray_the_callback_leaves_training_alone(tmp_path):
+def test_a_frequency_of_another_type_is_a_type_error_as_in_ray():
+    with pytest.raises(TypeError, match="checkpoint_frequency"):
+        RayTrainReportCallback(checkpoint_frequency=1.5)
+
+
+def test_outside_ray_each_fit_is_a_stage_of_a_run_in_the_local_folder(tmp_path):
     quiet = {"logger": False, "enable_checkpointing": False, "default_root_dir": tmp_path}
-    trainer = pl.Trainer(accelerator="cpu", max_steps=2, callbacks=[RayTrainReportCallback()], **quiet)
-    trainer.fit(Net(), DataLoader(Rows(), 4))
-    assert (trainer.global_step, list(tmp_path.iterdir())) == (2, [])
+    for steps in (3, 2):
+        trainer = pl.Trainer(accelerator="cpu", max_steps=steps, callbacks=[RayTrainReportCallback()], **quiet)
+        trainer.fit(Net(), DataLoader(Rows(), 4))
+    assert [(found.stage, found.step) for found in CheckpointStore(tmp_path / "ray-ckpt/local").list()] == [
+        (0, 3),
+        (1, 2),
+    ]
 
 
 def test_it_resumes_under_the_other_package_name_and_without_transformers(tmp_path):

@@ -1,5 +1,6 @@
 """`Checkpointer` in one process, with no Ray running."""
 
+import os
 import random
 import runpy
 import sys
@@ -129,17 +130,23 @@ def test_optimizer_state_follows_its_weight_keeps_its_type_and_is_not_invented(t
         torch.testing.assert_close(after["momentum_buffer"], before["momentum_buffer"], rtol=0, atol=0)
 
 
-def test_the_returned_folder_stays_and_others_are_pruned(tmp_path):
+@pytest.mark.parametrize(
+    ("own_files", "asked", "left"), [(False, False, None), (True, False, ["mine.txt"]), (False, True, ["_state"])]
+)
+def test_a_resumed_loop_holds_two_checkpoints_on_disk_unless_it_has_asked_for_the_third(
+    tmp_path, own_files, asked, left
+):
     with Checkpointer(tmp_path) as checkpoints, checkpoints.writing(1) as folder:
-        (folder / "mine.txt").write_text("mine")
+        if own_files:
+            (folder / "mine.txt").write_text("mine")
     with Checkpointer(tmp_path) as checkpoints:
-        assert checkpoints.restored is None
         checkpoints.resume()
+        assert not asked or checkpoints.restored == str(folder)
         for step in (2, 3, 4):
-            checkpoints.save(step)
+            with checkpoints.writing(step):
+                assert len([*tmp_path.glob("checkpoint-*/_state")]) == 1 + (asked and step > 2)
         checkpoints.wait()
-        assert Path(checkpoints.restored, "mine.txt").read_text() == "mine"
-    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-4"]
+        assert (os.listdir(checkpoints.restored) if folder.exists() else None) == left
 
 
 @pytest.mark.parametrize("file", ["checkpoint/_state/rank_0.pt", "manifest.json"])
@@ -223,11 +230,12 @@ def test_a_wrong_call_is_named(tmp_path, call, message):
         call(tmp_path)
 
 
-def test_saving_over_a_run_without_resuming_it_is_warned_of(tmp_path, caplog):
-    saved(tmp_path, {})
-    assert "without resume()" not in caplog.text
-    saved(tmp_path, {})
-    assert "without resume()" in caplog.text
+def test_metrics_are_stored_as_they_were_at_the_call(tmp_path):
+    metrics = {"acc": {"top1": 0.9, "classes": [torch.ones(())]}, "loss": float("nan")}
+    with Checkpointer(tmp_path) as checkpoints, checkpoints.writing(1, metrics):
+        metrics["acc"]["classes"][0] -= 1
+        metrics["acc"]["top1"] = 0
+    assert repr(CheckpointStore(tmp_path).latest().metrics) == "{'acc': {'top1': 0.9, 'classes': [1.0]}, 'loss': nan}"
 
 
 def test_weights_and_the_command_line(tmp_path, capsys):

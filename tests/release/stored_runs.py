@@ -50,8 +50,8 @@ def resume_in_process(run):
     """`run` is a folder with a copy of a run of one worker. Returns the steps taken, and the final weights."""
     if run.name.endswith("loop"):
         return train(run.name, output_dir=run)[:2]
+    from ray_ckpt_bridge.cluster.local_worker import LocalWorker
     from ray_ckpt_bridge.cluster.run import Run
-    from ray_ckpt_bridge.loop.local_worker import LocalWorker
 
     with patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=Run(LocalWorker(run))):
         return train(run.name, output_dir=str(run.parent / "out"))[:2]

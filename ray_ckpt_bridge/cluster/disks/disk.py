@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...core import names
-from ...core.errors import IncompleteCheckpointError, SupersededError
+from ...core.errors import IncompleteCheckpointError, LocalDiskError, SupersededError
 from ...core.log import logger
 from ...core.units import human_size, some
 from ...store.transfer.download import PARTIAL
@@ -151,7 +151,12 @@ class Disk:
             if not no_space and free > 1 << 20:
                 raise
             room = free + sum(size for each in (folder, self.scratch) for size, _ in marks_of(each).values())
-            full = disk_full(self.output, max(size(), room + 1), room, f"save step {step}")
+            full = disk_full(self.output, needed := size(), room, f"save step {step}")
+            if needed <= room:  # other ranks' shards or other files took the rest
+                full = LocalDiskError(
+                    f"No room in {self.output} to save step {step}: more is needed than the {room} bytes "
+                    f"({human_size(room)}) that were free. Free some space there, or use a larger disk."
+                )
             self._group.fail(full)
             for each in (folder, self.scratch):  # or the next attempt could not even start
                 shutil.rmtree(each, ignore_errors=True)
@@ -254,6 +259,18 @@ class Disk:
             with suppress(OSError):
                 self._remove(step)
         self.unpin()
+
+    def drop(self, step: int) -> None:
+        """A save that was refused, which the Trainer's own resume would otherwise find."""
+        if self.leads:
+            shutil.rmtree(self.folder(step), ignore_errors=True)
+
+    def remove_part(self, step: int, part: str) -> None:
+        """Of a step's folder, and the folder itself if nothing else is in it."""
+        if self.leads:
+            shutil.rmtree(self.folder(step) / part, ignore_errors=True)
+            with suppress(OSError):
+                self.folder(step).rmdir()
 
     def _remove(self, step: int) -> None:
         """At once, by a rename. `unpin` frees the room."""

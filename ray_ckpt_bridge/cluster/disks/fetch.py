@@ -9,6 +9,8 @@ from typing import Any, Protocol, TypeVar
 from ...core import layouts
 from ...core.errors import DamagedCheckpointError
 from ...core.manifest import Manifest
+from ...state import stored_weights
+from ...state.finite import Count
 from ...state.sharding import sharded_reads
 from ...store import catalog
 from ...store.catalog import StoredCheckpoint
@@ -16,6 +18,7 @@ from ...store.checkpoints import CheckpointStore
 from ...store.transfer.download import PARTIAL
 from ...store.transfer.local_disk import disk_errors
 from ..group import Group
+from ..run import passed_over
 from . import universal
 from .disk import Disk
 
@@ -63,6 +66,7 @@ def first_intact(
             fetch(chosen := on_every_disk(group, leaders, read) or brief)
             return chosen
         except DamagedCheckpointError as error:
+            passed_over.add(brief.uri)
             if found:
                 with group.together():
                     candidates.reject(found, str(error))
@@ -88,8 +92,9 @@ def to_output_folder(
     store: CheckpointStore,
     found: StoredCheckpoint,
     reader: str,
+    is_a_fault: Callable[[str, Count], bool],
     *,
-    weights_only: bool = False,
+    weights_only: bool,
 ) -> int:
     """Make `checkpoint-N` on every disk hold what its ranks will read. Returns the bytes that this rank fetched."""
     step, is_converted = found.contents.step, layouts.must_be_converted(found.contents, group.size)
@@ -101,7 +106,9 @@ def to_output_folder(
         paths = [entry.path for entry in found.contents.files]
         paths = layouts.for_inference(paths) if weights_only else paths
         with disk.filling(step) as hints:
-            return for_ranks(group, disk.ranks, store, found, reader, paths, disk.folder(step), hints)
+            fetched = for_ranks(group, disk.ranks, store, found, reader, paths, disk.folder(step), hints)
+        stored_weights.require_finite(disk.folder(step), found.contents, is_a_fault)
+        return fetched
 
     try:
         return on_every_disk(group, disk.leaders, fetch) or 0

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from ...core.errors import DamagedCheckpointError, StorageError
+from ...core.errors import StorageError
 from ...core.manifest import MAX_BYTES
 from ...store.transfer.remote import Remote, in_parallel
 from ..group import Group
@@ -49,7 +49,8 @@ class Post:
             try:
                 return json.loads(zlib.decompress(data))
             except zlib.error:
-                raise DamagedCheckpointError(f"{where} did not come back as it was written. Check the store.") from None
+                problem = f"{where} did not come back as it was written."
+                raise StorageError(problem, "Check the store.", "inconsistent") from None
 
         self._group.pulse()
         if (value := self._folder.load(letter, MAX_BYTES, parse)) is None:

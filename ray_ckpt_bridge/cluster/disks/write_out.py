@@ -2,6 +2,7 @@
 
 import base64
 import posixpath
+from collections.abc import Callable
 from typing import Any
 
 from ...state.staging.stager import Staged
@@ -11,7 +12,9 @@ from .disk import Disk, Signature
 from .post import Post
 
 
-def write_out(group: Group, place: Remote, disk: Disk, step: int, staged: Staged) -> dict[str, Signature]:
+def write_out(
+    group: Group, place: Remote, disk: Disk, step: int, staged: Staged, size: Callable[[], int]
+) -> dict[str, Signature]:
     """All ranks call it. Each leader gets the new files of its disk.
 
     They are written among the pins, which no rotation touches, and then appear whole in the step's folder.
@@ -27,7 +30,7 @@ def write_out(group: Group, place: Remote, disk: Disk, step: int, staged: Staged
         return written
 
     group.agree(f"pin step {step}")  # or a leader's `pin` could clear away what another rank has written
-    with group.together(), disk.naming_a_full_disk(step, lambda: 0):
+    with group.together(), disk.naming_a_full_disk(step, size):
         for path, write in staged.files.items():
             if (disk.pins / path).exists():  # something wrote it after it was staged
                 continue

@@ -4,9 +4,11 @@ import posixpath
 import re
 import sys
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
@@ -45,6 +47,7 @@ class Worker(ABC):
     may_be_alone = False  # whether it may go down to one
     goes_on = True  # whether the job may do more under this run once training has returned
     reports_late = True  # whether a checkpoint may be reported some steps after it was named
+    reports_alone = False  # whether a rank may report without the others
     validation: Any = False  # what Ray is to validate each checkpoint by, as in `ray.train.report`
 
     def __init__(self, handle: Any) -> None:
@@ -79,6 +82,10 @@ class Worker(ABC):
         """Of the datasets that have a `DatasetCheckpointConfig`, by their names."""
         return {}
 
+    def reports(self) -> int:
+        """Grows with each report, also with the user's own."""
+        return getattr(self.handle, "report_call_index", 0)
+
     def took_a_shard(self) -> bool:
         """Whether Ray has handed this worker a shard of one of the job's datasets."""
         return False
@@ -88,6 +95,9 @@ class Worker(ABC):
 
     def stop_retries(self) -> None:  # noqa: B027
         """Ask Ray not to start the workers again. Each new start would be refused, but some jobs retry for ever."""
+
+    def retry_once(self, failure: str, attempt: int) -> None:  # noqa: B027
+        """As `stop_retries`, if another attempt of this job has had that failure."""
 
 
 class _TrainV2(Worker):
@@ -143,8 +153,8 @@ class _TrainV2(Worker):
             ray.get(self.handle.controller_actor.__ray_call__.remote(drop))
         except Exception as error:
             logger.warning(
-                f"Ray still lists the damaged {some(names)} ({type(error).__name__}), so its Result may name it. Run "
-                "`ray-ckpt repair` when the job has ended."
+                f"Could not take {some(names)} off Ray's list ({type(error).__name__}), so its Result and its "
+                "retention still count it. If it is damaged, run `ray-ckpt repair` when the job has ended."
             )
 
     def stop_retries(self) -> None:
@@ -153,6 +163,14 @@ class _TrainV2(Worker):
 
         with suppress(Exception):
             ray.get(self.handle.controller_actor.__ray_call__.remote(forbid), timeout=30)
+
+    def retry_once(self, failure: str, attempt: int) -> None:
+        def first_to_fail(controller: Any) -> int:
+            return vars(controller).setdefault("_bridged_failures", {}).setdefault(failure, attempt)
+
+        with suppress(Exception):
+            if ray.get(self.handle.controller_actor.__ray_call__.remote(first_to_fail), timeout=30) != attempt:
+                self.stop_retries()
 
 
 class _TrainV1(Worker):
@@ -194,15 +212,45 @@ def _plain(identifier: str) -> str:
     return re.sub("[^0-9a-z]", "", identifier.lower())[:12]
 
 
+def _context() -> Any:
+    """Of a worker of Train V2."""
+    if v2 := sys.modules.get("ray.train.v2._internal.execution.context"):
+        with suppress(RuntimeError):
+            return v2.get_train_context()
+    return None
+
+
+def when_the_function_ends(hook: Callable[[Worker, BaseException | None], None]) -> bool:
+    """Call it in the training thread with the function's error, before the controller hears. False outside Train V2."""
+    if (context := _context()) is None:
+        return False
+    runner = context.execution_context.training_thread_runner
+    if hasattr(runner, "_exc_queue") and not isinstance(runner._exc_queue, _Outcomes):
+        runner._exc_queue = _Outcomes(runner, partial(hook, _TrainV2(context)))
+    return True
+
+
+class _Outcomes:
+    """Around the queue that takes None when the function has returned, and else its error."""
+
+    def __init__(self, runner: Any, hook: Callable[[BaseException | None], None]) -> None:
+        self._runner, self._queue, self._hook = runner, runner._exc_queue, hook
+        self.get = self._queue.get
+
+    def put(self, outcome: Any) -> None:
+        if threading.current_thread() is self._runner._thread:
+            if outcome is None:
+                self._hook(None)  # if this raises, the runner puts that error next
+            else:
+                with suppress(Exception):
+                    self._hook(outcome._base_exc)
+        self._queue.put(outcome)
+
+
 def current_worker() -> Worker | None:
     """None outside Ray Train."""
-    if v2 := sys.modules.get("ray.train.v2._internal.execution.context"):
-        try:
-            context = v2.get_train_context()
-        except RuntimeError:
-            pass
-        else:
-            return _TrainV2(context)
+    if (context := _context()) is not None:
+        return _TrainV2(context)
     v1 = sys.modules.get("ray.train._internal.session")
     session = v1.get_session() if v1 else None
     if session is None:

@@ -96,7 +96,7 @@ class DataOrder:
         can = transformers_api.SKIPS_IN_ONE_PLACE and torch_api.can_follow(transformers_api.inner_loader(loader))
         self._place = Place(self._trainer, self._group, loader, self._load_random_state) if can else None
 
-    def epoch_began(self, loader: Any) -> None:
+    def epoch_began(self, loader: Any, *, after_an_evaluation: bool) -> None:
         trainer, is_first, self._loader = self._trainer, loader is not self._loader, loader
         is_ours = not self.reader and self._group.size == trainer.args.world_size
         if is_first and is_ours:
@@ -110,6 +110,8 @@ class DataOrder:
             self._place.epoch_began()
         if is_first and trainer.state.global_step:
             self._resume(loader, is_ours)
+            if after_an_evaluation and is_between_epochs(trainer.state):
+                self._load_random_state()  # the epoch starts from where that has left the generators
         if self._resize.batching and is_ours and not (is_first and not is_between_epochs(trainer.state)):
             self._shuffle_alike(loader, is_resumed=is_first and trainer.state.global_step > 0)
         if self._watch:

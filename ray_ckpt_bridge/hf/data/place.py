@@ -154,8 +154,7 @@ class Place:
 
     def resume(self, record: dict[str, Any]) -> None:
         saved = self._saved = {**json.loads(record["place"]), "padding": record["padding"]}
-        for name in saved["evaluated"]:  # their workers were started, by a draw that must not come again
-            transformers_api.inner_loader(self._trainer.get_eval_dataloader(name)).generator = torch.Generator()
+        transformers_api.skip_the_draws_of(self._trainer, saved["evaluated"])
         if "carried" in saved and has_length(self.loader):  # the Trainer begins the next epoch by itself
             self._saved, self._carried = None, saved["carried"]
             self._draws.put_back(saved["draws"])

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from ...core.errors import ResumeError
 from ...core.log import logger
 from ...core.manifest import Manifest, plain
 from ...core.units import some
-from ...state import models
+from ...state import deepspeed_api, models, torch_api
+from ...state.hyperparameters import Settings
 from .. import transformers_api
 from . import progress
 
@@ -26,9 +28,9 @@ ARGUMENTS = (
     "neftune_noise_alpha", "num_train_epochs", "optim", "optim_args", "packing", "per_device_train_batch_size", "seed",
     "tf32", "train_sampling_strategy", "warmup_ratio", "warmup_steps", "weight_decay",
 )  # fmt: skip
-_KEPT_BY_OPTIMIZER = {"adam_beta1", "adam_beta2", "adam_epsilon", "learning_rate", "weight_decay"}
 _SHAPE_THE_BATCH = {"gradient_accumulation_steps", "per_device_train_batch_size"}
 _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_BASE = "base_weights"
 _ASPECTS = {
     "type": "architecture",
     "source": "pretrained model",
@@ -61,7 +63,34 @@ def fingerprint(model: Any, *, sharded: bool) -> dict[str, str]:
         frozen = [w for w in weights.values() if not w.requires_grad and w.dim() > 1 and type(w) is torch.nn.Parameter]
         if models.is_adapted(model) and frozen and all(w.numel() and not w.is_meta for w in frozen):
             found["base"] = _digest([w.flatten()[:16].bfloat16().float().tolist() for w in frozen[:8]])
+        if models.is_adapted(model):
+            found[_BASE] = " ".join(f"{_digest(name)[:8]}={_digest(first)[:8]}" for name, first in _base_of(model))
     return {key: value for key, value in found.items() if value and isinstance(value, str)}
+
+
+def _base_of(model: Any) -> Iterator[tuple[str, list[float]]]:
+    """The first values of the first frozen matrices, packed as they are if quantized. Rank 0 has those under ZeRO-3."""
+    frozen = [(name, weight) for name, weight in model.named_parameters() if not weight.requires_grad]
+    matrices = [(name, weight) for name, weight in frozen if len(getattr(weight, "ds_shape", weight.shape)) > 1]
+    packed = [(name, each) for name, each in model.named_buffers() if name.endswith(".qweight")]  # GPTQ's and AWQ's
+    for name, weight in [*matrices[:8], *packed[:8]]:
+        split = deepspeed_api.slice_of(weight)
+        values = _unpacked(split.local if split else torch_api.own_shard(weight))
+        if values.numel() >= 16 and not values.is_meta and not (split and split.start is None):
+            first = values.flatten()[:16]
+            yield _WRAPPERS.sub("", name), (first.bfloat16().float() if first.is_floating_point() else first).tolist()
+
+
+def _unpacked(values: Any) -> Any:
+    """A tensor subclass, such as torchao's, holds its quantized values in a plain tensor."""
+    while hasattr(values, "__tensor_flatten__"):
+        values = getattr(values, values.__tensor_flatten__()[0][0])
+    return values
+
+
+def _has_another_base(saved: Manifest, now: Manifest) -> bool:
+    then, here = (dict(pair.partition("=")[::2] for pair in job.model.get(_BASE, "").split()) for job in (saved, now))
+    return any(here.get(name, digest) != digest for name, digest in then.items())
 
 
 def _digest(value: Any) -> str:
@@ -83,7 +112,8 @@ def configs(model: Any) -> dict[str, str]:
 def refuse_another_job(saved: Manifest, now: Manifest, uri: str) -> None:
     """Raise, before any download, if this job cannot go on from that checkpoint."""
     for key, aspect in _ASPECTS.items():
-        if key in saved.model and key in now.model and saved.model[key] != now.model[key]:
+        differs = key in saved.model and key in now.model and saved.model[key] != now.model[key]
+        if differs or (key == "base" and _has_another_base(saved, now)):
             detail = f" ({saved.model[key]}, not {now.model[key]})" if key in ("type", "source") else ""
             raise ResumeError(
                 f"{uri} is a checkpoint of another model: it has a different {aspect}{detail}. Train this model "
@@ -94,6 +124,21 @@ def refuse_another_job(saved: Manifest, now: Manifest, uri: str) -> None:
 
 def _changed(saved: Manifest, now: Manifest) -> list[str]:
     return [name for name, value in saved.arguments.items() if now.arguments.get(name, value) != value]
+
+
+def settings_by_arguments(saved: Manifest, now: Manifest, loaded: Settings) -> tuple[Settings, Settings]:
+    """The optimizer's settings then and now, for a checkpoint that has recorded only the Trainer's arguments."""
+
+    def of(arguments: dict[str, Any]) -> dict[str, Any]:
+        names = {"lr": "learning_rate", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
+        betas = [arguments.get("adam_beta1"), arguments.get("adam_beta2")]
+        return {"betas": betas, **{key: arguments.get(name) for key, name in names.items()}}
+
+    old, new = of(saved.arguments), of(now.arguments)
+    first = [{key: value for key, value in group.items() if old.get(key) == value} for group in loaded[0]]
+    for group in first[1:] if not old["weight_decay"] else ():  # the Trainer's later groups never decay
+        group.pop("weight_decay", None)
+    return [first], [[{key: new[key] for key in group} for group in first]]
 
 
 def obstacle(saved: Manifest, now: Manifest) -> str | None:
@@ -119,10 +164,8 @@ def warn_of_changes(saved: Manifest, now: Manifest, *, keeps_the_place: bool) ->
         )
     if changed:
         listing = ", ".join(f"{name} {saved.arguments[name]!r} -> {now.arguments[name]!r}" for name in changed)
-        kept = sorted(_KEPT_BY_OPTIMIZER.intersection(changed))
         logger.warning(
             f"Arguments changed since the checkpoint: {listing}. The result will differ from an uninterrupted run's."
-            + (f" The restored optimizer keeps its saved {', '.join(kept)}." if kept else "")
         )
     moved = [
         f"{name} {version} -> {now.versions[name]}"

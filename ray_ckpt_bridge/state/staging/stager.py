@@ -29,6 +29,7 @@ class Staged:
     files: dict[str, Callable[[Path], None]] = field(default_factory=dict)  # each writes its file to a given place
     shards: dict[str, torch_api.LateShards] = field(default_factory=dict)
     weights: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)  # of the safetensors among the files
+    copies: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)  # of host memory, by its address
 
     def __bool__(self) -> bool:
         return bool(self.files or self.shards)
@@ -63,6 +64,14 @@ class Stager:
                     patches.enter_context(patch.object(module, name, partial(ours, real, within)))
             yield
 
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Of a tensor in host memory, if this save has staged it as it is."""
+        size = tensor.numel() * tensor.element_size()
+        for copies in self.staged.copies.values() if size and tensor.is_contiguous() else ():
+            if (copy := copies.get(tensor.data_ptr())) is not None and copy.nbytes >= size:
+                return copy.view(-1).view(torch.uint8)[:size].view(tensor.dtype)
+        return None
+
     def take(self) -> Staged:
         staged, self.staged = self.staged, Staged()
         if used := {*map(lasting_name, [*staged.files, *staged.shards])}:
@@ -85,12 +94,18 @@ class Stager:
             except (NoRoom, OSError) as lack:
                 self._explain(str(lack))
                 return None
-        return self._buffers[name].copy(tensors)
+        copies = self._buffers[name].copy(tensors)
+        pairs = zip(tensors, copies, strict=True)
+        self.staged.copies[path] = {
+            each.data_ptr(): copy for each, copy in pairs if each.is_cpu and each.is_contiguous()
+        }
+        return copies
 
     def _forget(self, path: str | None) -> None:
         """A file may be written twice in one save, and the second write counts."""
         self.staged.files.pop(str(path), None)
         self.staged.weights.pop(str(path), None)
+        self.staged.copies.pop(str(path), None)
 
     def _save(self, real: Any, within: Any, obj: Any, f: Any, *args: Any, **options: Any) -> None:
         self._forget(path := within(f))

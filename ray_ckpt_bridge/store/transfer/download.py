@@ -92,6 +92,8 @@ def download(
         for path in strays:
             (to / path).unlink()
         for entry in stale:
+            if (to / entry.path).is_dir() and not (to / entry.path).is_symlink():  # as Lightning's shards are
+                shutil.rmtree(to / entry.path)
             (to / entry.path).parent.mkdir(parents=True, exist_ok=True)
             os.replace(to / PARTIAL / entry.path, to / entry.path)
         shutil.rmtree(to / PARTIAL, ignore_errors=True)

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from harness.jobs.cues import digest, note, wipe
 from harness.jobs.worker import On
 from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer
+from ray_ckpt_bridge.cluster.local_worker import LocalWorker
 from ray_ckpt_bridge.cluster.run import Run
-from ray_ckpt_bridge.loop.local_worker import LocalWorker
 
 SHORT = {"max_steps": 8}
 

@@ -11,9 +11,10 @@ import torch
 from transformers import Trainer
 
 from harness.jobs.cues import note, wipe
-from harness.jobs.recipes import build, gpt2, lora, rows, zero
+from harness.jobs.recipes import arguments, build, gpt2, lora, rows, zero
 from harness.jobs.worker import crash_at, train
 from ray_ckpt_bridge import LocalDiskError, ResumeError
+from tests.hf.jobs.attempts import attempt
 from tests.needs import need_programs
 
 
@@ -48,25 +49,38 @@ def test_zero_is_not_downloaded_for_a_conversion_that_has_no_room(job, proxy):
 
 
 def test_another_model_is_an_error(begun):
-    failed = begun.fail(lambda: train(build(gpt2(layers=1))))
+    failed = begun.fail(lambda: train(build(gpt2(layers=1))), max_failures=-1)
     assert "checkpoint of another model" in failed.error
     assert failed.steps == []
 
 
-def test_an_adapter_on_another_base_is_an_error(job):
-    def other_base():
-        model = gpt2()
-        torch.nn.init.normal_(model.transformer.wte.weight)
-        return model
+def test_an_adapter_on_another_base_is_an_error_where_zero3_has_split_it(job):
+    need_programs("g++")
 
-    job.run(lambda: train(build(lora(), max_steps=1)), workers=1)
-    assert "base model under the adapter" in job.fail(lambda: train(build(lora(other_base()))), workers=1).error
+    def split(is_other):
+        import deepspeed
+
+        args, model = arguments(max_steps=1, **zero(3)), gpt2()
+        if is_other:
+            torch.nn.init.normal_(model.transformer.h[0].mlp.c_fc.weight)
+        deepspeed.zero.Init(module=(model := lora(model)), config_dict_or_path={"train_batch_size": 2})
+        return Trainer(model, args, train_dataset=rows())
+
+    def work():
+        attempt("run", lambda **_: split(is_other=False))
+        attempt("run", lambda **_: split(is_other=False))
+        note("same base")
+        attempt("run", lambda **_: split(is_other=True))
+
+    failed = job.fail(work)
+    assert failed.notes("same base") == [True, True]
+    assert "base model under the adapter" in failed.error
 
 
-def test_ranks_that_train_apart_are_named_at_start(job):
-    done = job.run(lambda: train(build(use_cpu=False, ddp_backend="gloo", max_steps=2)))
-    assert len(set(done.notes("weights"))) == 2
-    assert done.lines("gradients are never averaged")
+def test_ranks_that_would_train_apart_are_refused_and_not_retried(job):
+    failed = job.fail(lambda: (note("attempt"), train(build(use_cpu=False, ddp_backend="gloo"))), max_failures=-1)
+    assert "gradients are never averaged" in failed.error
+    assert (failed.steps, failed.notes("attempt", rank=0)) == ([], [True])
 
 
 def shard(seed):

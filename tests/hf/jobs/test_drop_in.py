@@ -6,7 +6,7 @@ import pickle
 import ray.train
 from ray.train.huggingface import transformers as rays
 
-from harness.jobs.cues import note, rank, wipe
+from harness.jobs.cues import digest, note, rank, wipe
 from harness.jobs.recipes import build, scored
 from harness.jobs.worker import On, crash_at, train, train_alone
 from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer, restore
@@ -105,9 +105,19 @@ def test_the_callback_alone_does_not_let_a_resume_drop_the_optimizer(begun):
     assert failed.steps == []
 
 
-def test_starting_over_beside_commits_is_warned_of(begun):
-    done = begun.run(lambda: train(build(max_steps=1), RayTrainReportCallback(), prepare=None))
-    assert done.lines("Training starts at step 0")
+def test_starting_over_beside_commits_is_refused(begun):
+    failed = begun.fail(lambda: train_alone(build()), max_failures=-1, retention={"num_to_keep": 1})
+    assert "has a checkpoint of step 8" in failed.error
+    assert (failed.steps, begun.steps()) == ([], [4, 8])
+
+
+def test_the_callback_alone_gives_every_node_the_best_model(job):
+    def work():
+        trainer = scored({2: 1.0}, max_steps=6, load_best_model_at_end=True, save_total_limit=1)
+        train_alone(trainer, On("step_end", 2, lambda _: note("expected", digest(trainer.model))))
+
+    done = job.run(work)
+    assert done.weights == done.expected
 
 
 def test_what_prepare_trainer_does_with_the_callbacks_that_it_finds(job):

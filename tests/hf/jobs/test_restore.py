@@ -24,7 +24,7 @@ def test_a_plain_loop_restores_by_its_own_uri_from_its_first_start_on(job, tmp_p
         note("first", restore(uri))
         with pytest.raises(CheckpointNotFoundError):
             restore(f"{uri}-typo")
-        note("spaced", read_tree(restore(f"{storage}/base ")) == spaced)
+        note("spaced", read_tree(restore(f"{storage}/base /")) == spaced)
         for step, name in {1: None, 2: "epoch=2"}.items():
             with tempfile.TemporaryDirectory() as folder:
                 checkpoint = ray.train.Checkpoint(str(write_tree(Path(folder), {"model.pt": b"%d" % step})))

@@ -101,10 +101,10 @@ def test_a_folder_that_is_removed_before_or_after_the_late_write_is_stored_whole
         def rotate(step):
             shutil.rmtree(f"out/checkpoint-{step}", ignore_errors=True)
 
-        def writing(group, place, disk, step, staged):
+        def writing(group, place, disk, step, *rest):
             if step == 2:
                 rotate(step)
-            return write_out(group, place, disk, step, staged)
+            return write_out(group, place, disk, step, *rest)
 
         def agreeing(post, purpose, *rest):
             if purpose == "write out step 3":

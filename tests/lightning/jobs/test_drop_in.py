@@ -5,12 +5,14 @@ import runpy
 import sys
 from unittest.mock import patch
 
+import pytest
 import ray.train
 import ray.train.lightning as rays
 
 from harness.cluster import ROOT
 from harness.jobs.cues import note
 from harness.jobs.lightning_recipes import Net, Steps, build, fit
+from ray_ckpt_bridge import ResumeError
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
 
 
@@ -32,7 +34,20 @@ def test_rays_own_callback_loses_the_other_nodes_shards_and_ours_reports_what_it
     assert shards(theirs) == ["checkpoint.ckpt/__0_0.distcp"]
     assert shards(ours) == ["checkpoint.ckpt/__0_0.distcp", "checkpoint.ckpt/__1_0.distcp"]
     assert our_metrics == their_metrics
-    assert done.lines("has checkpoints that other code reported")
+
+
+def test_a_run_begun_with_rays_callback_goes_on_only_from_its_checkpoint(job):
+    def ours(**options):
+        fit(prepare_trainer(build("ddp", max_epochs=3)), **options)
+
+    def work():
+        with pytest.raises(ResumeError, match="as ckpt_path"):
+            ours()
+        with ray.train.get_checkpoint().as_directory() as folder:
+            ours(ckpt_path=os.path.join(folder, "checkpoint.ckpt"))
+
+    job.run(lambda: fit(rays.prepare_trainer(build("ddp", rays.RayTrainReportCallback(), max_epochs=2))))
+    assert job.run(work).kept == [9]
 
 
 def test_rays_recipe_its_validation_and_its_ranking_work(job):

@@ -12,9 +12,9 @@ from harness.jobs.cues import note, rank
 from harness.jobs.lightning_recipes import Net, build, fit, pl
 from harness.second_device import as_under_nccl
 from ray_ckpt_bridge import ConfigurationError, ResumeError
+from ray_ckpt_bridge.cluster.local_worker import LocalWorker
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
-from ray_ckpt_bridge.loop.local_worker import LocalWorker
 from tests.state.test_stored_code import MakesAFolder
 
 STRATEGIES = ["fsdp-full", "fsdp-sharded", "deepspeed", "zero2"]

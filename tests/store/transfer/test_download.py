@@ -54,6 +54,14 @@ def test_damage_is_named_and_none_of_the_checkpoint_appears(harm, words, shows_i
     assert os.listdir(tmp_path / "out") == [download.PARTIAL]
 
 
+def test_a_folder_in_a_files_place_is_replaced_only_when_asked(store, stored, tmp_path):
+    to = write_tree(tmp_path / "out", {"model.safetensors/shard": b"mine"})
+    with pytest.raises(LocalDiskError):
+        fetch(store, to)
+    fetch(store, to, overwrite=True)
+    assert read_tree(to) == FILES
+
+
 def test_extra_files_are_no_damage(store, stored, tmp_path):
     (stored / "notes.txt").touch()
     assert store.verify(store.get()) == []

@@ -11,18 +11,18 @@ from typing import Any
 import torch.distributed as dist
 from pyarrow import fs as arrow
 
-from ..cluster.ray.ray_api import Worker
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import Manifest
 from ..core.names import order
 from ..store.checkpoints import CheckpointStore
 from ..store.records import snapshot
+from .ray.ray_api import Worker
 
 _started = count()
 
 
 class LocalWorker(Worker):
-    goes_on = False
+    goes_on, reports_alone, handle = False, True, None
 
     def __init__(self, folder: Path) -> None:
         is_one_of_many = dist.is_available() and dist.is_initialized()
@@ -40,7 +40,7 @@ class LocalWorker(Worker):
         """Keep the list that Ray would, by which a lost manifest is told from an unfinished save."""
         if self.rank == 0:
             store = CheckpointStore(self.path)
-            names = [*sorted({*self.listed(store)} & {*store.remote.children()} - {name}, key=order), name]
+            names = sorted({*self.listed(store), name} & {*store.remote.children()}, key=order)
             store.remote.write(snapshot.FILE, snapshot.Snapshot.of([(each, Manifest(0)) for each in names]).dumps())
 
     def forget(self, names: list[str]) -> None:

@@ -1,0 +1,53 @@
+"""The end of the training function or of the process: a save in flight is finished, and a refusal is not retried."""
+
+import os
+import sys
+from typing import Protocol
+
+from ..core import errors
+from ..core.log import logger
+from . import python_api
+from .ray import ray_api
+
+
+class Save(Protocol):
+    def wait(self) -> None:
+        """Until it has ended, either way. No other rank need call it."""
+
+    def finish(self) -> None:
+        """Wait and report it, or raise its error. All ranks call it."""
+
+    def abandon(self, error: BaseException) -> None:
+        """As the script ends with this error. No other rank need call it."""
+
+
+unreported: list[Save] = []  # of this process, oldest first. This keeps them alive when their owner is dropped.
+os.register_at_fork(after_in_child=unreported.clear)  # a loader's worker has none of our threads to wait for
+
+
+def watch() -> None:
+    """Any number of calls, in any process."""
+    if not ray_api.when_the_function_ends(_function_ended):
+        python_api.before_threads_stop(_process_ends)
+
+
+def wait_for_saves() -> None:
+    for save in [*unreported]:
+        save.wait()
+
+
+def _function_ended(worker: ray_api.Worker, error: BaseException | None) -> None:
+    for save in [*unreported]:
+        save.abandon(error) if error else save.finish()
+    if error and errors.is_permanent(error):
+        worker.stop_retries()
+
+
+def _process_ends() -> None:
+    try:
+        for save in [*unreported]:
+            save.abandon(getattr(sys, "last_value", None) or SystemExit())
+    except Exception:
+        logger.exception("The last save failed.")
+        sys.stdout.flush()
+        os._exit(1)  # Python has already chosen its exit code

@@ -1,0 +1,33 @@
+"""The optimizers' settings as this job has built them, and the changes that all ranks apply after a resume."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..core.log import logger
+from ..core.units import some
+from ..state import hyperparameters
+from ..state.hyperparameters import Change, Settings
+from .group import Group
+
+
+class OptimizerSettings:
+    def __init__(self, group: Group, optimizers: Callable[[], Any], schedulers: Callable[[], Any]) -> None:
+        self._group, self._optimizers, self._schedulers = group, optimizers, schedulers
+        self.built: Settings | None = None
+        self.have_changed = False
+
+    def before_loading(self) -> None:
+        """Only the first call counts."""
+        if self.built is None:
+            self.built = hyperparameters.as_built(self._optimizers(), self._schedulers())
+
+    def apply_changes(self, first: Settings, now: Settings | None = None) -> None:
+        """All ranks call it, once the optimizers are loaded. `first` is how the job that saved had built them."""
+        now = now or self.built or []
+        found = self._group.decide("compare the optimizers", lambda: hyperparameters.changes(first, now))
+        changes = [Change(*each) for each in found]
+        hyperparameters.apply([each for each in changes if each.is_in(now)], self._optimizers(), self._schedulers())
+        self.have_changed = bool(changes)
+        if changes and self._group.rank == 0:
+            listing = some([*dict.fromkeys(map(str, changes))])
+            logger.info(f"The optimizer's new settings apply from here on: {listing}.")

@@ -1,0 +1,60 @@
+"""No rank commits, or trains on from, weights that have stopped being finite."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core import layouts
+from ..core.errors import NotFiniteError, ResumeError
+from ..core.manifest import Manifest
+from ..core.units import some
+from ..state import finite
+from .group import Group
+from .run import Run
+
+
+class WeightCheck:
+    """All ranks call each method."""
+
+    def __init__(self, run: Run, group: Group, modules: Callable[[], Any], optimizers: Callable[[], Any]) -> None:
+        self._run, self._group, self._modules, self._optimizers = run, group, modules, optimizers
+        self.baseline = finite.Baseline([], [])
+
+    def before_loading(self) -> None:
+        self.baseline = finite.Baseline(self._modules(), [])
+
+    def before_training(self, loaded: Manifest | bool) -> None:
+        """What is not finite now may stay so, unless it was loaded from a checkpoint that was never checked."""
+        if loaded is True or (loaded and layouts.FINITE not in loaded.state):
+            found = self.baseline.compare(self._modules(), self._optimizers(), lambda values: None)()
+            if found := self._group.agree("check the loaded weights", found[:3], lambda each: max(each, key=len)):
+                raise ResumeError(
+                    f"The checkpoint that was loaded holds weights that are not finite: {some(found)}. Start a new run "
+                    "from an earlier one; `ray-ckpt ls` shows them."
+                )
+        self.baseline = finite.Baseline(self._modules(), self._optimizers())
+
+    def of_a_save(
+        self, step: int, parent: str | None, copy_of: Callable[[torch.Tensor], torch.Tensor | None]
+    ) -> Callable[[Group], None]:
+        """During its pause. All ranks call the result in the background, and it raises if the save must not commit."""
+        with self._group.together():
+            not_finite = self.baseline.compare(self._modules(), self._optimizers(), copy_of)
+
+        def conclude(group: Group) -> None:
+            with group.together():
+                group.agree(f"check step {step}", not_finite()[:5], lambda names: self._require(step, parent, names))
+
+        return conclude
+
+    def _require(self, step: int, parent: str | None, names: list[list[str]]) -> None:
+        """On rank 0. A fault of the hardware does not come again, so one retry is worth its time."""
+        if found := sorted({name for each in names for name in each}):
+            run = self._run
+            run.worker.retry_once(f"not finite after {parent} in stage {run.stage}", run.claim.attempt)
+            raise NotFiniteError(
+                f"Step {step} was not committed: {some(found, 3)} has stopped being finite. The earlier checkpoints "
+                "stay. Ray retries once from the newest; if that fails too, lower the learning rate or look at the "
+                "data, and submit the job again."
+            )

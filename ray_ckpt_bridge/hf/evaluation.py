@@ -1,0 +1,117 @@
+"""A preemption notice during an evaluation. The step is saved as it was before that, and a resume evaluates first."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..cluster.engine import Engine, Start
+from ..core.manifest import Manifest
+from ..state.randomness import device_random, generators
+from ..state.randomness.draws import Draws
+from . import transformers_api
+from .schedule import is_over
+from .state import EVALUATION_IS_DUE, TrainingState
+
+KEY = "ray_ckpt_bridge_evaluation"  # in each rank's random-state file, where the Trainer ignores it
+
+
+class _Generators(NamedTuple):
+    """All that an evaluation may draw from."""
+
+    draws: dict[str, Any]
+    devices: Any
+
+
+class Evaluation:
+    def __init__(self, trainer: Any, engine: Engine, state: TrainingState) -> None:
+        self._trainer, self._engine, self._state = trainer, engine, state
+        self.ignore_keys: list[str] | None = None
+        self._before: _Generators | None = None  # while one runs
+        self._started: list[str | None] = []  # the loaders that had their persistent workers by then
+        self._after: _Generators | None = None  # the one that a resume has run
+
+    def _draws(self) -> Draws:
+        return Draws(dataset=self._trainer.train_dataset, collator=self._trainer.data_collator)
+
+    def _generators(self) -> _Generators:
+        return _Generators(self._draws().states(), device_random.capture())
+
+    def _put_back(self, states: _Generators) -> None:
+        self._draws().put_back(json.loads(generators.to_json(states.draws)))
+        device_random.restore(states.devices)
+
+    # The save.
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if transformers_api.EVALUATES_APART and not self._trainer.args.save_only_model:
+            self._before, self._started = self._generators(), transformers_api.persistent_evaluations(self._trainer)
+            self._engine.evaluation_begins()
+        try:
+            yield
+        finally:
+            self._before = None
+
+    def batch_ended(self) -> None:
+        if not (self._before and self._engine.is_due_in_the_evaluation()):
+            return
+        trainer, now = self._trainer, self._generators()
+        control = copy.copy(trainer.control)
+        self._put_back(self._before)
+        self._state.evaluation_is_due = True
+        trainer._save_checkpoint(trainer.model_wrapped, None)
+        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        self._state.evaluation_is_due = False
+        vars(trainer.control).update(vars(control))
+        self._put_back(now)
+
+    def save(self, folder: Path) -> None:
+        if self._before:
+            file = folder / transformers_api.random_state_name(self._trainer.args)
+            record = generators.to_json({"draws": self._before.draws, "started": self._started})
+            torch.save({**transformers_api.read_random_state(file), KEY: record}, file)
+
+    # The resume.
+
+    def finish(self, start: Start | None) -> bool:
+        """Run the evaluation that the checkpoint is still due, once. Says whether it has ended the training."""
+        trainer, state = self._trainer, self._state
+        if self._after or not (start and start.manifest.state.get(EVALUATION_IS_DUE)) or trainer.eval_dataset is None:
+            return False
+        trainer._load_rng_state(str(start.folder))
+        if file := transformers_api.saved_random_state(start.folder, self._engine.group.rank):
+            record = json.loads(transformers_api.read_random_state(file)[KEY])
+            self._draws().put_back(record["draws"])
+            transformers_api.skip_the_draws_of(trainer, record["started"])
+        trainer._determine_best_metric(trainer._evaluate(None, self.ignore_keys), None)
+        self._after, trainer.control.should_save = self._generators(), False
+
+        state.trainer_state, state.control = trainer.state, trainer.control
+        state.best.follow(trainer.state)
+        is_ranked = self._engine.run.worker.retention.key or trainer.args.metric_for_best_model
+        if (is_ranked or is_over(trainer.state, trainer.control)) and start.manifest.state[EVALUATION_IS_DUE] is True:
+            self._engine.commit_again(start, lambda name: _scored(start.manifest, state.describe(name)))
+        state.best.point_to(trainer.state)
+        return trainer.control.should_training_stop
+
+    @property
+    def has_drawn(self) -> bool:
+        return self._after is not None
+
+    def put_back_generators(self) -> None:
+        """Whenever the checkpoint's are loaded, which are of before the evaluation."""
+        if self._after:
+            self._put_back(self._after)
+
+
+def _scored(saved: Manifest, now: Manifest) -> Manifest:
+    """The same files, with what the evaluation has found. A resume from them evaluates again."""
+    fields = ("metrics", "metric_steps", "best_step", "best_name", "best_metric", "finished")
+    notes = {key: now.state.get(key) for key in ("best_run", "best_folder")} | {EVALUATION_IS_DUE: "scored"}
+    return replace(saved, **{name: getattr(now, name) for name in fields}, state={**saved.state, **notes})

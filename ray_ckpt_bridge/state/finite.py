@@ -1,0 +1,110 @@
+"""Whether the trained weights have stopped being finite. What was not finite before training does not count."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from . import deepspeed_api, optimizer_loading, torch_api
+
+Weights = dict[str, torch.Tensor]  # this rank's values by name, without a shard's padding
+_OF = " of module "
+
+
+class Count(NamedTuple):
+    nans: int = 0
+    infinities: int = 0
+
+
+def counts(weights: Weights) -> dict[str, Count]:
+    """Of those that hold any. A sum reads a tensor once and needs no memory; all are launched before one is read."""
+    sums = {name: (each.float() if each.element_size() == 1 else each).sum() for name, each in weights.items()}
+    found = {}
+    for name in [name for name, total in sums.items() if not total.isfinite()]:
+        parts = [
+            part.float() if part.element_size() == 1 else part for part in weights[name].reshape(-1).split(1 << 24)
+        ]
+        found[name] = Count(*(sum(int(test(part).sum()) for part in parts) for test in (torch.isnan, torch.isinf)))
+    return {name: count for name, count in found.items() if any(count)}  # a sum may overflow
+
+
+class Baseline:
+    """The weights before training."""
+
+    def __init__(self, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
+        found = [*_weights(modules := list(modules), optimizers)]
+        self._counts = {name: Count() for name, *_ in found} | counts({name: values for name, values, _ in found})
+        self._finite = {name for name, _, is_trained in found if is_trained and not any(self._counts[name])}
+        self._others = {name for name, *_ in found} - self._finite
+        self._others |= {torch_api.plain_name(name) for module in modules for name, _ in module.named_buffers()}
+
+    def is_a_fault(self, stored_as: str, count: Count) -> bool:
+        """Of a tensor in a file, which may have more or fewer parts to its name, or another name altogether."""
+
+        def is_among(names: set[str]) -> bool:
+            own = (f".{name.partition(_OF)[0]}" for name in names)
+            return any(name.endswith(f".{stored_as}") or f".{stored_as}".endswith(name) for name in own)
+
+        return not is_among(self._others) and (count.nans > 0 or is_among(self._finite))
+
+    def compare(
+        self, modules: Iterable[Any], optimizers: Iterable[Any], copy_of: Callable[[torch.Tensor], torch.Tensor | None]
+    ) -> Callable[[], list[str]]:
+        """The result gives, from any thread, the names of the trained weights that have stopped being finite.
+
+        A weight in host memory is read then, if it has a staged copy. An accelerator reads its own in a moment.
+        """
+        now, later = {}, {}
+        for name, values, is_trained in _weights(modules, optimizers):
+            if is_trained and values.device.type == "cpu" and (copy := copy_of(values)) is not None:
+                later[name] = copy
+            elif is_trained:
+                now[name] = values
+        found = counts(now)
+        return lambda: sorted(name for name, count in (found | counts(later)).items() if self._is_new(name, count))
+
+    def _is_new(self, name: str, count: Count) -> bool:
+        if (before := self._counts.get(name)) is None:  # training has made it, perhaps with a mask in it
+            return count.nans > 0
+        return count.nans > before.nans or sum(count) > sum(before)
+
+
+def _weights(modules: Iterable[Any], optimizers: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    """A weight is trained if it takes gradients or an optimizer holds it, as a GAN's does while it is switched off."""
+    held = {id(weight): weight for each in optimizers for weight in _held_by(each)}
+    outside = dict(held)
+    for index, module in enumerate(modules):
+        for weight in module.parameters():
+            outside.pop(id(weight), None)
+        for name, holder, values in _shards(module):
+            if can_be_read(values):
+                yield f"{name}{_OF}{index}" if index else name, values, holder.requires_grad or id(holder) in held
+    for index, weight in enumerate(outside.values()):
+        if not torch_api.is_flat_shard(weight) and can_be_read(values := torch_api.local_part(weight)):
+            yield f"the optimizer's weight {index}", values, True
+
+
+def _shards(module: Any) -> Iterator[tuple[str, Any, torch.Tensor]]:
+    """Each weight's name, the parameter that holds it, and this rank's values."""
+    if any(map(torch_api.is_fsdp1, module.modules())):
+        yield from ((name, part.holder, part.local) for name, part in torch_api.slices(module))
+        return
+    for inner in module.modules():
+        torch_api.reshard(inner)
+    for name, weight in module.named_parameters():
+        split = deepspeed_api.slice_of(weight)
+        if not torch.nn.parameter.is_lazy(weight) and not (split and split.start is None):  # which is on NVMe
+            yield torch_api.plain_name(name), weight, split.local if split else torch_api.local_part(weight)
+
+
+def _held_by(optimizer: Any) -> list[Any]:
+    """DeepSpeed's holds padded copies of the model's weights."""
+    if any(type(each).__module__.startswith("deepspeed.runtime") for each in optimizer_loading.layers(optimizer)):
+        return []
+    groups = getattr(torch_api.innermost(optimizer), "param_groups", ())
+    return [weight for group in groups for weight in group["params"] if not torch.nn.parameter.is_lazy(weight)]
+
+
+def can_be_read(values: torch.Tensor) -> bool:
+    is_plain = type(values) is torch.Tensor and values.layout == torch.strided and not values.is_meta
+    return is_plain and (values.is_floating_point() or values.is_complex())
