@@ -54,6 +54,32 @@ def test_ordinary_state_resumes_exactly_and_the_log_names_the_rest_once(tmp_path
     assert (resumed._initial_global_step, digest(resumed.model)) == (2, digest(whole.model))
 
 
+class ByWeight(TrainerCallback):
+    """One dict is filled in the set-up, and two in training."""
+
+    def __init__(self):
+        self.counts, self.by_module = {}, {}
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        self.average = {weight: torch.zeros_like(weight) for weight in model.parameters()}
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        visits = self.by_module[model.lm_head] = self.by_module.get(model.lm_head, 0) + 1
+        for weight in model.parameters():
+            self.counts[weight] = self.counts.get(weight, 0) + visits
+            weight.data += self.average[weight].lerp_(weight.data, 0.5) / self.counts[weight] / 100
+
+
+def test_dicts_that_are_keyed_by_weights_or_modules_resume_exactly(tmp_path, caplog):
+    def make(**changes):
+        return build(gpt2(layers=6), extras={"callbacks": [ByWeight()]}, **changes)
+
+    whole = attempt(tmp_path / "whole", make)
+    attempt(tmp_path, make, stop_at=3)
+    assert digest(attempt(tmp_path, make).model) == digest(whole.model)
+    assert "Left out" not in caplog.text
+
+
 def test_an_alias_of_a_frozen_weight_is_not_stored(tmp_path):
     def quantized(**changes):
         """As bitsandbytes' 8-bit layer, it puts its weight into `state.CB` in its first forward pass."""

@@ -370,5 +370,7 @@ def _entry(node: Node, mark: Any, record: Record) -> dict[str, Any]:
     elif kind in (CONTAINER, TABLE):
         factory = getattr(value, "default_factory", None)
         entry["items"] = tables.items(value) if kind == CONTAINER and node.keys is None else None
+        if graph.is_keyed_by_parts(value):
+            entry["pairs"] = True
         entry["option"] = getattr(factory, "__name__", None) if factory else getattr(value, "maxlen", None)
     return entry

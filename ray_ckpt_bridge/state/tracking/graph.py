@@ -203,6 +203,8 @@ class Walk:
             return OPAQUE if value.dtype.kind not in "biufcSU" or not value.dtype.itemsize else ARRAY
         if isinstance(value, enum.Enum):
             return MEMBER
+        if is_keyed_by_parts(value):
+            return CONTAINER
         if isinstance(value, dict | set | frozenset):
             return CONTAINER if _SCALARS.issuperset(map(type, value)) or all(map(_is_key, value)) else OPAQUE
         if isinstance(value, list | tuple | deque):
@@ -217,7 +219,15 @@ class Walk:
         return OBJECT if classes.belongs(type(value), packages) else OPAQUE
 
 
+def is_keyed_by_parts(value: Any) -> bool:
+    """Whether it is a dict by weights, modules or an enum's members, whose keys and values are its children in turn."""
+    kinds = torch.nn.Parameter, torch.nn.Module, enum.Enum
+    return isinstance(value, dict) and bool(value) and all(isinstance(key, kinds) for key in value)
+
+
 def children_of(value: Any) -> Mapping[Any, Any]:
+    if is_keyed_by_parts(value):
+        return dict(enumerate(each for pair in value.items() for each in pair))
     if isinstance(value, dict):
         return dict(dict.items(value) if classes.is_framework(type(value)) else value.items())  # ZeRO-3's would gather
     if isinstance(value, list | tuple | deque):

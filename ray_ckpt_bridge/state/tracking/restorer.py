@@ -151,11 +151,13 @@ class Restoring:
                     _set(holder, key, value)
             return holder
         items = {key: new.get(key, now.get(key, _ABSENT)) for key in keys}
-        if isinstance(holder, dict):
+        has_pairs = self._entries[path].get("pairs") if path in self._entries else graph.is_keyed_by_parts(holder)
+        if isinstance(holder, dict) and not has_pairs:
             return _refilled(holder, [(key, value) for key, value in items.items() if value is not _ABSENT])
         if any(value is _ABSENT for value in items.values()):
             raise Unfit
-        return _refilled(holder, [*items.values()])
+        found = [*items.values()]
+        return _refilled(holder, [*zip(found[::2], found[1::2], strict=True)] if has_pairs else found)
 
     def _tensor(self, entry: dict[str, Any], now: Any, saved: torch.Tensor) -> Any:
         if isinstance(now, torch.Tensor) and not now.is_inference() and now.is_leaf:
