@@ -25,15 +25,15 @@ from torch.distributed import TCPStore
 from harness.s3 import free_port
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.cluster.disks import fetch, ship
-from ray_ckpt_bridge.cluster.engine import Engine, Options
-from ray_ckpt_bridge.cluster.ray.ray_api import Worker
+from ray_ckpt_bridge.cluster.hosts.host import Worker
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.core import layouts, names
 from ray_ckpt_bridge.core.manifest import FileEntry, Manifest, block_size_for
-from ray_ckpt_bridge.state import torch_api
+from ray_ckpt_bridge.engine.engine import Engine, Options
 from ray_ckpt_bridge.store import catalog
 from ray_ckpt_bridge.store.catalog import StoredCheckpoint
 from ray_ckpt_bridge.store.records import commit
+from ray_ckpt_bridge.upstream import tcpstore_api
 
 from .report import summary
 
@@ -142,7 +142,7 @@ def play(ranks, size, port, disks, across):
             lap.wait()
         engine.close()
 
-    torch_api.connect = lambda size: Counted(port)
+    tcpstore_api.connect = lambda size: Counted(port)
     ship._upload = as_if_uploaded
     commit.size_problems = lambda *arguments: []
     CheckpointStore.fetch = lambda *arguments, **options: 0

@@ -23,7 +23,8 @@ from harness.jobs.job import Job
 from harness.jobs.recipes import build, fsdp, gpt2, zero
 from harness.machines import Machines, store
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
-from ray_ckpt_bridge.state.torch_api import innermost, own_shard
+from ray_ckpt_bridge.upstream.fsdp_api import own_shard
+from ray_ckpt_bridge.upstream.torch_api import innermost
 
 from .report import summary
 

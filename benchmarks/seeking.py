@@ -15,7 +15,7 @@ from transformers import PrinterCallback, TrainerCallback
 from harness.jobs.data_recipes import stream
 from harness.jobs.recipes import build, gpt2
 from ray_ckpt_bridge import prepare_trainer
-from ray_ckpt_bridge.cluster.local_worker import LocalWorker
+from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from ray_ckpt_bridge.cluster.run import Run
 
 from .report import summary
@@ -38,7 +38,7 @@ def trainer(folder, steps, on_read=None):
 
 def train(made, folder):
     (folder / "run").mkdir(exist_ok=True)
-    with patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=Run(LocalWorker(folder / "run"))):
+    with patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=Run(LocalHost(folder / "run"))):
         prepare_trainer(made).train()
 
 

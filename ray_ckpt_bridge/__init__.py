@@ -1,6 +1,5 @@
 """Whole, verified, exactly resumable Hugging Face checkpoints on Ray Train."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,20 +17,17 @@ from .core.errors import (
     SupersededError,
     UnsupportedFormatError,
 )
-from .moved import MovedModules
 
 if TYPE_CHECKING:
-    from .cluster.export import export
     from .cluster.ray.run_config import prepare_run
     from .cluster.ray.shards import get_dataset_shard
-    from .cluster.restore import restore
+    from .engine.export import export
+    from .engine.restore import restore
     from .hf.callback import RayTrainReportCallback
     from .hf.trainer import prepare_trainer
     from .loop.checkpointer import Checkpointer
     from .store.catalog import StoredCheckpoint
     from .store.checkpoints import CheckpointStore
-
-sys.meta_path.append(MovedModules())
 
 # Loaded on first use, so that reading a bucket never pays for torch or Transformers.
 _HOMES = {
@@ -39,11 +35,11 @@ _HOMES = {
     "CheckpointStore": ".store.checkpoints",
     "RayTrainReportCallback": ".hf.callback",
     "StoredCheckpoint": ".store.catalog",
-    "export": ".cluster.export",
+    "export": ".engine.export",
     "get_dataset_shard": ".cluster.ray.shards",
     "prepare_run": ".cluster.ray.run_config",
     "prepare_trainer": ".hf.trainer",
-    "restore": ".cluster.restore",
+    "restore": ".engine.restore",
 }
 
 __all__ = [

@@ -2,8 +2,7 @@
 
 import math
 import shutil
-import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,10 +10,10 @@ import torch.distributed as dist
 
 from harness.jobs.cues import digest
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.cluster.local_worker import LocalWorker
-from ray_ckpt_bridge.cluster.ray.ray_api import Notice
-from ray_ckpt_bridge.cluster.run import Run
-from ray_ckpt_bridge.state import torch_api
+from ray_ckpt_bridge.cluster.hosts.host import Notice
+from ray_ckpt_bridge.cluster.hosts.local import LocalHost
+from ray_ckpt_bridge.cluster.run import hosted_by
+from ray_ckpt_bridge.upstream import fsdp_api
 
 
 class Stopped(Exception):
@@ -39,16 +38,14 @@ class LocalRun:
         if dist.is_initialized():
             dist.barrier()
         shutil.rmtree(self.disk, ignore_errors=True)
-        self.run = Run(LocalWorker(self.folder))
-        with ExitStack() as patches:
-            patches.enter_context(patch.dict("ray_ckpt_bridge.cluster.origins._restored", clear=True))
-            for name in ("hf.trainer", "hf.callback", "lightning.callback", "loop.checkpointer", "cluster.restore"):
-                if module := sys.modules.get(f"ray_ckpt_bridge.{name}"):
-                    patches.enter_context(patch.object(module, "current_run", lambda: self.run))
+        with (
+            patch.dict("ray_ckpt_bridge.engine.origins._restored", clear=True),
+            hosted_by(LocalHost(self.folder)) as self.run,
+        ):
             yield self.run
 
     def give_notice(self):
-        self.run.worker.notice = lambda: Notice(["node"], None)
+        self.run.host.notice = lambda: Notice(["node"], None)
 
     def train(self, make, *callbacks, prepared=True, **options):
         """`make` builds a Trainer from its arguments."""
@@ -99,7 +96,7 @@ def lightning_at(event, step, action):
 def unchecked():
     """Saves are committed as earlier releases did, whatever their weights hold."""
     with (
-        patch("ray_ckpt_bridge.cluster.weight_check.WeightCheck._require", lambda *args: None),
+        patch("ray_ckpt_bridge.engine.weight_check.WeightCheck._require", lambda *args: None),
         patch("ray_ckpt_bridge.core.layouts.FINITE", "unchecked"),
     ):
         yield
@@ -108,9 +105,9 @@ def unchecked():
 def spoil(model, value=math.nan, rank=-1):
     """One value of the last trained weight, on one rank."""
     if not dist.is_initialized() or dist.get_rank() == rank % dist.get_world_size():
-        parts = [part for _, part in torch_api.slices(model) if part.is_trained]
+        parts = [part for _, part in fsdp_api.slices(model) if part.is_trained]
         shards = [
-            torch_api.own_shard(part.holder) if hasattr(part.holder, "ds_tensor") else part.local for part in parts
+            fsdp_api.own_shard(part.holder) if hasattr(part.holder, "ds_tensor") else part.local for part in parts
         ]
         [each for each in shards if each.numel() > 1][-1].view(-1)[0] = value
 

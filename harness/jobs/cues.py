@@ -82,7 +82,7 @@ def digest(model):
 
 def whole_state(model):
     if hasattr(model, "_orig_mod"):  # imported only then, as the released package runs these jobs too
-        from ray_ckpt_bridge.state.torch_api import uncompiled
+        from ray_ckpt_bridge.upstream.torch_api import uncompiled
 
         model = uncompiled(model)
 

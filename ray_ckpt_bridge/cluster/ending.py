@@ -6,8 +6,9 @@ from typing import Protocol
 
 from ..core import errors
 from ..core.log import logger
-from . import python_api
-from .ray import ray_api
+from ..upstream import python_api
+from .hosts import ray_api
+from .hosts.host import Host
 
 
 class Save(Protocol):
@@ -36,7 +37,7 @@ def wait_for_saves() -> None:
         save.wait()
 
 
-def _function_ended(worker: ray_api.Worker, error: BaseException | None) -> None:
+def _function_ended(worker: Host, error: BaseException | None) -> None:
     for save in [*unreported]:
         save.abandon(error) if error else save.finish()
     if error and errors.is_permanent(error):

@@ -12,7 +12,7 @@ from ..core import errors
 from ..core.errors import CoordinationError
 from ..core.log import logger
 from ..core.units import some
-from ..state.torch_api import KeyValue
+from ..upstream.tcpstore_api import KeyValue
 
 _GLANCE = 0.25  # seconds between looks at whether another rank has failed, or is still at work
 _REMINDER = 60.0

@@ -14,7 +14,6 @@ from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.names import Claim, SaveName
 from ..core.units import human_size
-from ..state import torch_api
 from ..store import probe
 from ..store.backends import location
 from ..store.checkpoints import CheckpointStore, patience_for
@@ -23,25 +22,40 @@ from ..store.records import claims
 from ..store.records.heartbeat import Heart
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
+from ..upstream import tcpstore_api
 from . import ending
 from .group import Group
-from .ray import ray_api
+from .hosts import ray_api
+from .hosts.host import Host
 from .ray.metrics import Metrics
 
 _current: "Run | None" = None
+_hosted: "list[Run]" = []
 passed_over: set[str] = set()  # the URIs of the checkpoints that this process has found unusable
 
 
 def current_run() -> "Run | None":
-    """None outside Ray Train."""
+    """None outside Ray Train and `hosted_by`."""
     global _current
     ending.watch()
-    worker = ray_api.current_worker()
-    if worker is None:
+    if _hosted:
+        return _hosted[-1]
+    host = ray_api.current_host()
+    if host is None:
         return None
-    if _current is None or _current.worker.handle is not worker.handle:
-        _current = Run(worker)
+    if _current is None or _current.host.handle is not host.handle:
+        _current = Run(host)
     return _current
+
+
+@contextmanager
+def hosted_by(host: Host) -> Iterator["Run"]:
+    """Within it, every adapter, `restore` and `export` work on this host's run. Each block is one attempt."""
+    _hosted.append(Run(host))
+    try:
+        yield _hosted[-1]
+    finally:
+        _hosted.pop()
 
 
 @contextmanager
@@ -57,9 +71,9 @@ def keeping_random_state() -> Iterator[None]:
 class Run:
     claim: Claim
 
-    def __init__(self, worker: ray_api.Worker) -> None:
-        self.worker = worker
-        self.metrics = Metrics(worker.run_name)
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.metrics = Metrics(host.run_name)
         self.timeout = DEFAULT_TIMEOUT
         self.stage = 0  # how many train() calls have ended in this start of the function
         self.is_in_use = False  # by a stage that has not ended
@@ -71,24 +85,24 @@ class Run:
         self._conversations, self._saves = count(), count(1)
         self._translate: bool | None = None
         self._heart: Heart | None = None
-        self._backend = location.opener(worker.filesystem, worker.path)
+        self._backend = location.opener(host.filesystem, host.path)
         # Ray prints every library's INFO lines, and this one would come from each rank, several times.
         credentials_log = logging.getLogger("botocore.credentials")
         credentials_log.setLevel(credentials_log.level or logging.WARNING)
 
     def job(self, layout: str, **facts: Any) -> Manifest:
         """What all saves of a resumable job have in common. `facts` are further fields."""
-        key, mode = self.worker.retention.key, self.worker.retention.mode
+        key, mode = self.host.retention.key, self.host.retention.mode
         ranking, versions = {"key": key, "mode": mode} if key else {}, installed_versions() | facts.pop("versions", {})
         return Manifest(
-            0, world_size=self.worker.size, layout=layout, resumable=True, ranking=ranking, versions=versions, **facts
+            0, world_size=self.host.size, layout=layout, resumable=True, ranking=ranking, versions=versions, **facts
         )
 
     def group(self, *, name: str | None = None, nap: float = 0.002) -> Group:
         """A new conversation. Unless it has a name, all ranks must start theirs in the same order."""
-        worker = self.worker
-        name = worker.channel + (name or str(next(self._conversations)))
-        return Group(torch_api.connect(worker.size), name, worker.rank, worker.size, self.timeout, worker.node, nap)
+        host = self.host
+        name = host.channel + (name or str(next(self._conversations)))
+        return Group(tcpstore_api.connect(host.size), name, host.rank, host.size, self.timeout, host.node, nap)
 
     def join(self, group: Group) -> None:
         """Probe the store and claim the run, the first time. All ranks call it."""
@@ -107,9 +121,9 @@ class Run:
 
     def _take(self, group: Group) -> tuple[bool, Claim]:
         group.pulse()
-        translate = probe.check_filesystem(self.worker.filesystem, self.worker.path)
+        translate = probe.check_filesystem(self.host.filesystem, self.host.path)
         remote = self._remote(self.timeout, translate, group)
-        claim = claims.take(remote, self.worker.run_id)
+        claim = claims.take(remote, self.host.run_id)
         if claim.attempt > 1:
             try:
                 garbage = CheckpointStore.over(remote).collect_garbage(quick=True)
@@ -139,7 +153,7 @@ class Run:
             self._heart = None
         elif state and self._heart:
             self._heart.set(state)
-        elif state and self.worker.rank == 0:
+        elif state and self.host.rank == 0:
             self._heart = Heart(self._remote(QUICK_TIMEOUT, self._translate is not False, None))
 
     def next_name(self, step: int) -> str:
@@ -147,21 +161,21 @@ class Run:
 
     def name_a_request(self, key: str) -> str:
         """The same on all ranks for their n-th such request since the last step, save or report."""
-        now = f"{self.progress}-{self.worker.reports()}"
+        now = f"{self.progress}-{self.host.reports()}"
         then, count = self._requests.get(key, (now, 0))
         self._requests[key] = now, (count := count + 1 if then == now else 1)
         return f"{key}/{now}/{count}"
 
     def report(self, name: str, metrics: dict[str, Any]) -> None:
         with keeping_random_state():
-            self.worker.report(name, metrics)
+            self.host.report(name, metrics)
         self.reported = name
 
     def forget(self, names: Collection[str]) -> None:
         """On rank 0: take them off Ray's list, once there is an intact checkpoint to take their place."""
         if names:
             self.check_claim()
-            self.worker.forget(list(names))
+            self.host.forget(list(names))
 
     def check_claim(self) -> None:
         """Raise if the run was taken over. A store that does not answer at once is no reason to stop."""

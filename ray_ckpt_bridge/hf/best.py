@@ -10,13 +10,13 @@ from typing import Any
 
 from ..cluster.disks import fetch
 from ..cluster.disks.disk import files_below
-from ..cluster.engine import Engine, Start
-from ..cluster.ray.ray_api import Retention
-from ..cluster.sources import open_source
+from ..cluster.hosts.host import Retention
 from ..core import layouts, scores
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.manifest import Manifest
+from ..engine.engine import Engine, Start
+from ..engine.sources import open_source
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.selection import ranking

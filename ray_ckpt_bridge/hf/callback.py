@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..cluster.engine import Options
 from ..cluster.run import current_run, warn_outside_ray
 from ..core import names
 from ..core.errors import ConfigurationError
 from ..core.units import Duration
+from ..engine.engine import Options
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from . import checks, transformers_api
 from .data.order import warn_of_a_lost_shuffle

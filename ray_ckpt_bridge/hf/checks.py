@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster.group import Group
-from ..cluster.ray.ray_api import Retention, Worker
+from ..cluster.hosts.host import Host, Retention
 from ..core import layouts, versions
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
-from ..state import deepspeed_api, load_checks, models, torch_api
+from ..state import load_checks, models
 from ..store.installed import installed_versions
+from ..upstream import deepspeed_api, fsdp_api, torch_api
 from . import transformers_api
 
 
@@ -31,7 +32,7 @@ def refuse_a_late_writer(args: Any) -> None:
 
 def refuse_a_broken_save(model: Any, world_size: int) -> None:
     """For the callback alone, which hears of a save only afterwards."""
-    if world_size > 1 and torch_api.is_fsdp1(model) and torch_api.lost_its_wrapper(model):
+    if world_size > 1 and fsdp_api.is_fsdp1(model) and torch_api.lost_its_wrapper(model):
         raise ConfigurationError(
             "With torch_compile and FSDP1, the Trainer saves only a part of the weights outside the wrapped layers, so "
             "this step was not stored. Call ray_ckpt_bridge.prepare_trainer(trainer), or use FSDP2."
@@ -41,9 +42,7 @@ def refuse_a_broken_save(model: Any, world_size: int) -> None:
 def check_callback_alone(args: Any, state: Any, model: Any, leaders: list[int]) -> None:
     """Faults inside the Trainer, which only `prepare_trainer` can reach."""
     installed, disks = installed_versions(), len(set(leaders))
-    is_lossy = (
-        versions.LOSES_AN_ADAPTER.applies_to(installed) and torch_api.is_fsdp1(model) and models.is_adapted(model)
-    )
+    is_lossy = versions.LOSES_AN_ADAPTER.applies_to(installed) and fsdp_api.is_fsdp1(model) and models.is_adapted(model)
     if is_lossy and (state.global_step or args.load_best_model_at_end):
         raise ConfigurationError(str(versions.LOSES_AN_ADAPTER))
     converts = layouts.is_replicated(transformers_api.expected_layout(args)) and transformers_api.converts_on_save(
@@ -85,7 +84,7 @@ def check_settings(args: Any, state: Any, retention: Retention, world_size: int)
         )
 
 
-def check_elastic(args: Any, model: Any, optimizer: Any, worker: Worker, *, prepared: bool, keeps_rows: bool) -> None:
+def check_elastic(args: Any, model: Any, optimizer: Any, worker: Host, *, prepared: bool, keeps_rows: bool) -> None:
     """For a job that Ray may resize, which must not find out after its first lost node."""
     reason = transformers_api.why_it_cannot_reshard(args, torch_api.innermost(optimizer))
     if not reason and transformers_api.expected_layout(args) in layouts.ZERO:
@@ -93,7 +92,7 @@ def check_elastic(args: Any, model: Any, optimizer: Any, worker: Worker, *, prep
             reason = "ZeRO's shards are converted only under ray_ckpt_bridge.prepare_trainer"
         elif not deepspeed_api.can_convert():
             reason = "this DeepSpeed is too old to convert its shards"
-    if worker.may_be_alone and torch_api.fails_alone(model):
+    if worker.may_be_alone and fsdp_api.fails_alone(model):
         reason = "FSDP1 fails on one worker where a wrapped layer is frozen, as under LoRA, and FSDP2 does not"
     if reason:
         raise ConfigurationError(

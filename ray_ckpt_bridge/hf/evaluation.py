@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..cluster.engine import Engine, Start
 from ..core.manifest import Manifest
+from ..engine.engine import Engine, Start
 from ..state.randomness import device_random, generators
 from ..state.randomness.draws import Draws
 from . import transformers_api
@@ -94,7 +94,7 @@ class Evaluation:
 
         state.trainer_state, state.control = trainer.state, trainer.control
         state.best.follow(trainer.state)
-        is_ranked = self._engine.run.worker.retention.key or trainer.args.metric_for_best_model
+        is_ranked = self._engine.run.host.retention.key or trainer.args.metric_for_best_model
         if (is_ranked or is_over(trainer.state, trainer.control)) and start.manifest.state[EVALUATION_IS_DUE] is True:
             self._engine.commit_again(start, lambda name: _scored(start.manifest, state.describe(name)))
         state.best.point_to(trainer.state)

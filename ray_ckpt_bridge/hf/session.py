@@ -9,13 +9,13 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..cluster import origins
 from ..cluster.disks import universal
-from ..cluster.engine import Engine, Options, Start
 from ..cluster.run import Run
 from ..core import layouts
 from ..core.log import logger
 from ..core.manifest import Manifest
+from ..engine import origins
+from ..engine.engine import Engine, Options, Start
 from ..state import hyperparameters, models
 from ..state.gradient_order import Buckets
 from . import checks, readers, transformers_api
@@ -89,18 +89,18 @@ class Session(TrainerCallback):
 
     def check_settings(self, args: Any, state: Any, model: Any, optimizer: Any, *, keeps_rows: bool = False) -> None:
         def check() -> None:
-            retention, leaders = self.engine.run.worker.retention, self.engine.disk.leaders
+            retention, leaders = self.engine.run.host.retention, self.engine.disk.leaders
             if not self.prepared:
                 checks.check_callback_alone(args, state, model, leaders)
             checks.check_settings(args, state, retention, len(leaders))
             self.state.best.check_settings(state, retention)
 
         self.engine.group.decide("check the settings", check)
-        if (run := self.engine.run).worker.is_elastic:
+        if (run := self.engine.run).host.is_elastic:
             self.engine.group.decide(
                 "check that the job can be resized",
                 lambda: checks.check_elastic(
-                    args, model, optimizer, run.worker, prepared=self.prepared, keeps_rows=keeps_rows
+                    args, model, optimizer, run.host, prepared=self.prepared, keeps_rows=keeps_rows
                 ),
             )
 
@@ -155,7 +155,7 @@ class PreparedSession(Session):
         self.data = DataOrder(trainer, self.engine, self.resize)
         self.first, self.evaluation = _First(self), Evaluation(trainer, self.engine, self.state)
         self._buckets: Buckets | None = None
-        self.extra = Keeper(trainer, named, self.engine.group, is_elastic=run.worker.is_elastic)
+        self.extra = Keeper(trainer, named, self.engine.group, is_elastic=run.host.is_elastic)
         self.state.rank_notes = lambda: {**self.data.notes(), **self.extra.notes()}
         self.state.shared_notes = lambda: {
             "passes": self.data.passes,

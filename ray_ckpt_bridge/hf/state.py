@@ -41,11 +41,11 @@ class TrainingState:
         self._own_way = transformers_api.saved_its_own_way(trainer) if trainer else set()
         self._stored_as: str | None = None  # the layout of the save before
 
-        layout, retention = transformers_api.expected_layout(args), run.worker.retention
+        layout, retention = transformers_api.expected_layout(args), run.host.retention
         resumable = not getattr(args, "save_only_model", False)
         self.job = Manifest(step=0, world_size=args.world_size, layout=layout, resumable=resumable)
         self.job = replace(self.job, arguments=fingerprint.arguments(args, dataset))
-        if run.worker.rank == 0:
+        if run.host.rank == 0:
             ranking = {"key": retention.key, "mode": retention.mode, "guards_best": self.best.is_kept_by(retention)}
             self.job = replace(
                 self.job,

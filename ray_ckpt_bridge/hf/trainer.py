@@ -5,17 +5,17 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-from unittest.mock import patch
 
 from ray.train.huggingface import transformers as rays
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer_utils import TrainOutput, has_length
 
-from ..cluster.ray import ray_api
 from ..cluster.run import current_run, warn_outside_ray
 from ..core import layouts
 from ..core.errors import ConfigurationError
-from ..state import load_checks, models, torch_api
+from ..state import load_checks, models
+from ..upstream import dcp_api, fsdp_api, ray_data_api, torch_api
+from ..upstream.patching import patched
 from . import transformers_api
 from .callback import RayTrainReportCallback
 from .extra_state import keeper
@@ -86,10 +86,10 @@ def _seeing_fsdp(method: Callable[..., None]) -> Callable[..., None]:
     """
 
     @wraps(method)
-    @torch_api.planning_on_the_cpu()
+    @dcp_api.planning_on_the_cpu()
     def call(trainer: Any, *args: Any, **kwargs: Any) -> None:
         outer = trainer.model
-        if not torch_api.is_fsdp1(outer):
+        if not fsdp_api.is_fsdp1(outer):
             return method(trainer, *args, **kwargs)
         inner = trainer.model = torch_api.uncompiled(outer)
         try:
@@ -161,7 +161,7 @@ class PreparedTrainer(_Base):
             setattr(self.args, name, value)
 
     def get_train_dataloader(self) -> Any:
-        if not (self._session and ray_api.is_data_shard(self.train_dataset)):
+        if not (self._session and ray_data_api.is_data_shard(self.train_dataset)):
             return super().get_train_dataloader()
         loader = self._session.data.read_shard(self.train_dataset)
         if self._session.data.seeks:
@@ -172,9 +172,7 @@ class PreparedTrainer(_Base):
         """A sampler that groups by length does so by the batch, and must give the order that the run began with."""
         if not (first := self._session and self._session.resize.first_split):
             return super()._get_train_sampler(*args, **kwargs)
-        with patch.multiple(
-            self.args, per_device_train_batch_size=first.rows, gradient_accumulation_steps=first.accumulation
-        ):
+        with patched(self.args, per_device_train_batch_size=first.rows, gradient_accumulation_steps=first.accumulation):
             return super()._get_train_sampler(*args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any, **kwargs: Any) -> Any:
@@ -281,9 +279,9 @@ class PreparedTrainer(_Base):
             self._session.note_the_optimizer()
         with ExitStack() as loading:
             has_shards = checkpoint and Path(checkpoint, layouts.FSDP_OPTIMIZER).is_dir()
-            if has_shards and torch_api.is_fsdp1(self.model):
+            if has_shards and fsdp_api.is_fsdp1(self.model):
                 load_checks.allocate_optimizer_state(self.optimizer)
-                loading.enter_context(torch_api.loading_empty_shards())
+                loading.enter_context(dcp_api.loading_empty_shards())
             if checkpoint and self._session:
                 loading.enter_context(self._session.extra.loading_optimizer(Path(checkpoint)))
             super()._load_optimizer_and_scheduler(checkpoint)

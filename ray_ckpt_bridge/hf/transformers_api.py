@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy
 import torch
@@ -18,6 +17,7 @@ from packaging.version import Version
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from ..state.models import is_adapted
+from ..upstream.patching import patched
 
 _VERSION = Version(transformers.__version__).release
 # These write to `tmp-checkpoint-N` and rename it, unless `checkpoint-N` already holds a file.
@@ -194,7 +194,7 @@ def loading_zero_by(load: Callable[..., None]) -> Iterator[None]:
     """`load` gets the Trainer's own function for a DeepSpeed checkpoint, and that function's arguments."""
     module: Any = sys.modules["transformers.trainer"]
     original = getattr(module, "deepspeed_load_checkpoint", None)
-    with patch.object(module, "deepspeed_load_checkpoint", partial(load, original)) if original else nullcontext():
+    with patched(module, deepspeed_load_checkpoint=partial(load, original)) if original else nullcontext():
         yield
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster import ending
-from ..cluster.engine import Options
-from ..cluster.local_worker import LocalWorker
+from ..cluster.hosts.local import LocalHost
 from ..cluster.run import Run, current_run
 from ..core import layouts
 from ..core.errors import ArgumentTypeError, ConfigurationError
 from ..core.units import Duration
+from ..engine.engine import Options
 from ..state import objects
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from .lightning_api import pl
@@ -63,7 +63,7 @@ class RayTrainReportCallback(pl.Callback):
         if len([each for each in trainer.callbacks if isinstance(each, RayTrainReportCallback) or _is_rays(each)]) > 1:
             raise ConfigurationError("The Trainer has two RayTrainReportCallbacks. Keep only ray_ckpt_bridge's.")
         self._session = Session(run, trainer, self._named, self._options, self._every)
-        run.worker.validation = self._validation
+        run.host.validation = self._validation
         self._session.resume()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -91,7 +91,7 @@ class RayTrainReportCallback(pl.Callback):
     def _end(self, error: BaseException | None) -> None:
         session, self._session = self._session, None
         if session:
-            session.engine.run.worker.validation = False
+            session.engine.run.host.validation = False
             session.end(error)
 
 
@@ -133,7 +133,7 @@ def _local_run(root: str) -> Run:
     if "://" in root:
         raise ConfigurationError("Outside Ray Train, checkpoints stay in default_root_dir. Make that a local folder.")
     folder = Path(root, "ray-ckpt", "local").absolute()
-    run = Run(LocalWorker(folder))
+    run = Run(LocalHost(folder))
     run.stage = _local_runs[folder].stage if folder in _local_runs else 0
     _local_runs[folder] = run
     return run

@@ -2,10 +2,10 @@
 
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 from ..cluster.disks.cleaning import say_once
 from ..core.secrets.pickled_secrets import copy_without_secrets
+from ..upstream.patching import patched
 from .lightning_api import pl
 
 _KEYS = (pl.LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, pl.LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY)
@@ -21,4 +21,4 @@ def without_credentials(strategy: Any) -> AbstractContextManager[Any]:
             say_once("the hyperparameters")
         save({**checkpoint, **clean}, *args, **kwargs)
 
-    return patch.object(strategy, "save_checkpoint", save_checkpoint)
+    return patched(strategy, save_checkpoint=save_checkpoint)

@@ -13,15 +13,16 @@ from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from packaging.version import Version
 
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
-from ..state import deepspeed_api, round_trip, serialization_api, torch_api
+from ..state import round_trip
 from ..state.randomness import generators
+from ..upstream import dcp_api, deepspeed_api, serialization_api
+from ..upstream.patching import patched
 
 try:  # in the order in which Ray's strategies choose
     import lightning.pytorch as pl
@@ -79,7 +80,7 @@ def follow(trainer: Any, session: Any) -> ExitStack:
         (fit, "on_advance_end", session.end_epoch),
         (fit.epoch_loop._results, "update_metrics", session.logged.update),
     ):
-        undo.enter_context(patch.object(owner, name, partial(around, getattr(owner, name))))
+        undo.enter_context(patched(owner, **{name: partial(around, getattr(owner, name))}))
     return undo
 
 
@@ -109,18 +110,18 @@ def own_way_of_saving(trainer: Any) -> str | None:
 def _on_each_disk(strategy: Any, path: str) -> Iterator[None]:
     """Sharding strategies would have every rank use rank 0's path."""
     broadcast = strategy.broadcast
-    with patch.object(strategy, "broadcast", lambda obj, src=0: obj if obj is path else broadcast(obj, src)):
+    with patched(strategy, broadcast=lambda obj, src=0: obj if obj is path else broadcast(obj, src)):
         yield
 
 
 def save(trainer: Any, file: Path, *, between_epochs: bool) -> None:
     strategy, path, counts = trainer.strategy, str(file), trainer.fit_loop.epoch_loop.batch_progress
-    with _on_each_disk(strategy, path), torch_api.planning_on_the_cpu(), ExitStack() as stack:
+    with _on_each_disk(strategy, path), dcp_api.planning_on_the_cpu(), ExitStack() as stack:
         if _has_usual_io(trainer):
-            stack.enter_context(patch.object(strategy, "_checkpoint_io", _DirectIO()))
-        stack.enter_context(patch.object(strategy, "save_checkpoint", _if_it_loads(strategy)))
+            stack.enter_context(patched(strategy, _checkpoint_io=_DirectIO()))
+        stack.enter_context(patched(strategy, save_checkpoint=_if_it_loads(strategy)))
         if between_epochs:  # or Lightning alone, under max_steps, would take the next epoch for finished
-            stack.enter_context(patch.multiple(counts, current=type(counts.current)(), is_last_batch=False))
+            stack.enter_context(patched(counts, current=type(counts.current)(), is_last_batch=False))
         trainer.save_checkpoint(path, weights_only=False)
 
 
@@ -151,9 +152,9 @@ def is_weights_only() -> bool:
 def load(trainer: Any, restore: Callable[..., None], file: Path, *, weights_only: bool) -> None:
     """The file is verified, and holds whatever the module has pickled, as does the state beside it."""
     strategy, path = trainer.strategy, str(file)
-    with _on_each_disk(strategy, path), torch_api.planning_on_the_cpu(), ExitStack() as stack:
+    with _on_each_disk(strategy, path), dcp_api.planning_on_the_cpu(), ExitStack() as stack:
         if weights_only:
-            stack.enter_context(patch.object(strategy, "load_checkpoint", _only_weights(strategy)))
+            stack.enter_context(patched(strategy, load_checkpoint=_only_weights(strategy)))
         restore(path, weights_only)
 
 
@@ -178,7 +179,7 @@ def _only_weights(strategy: Any) -> Callable[..., Any]:
         with (
             _allowing_its_classes(strategy),
             serialization_api.loading_weights_only(),
-            patch.object(pl.strategies.fsdp, "_lazy_load", torch_api.load_safely),
+            patched(pl.strategies.fsdp, _lazy_load=serialization_api.load_safely),
         ):
             return read(*args, **options)
 
@@ -265,7 +266,7 @@ def end_the_batch(trainer: Any, *, is_last: bool) -> None:
     """All that follows a batch's hooks, beginning with a validation that was due when it was saved."""
     loop = trainer.fit_loop.epoch_loop
     loop.batch_progress.is_last_batch = is_last
-    with patch.object(loop, "_should_check_val_fx", lambda fetcher: True):
+    with patched(loop, _should_check_val_fx=lambda fetcher: True):
         loop.on_advance_end(fetcher(trainer))
 
 
@@ -311,7 +312,7 @@ def idle_loaders(trainer: Any) -> Iterator[None]:
         stand_ins.append(repeat(None))
         with suppress(TypeError, NotImplementedError):
             stand_ins[-1] = range(len(loader))
-    with patch.object(trainer.fit_loop._combined_loader, "_flattened", stand_ins):
+    with patched(trainer.fit_loop._combined_loader, _flattened=stand_ins):
         yield
 
 
@@ -335,7 +336,7 @@ def begin_pass(trainer: Any, *, ahead: list[Any] | None = None) -> None:
     if ahead is None:
         iter(fetcher(trainer))
     else:
-        with patch.object(fetcher(trainer), "prefetch_batches", 0):
+        with patched(fetcher(trainer), prefetch_batches=0):
             iter(fetcher(trainer)).batches = ahead
 
 

@@ -9,10 +9,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ..cluster.group import Group
 from ..core.log import logger
-from ..state import devices, objects, serialization_api, torch_api
-from ..state.data import streams
+from ..state import devices, objects
 from ..state.data.loader_position import Position, Reading
 from ..state.randomness.draws import Draws
+from ..upstream import dataloader_api, datasets_api, serialization_api
 from . import lightning_api
 
 
@@ -39,7 +39,7 @@ class Place:
 
     def close(self) -> None:
         if self._plain is not None:
-            torch_api.release_loader(self._plain)
+            dataloader_api.release_loader(self._plain)
         self._plain = self._reading = None
 
     # While training.
@@ -65,9 +65,9 @@ class Place:
             loaders=[[getattr(each, p) for p in parts] if isinstance(each, DataLoader) else each for each in loaders]
         )
         self._start, self._carried = self._draws.states(), {}
-        if len(loaders) == 1 and torch_api.can_follow(loaders[0]) and not objects.has_state_dict(loaders[0]):
+        if len(loaders) == 1 and dataloader_api.can_follow(loaders[0]) and not objects.has_state_dict(loaders[0]):
             self._plain = loaders[0]
-            torch_api.follow_loader(self._plain, self._begin, self._begin_again)
+            dataloader_api.follow_loader(self._plain, self._begin, self._begin_again)
 
     def begin_pass(self, begin: Callable[[], None]) -> None:
         if lightning_api.begins_a_pass(self._trainer):
@@ -79,7 +79,7 @@ class Place:
         if not (self._ours or self._plain.persistent_workers):
             return None
         position, carried, self._position, self._carried = self._position, self._carried, None, {}
-        self._reading = Reading(self._plain, self._draws, ahead=1, seeks=streams.can_seek(self._plain.dataset))
+        self._reading = Reading(self._plain, self._draws, ahead=1, seeks=datasets_api.can_seek(self._plain.dataset))
         if position:
             self._reading.go_to(position, self._group.pulse)
         else:

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cluster.engine import Engine, Options, Start
 from ..cluster.ray import shards
 from ..cluster.run import Run, keeping_random_state
 from ..core import layouts
 from ..core.log import logger
 from ..core.secrets.redaction import redacted
+from ..engine.engine import Engine, Options, Start
 from ..state import hyperparameters, rank_state
 from ..state.gradient_order import Buckets
 from . import hparams, lightning_api
@@ -29,10 +29,10 @@ class Every(NamedTuple):
 
 class Session:
     def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any], options: Options, every: Every) -> None:
-        self._trainer, self._every, self._speaks = trainer, every, run.worker.rank == 0
+        self._trainer, self._every, self._speaks = trainer, every, run.host.rank == 0
         self._state = LightningState(run, trainer, named)
         root = tempfile.gettempdir() if "://" in trainer.default_root_dir else trainer.default_root_dir
-        self.engine = Engine(run, Path(root, "ray-ckpt", run.worker.run_name).absolute(), self._state, options, keep=1)
+        self.engine = Engine(run, Path(root, "ray-ckpt", run.host.run_name).absolute(), self._state, options, keep=1)
         self.place, self.logged = Place(trainer, self.engine.group), lightning_api.Logged(trainer)
         self._following = lightning_api.follow(trainer, self)
         self._start: Start | None = None

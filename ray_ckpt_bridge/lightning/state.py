@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..cluster.engine import Start
 from ..cluster.run import Run
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.manifest import Manifest
+from ..engine.engine import Start
 from ..state import load_checks, objects, rank_state
 from ..state.given_credentials import GivenCredentials
 from ..state.step_probe import StepProbe
@@ -22,7 +22,7 @@ class LightningState:
     how_to_resume = f"pass that checkpoint's {layouts.LIGHTNING_FILE} as ckpt_path"
 
     def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any]) -> None:
-        worker = run.worker
+        worker = run.host
         self._trainer, self._named, self._rank = trainer, named, worker.rank
         self._credentials = GivenCredentials(named)
         self.reader = lightning_api.layout(trainer)

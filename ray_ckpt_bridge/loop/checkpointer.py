@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..cluster.engine import Engine, Options, Start
-from ..cluster.local_worker import LocalWorker
+from ..cluster.hosts.local import LocalHost
 from ..cluster.ray import shards
 from ..cluster.run import Run, current_run
 from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
+from ..engine.engine import Engine, Options, Start
 from ..state import hyperparameters
 from ..store import arguments
 from ..store.transfer.retry import DEFAULT_TIMEOUT
@@ -43,7 +43,7 @@ class Checkpointer:
     ) -> None:
         options = Options.checked(background, save_every, timeout, on_divergence, staged, keep_every)
         output = arguments.local_folder(folder)
-        run = current_run() or Run(LocalWorker(output))
+        run = current_run() or Run(LocalHost(output))
         self._state = LoopState(run, {} if state is None else state)
         self._engine: Engine | None = Engine(run, output, self._state, options, keep=1)
         self._step: int | None = None  # of the resume, or of the latest save

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ..cluster.engine import Start
 from ..cluster.run import Run, keeping_random_state
 from ..core import layouts, names, scores
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import some
-from ..state import load_checks, objects, rank_state, shared_objects, torch_api
+from ..engine.engine import Start
+from ..state import load_checks, objects, rank_state, shared_objects
 from ..state.given_credentials import GivenCredentials
 from ..state.gradient_order import Buckets
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
+from ..upstream import fsdp_api
 from .hooks import Hooks
 
 
@@ -29,7 +30,7 @@ class LoopState:
     def __init__(self, run: Run, state: Mapping[str, Any]) -> None:
         _check(state)
         self._given, self._has_saved = dict(state), False
-        self._rank, self.names = run.worker.rank, sorted(state)
+        self._rank, self.names = run.host.rank, sorted(state)
         self._named = {name: state[name] for name in self.names}
         self._modules = {name: state[name] for name in self.names if isinstance(state[name], torch.nn.Module)}
         self._optimizers = {name: state[name] for name in self.names if isinstance(state[name], torch.optim.Optimizer)}
@@ -37,13 +38,13 @@ class LoopState:
         self._credentials = GivenCredentials(self._others)
         self._buckets = {name: self._watch(module) for name, module in self._modules.items()}
         self.hooks = Hooks(self._modules.values(), self._optimizers.values())
-        self._is_elastic = run.worker.is_elastic
+        self._is_elastic = run.host.is_elastic
         self._folders: dict[str, bool] = {}  # of the latest save, and whether the ranks share each
         self._metrics: dict[str, Any] = {}
         self._step = 0
 
         self.job = run.job(layouts.LOOP, model={name: type(state[name]).__name__ for name in self.names})
-        is_even = all(map(torch_api.shares_rows_evenly, self._modules.values()))
+        is_even = all(map(fsdp_api.shares_rows_evenly, self._modules.values()))
         self.reader = layouts.LOOP if is_even else layouts.UNKNOWN
 
     def _watch(self, module: Any, saved: list[int] | None = None, resumed: bool = False) -> Buckets:

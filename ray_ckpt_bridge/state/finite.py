@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import deepspeed_api, optimizer_loading, torch_api
+from ..upstream import deepspeed_api, fsdp_api, torch_api
+from . import optimizer_loading
 
 Weights = dict[str, torch.Tensor]  # this rank's values by name, without a shard's padding
 _OF = " of module "
@@ -80,21 +81,21 @@ def _weights(modules: Iterable[Any], optimizers: Iterable[Any]) -> Iterator[tupl
             if can_be_read(values):
                 yield f"{name}{_OF}{index}" if index else name, values, holder.requires_grad or id(holder) in held
     for index, weight in enumerate(outside.values()):
-        if not torch_api.is_flat_shard(weight) and can_be_read(values := torch_api.local_part(weight)):
+        if not fsdp_api.is_flat_shard(weight) and can_be_read(values := fsdp_api.local_part(weight)):
             yield f"the optimizer's weight {index}", values, True
 
 
 def _shards(module: Any) -> Iterator[tuple[str, Any, torch.Tensor]]:
     """Each weight's name, the parameter that holds it, and this rank's values."""
-    if any(map(torch_api.is_fsdp1, module.modules())):
-        yield from ((name, part.holder, part.local) for name, part in torch_api.slices(module))
+    if any(map(fsdp_api.is_fsdp1, module.modules())):
+        yield from ((name, part.holder, part.local) for name, part in fsdp_api.slices(module))
         return
     for inner in module.modules():
-        torch_api.reshard(inner)
+        fsdp_api.reshard(inner)
     for name, weight in module.named_parameters():
         split = deepspeed_api.slice_of(weight)
         if not torch.nn.parameter.is_lazy(weight) and not (split and split.start is None):  # which is on NVMe
-            yield torch_api.plain_name(name), weight, split.local if split else torch_api.local_part(weight)
+            yield torch_api.plain_name(name), weight, split.local if split else fsdp_api.local_part(weight)
 
 
 def _held_by(optimizer: Any) -> list[Any]:

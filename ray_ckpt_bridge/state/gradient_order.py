@@ -8,7 +8,7 @@ would differ from the same step of a job that never stopped.
 from typing import Any
 
 from ..core.log import logger
-from . import torch_api
+from ..upstream import torch_api
 
 
 class Buckets:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import torch_api
+from ..upstream import torch_api
 
 KEY = "hyperparameters"  # in a manifest's state
 Settings = list[list[dict[str, Any]]]  # by optimizer and group

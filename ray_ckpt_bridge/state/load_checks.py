@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from ..core.errors import ResumeError
 from ..core.units import some
-from . import models, torch_api
+from ..upstream import fsdp_api, torch_api
+from ..upstream.patching import patched
+from . import models
 
 _UNSET = -57344.0  # exact in every floating-point type that is trained in, and no plausible weight
 _PEFTS_PREFIX = "base_model.model."
@@ -22,7 +23,7 @@ def every_weight_restored(model: Any, folder: str) -> Iterator[None]:
     adapters = getattr(model, "active_adapters", None) if models.is_adapted(model) else None
     originals = {}
     # FSDP1's flat shards may begin with padding, so it is asked what it took.
-    for name, first in () if torch_api.is_fsdp1(model) else _first_values(model):
+    for name, first in () if fsdp_api.is_fsdp1(model) else _first_values(model):
         if trainable[name]:
             originals[name] = first.clone()
             first.fill_(_UNSET)
@@ -54,10 +55,10 @@ def _loading_into_fsdp1(model: Any) -> Iterator[list[str]]:
     From 0.20 on it also strips a prefix that the wrapper hides from it.
     """
     missed: list[str] = []
-    if not (torch_api.is_fsdp1(model) and models.is_adapted(model)):
+    if not (fsdp_api.is_fsdp1(model) and models.is_adapted(model)):
         yield missed
         return
-    gather, load, trained = model.state_dict, model.load_state_dict, torch_api.trained_names(model)
+    gather, load, trained = model.state_dict, model.load_state_dict, fsdp_api.trained_names(model)
     prefix = _PEFTS_PREFIX if any(name.startswith(_PEFTS_PREFIX) for name in trained) else ""
 
     def with_names(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +71,7 @@ def _loading_into_fsdp1(model: Any) -> Iterator[list[str]]:
         missed.extend(name for name in trained if name not in state)
         return load(state, *args, **kwargs)
 
-    with patch.multiple(model, state_dict=with_names, load_state_dict=checked):
+    with patched(model, state_dict=with_names, load_state_dict=checked):
         yield missed
 
 
@@ -92,7 +93,7 @@ def every_parameter_kept(model: Any, folder: str) -> Iterator[None]:
 
 def _first_values(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name, weight in model.named_parameters():
-        local = torch_api.local_part(weight)
+        local = fsdp_api.local_part(weight)
         if local.numel() and local.is_floating_point() and not local.is_meta and type(local) is torch.Tensor:
             yield name, local[(0,) * local.dim()]
 
@@ -136,4 +137,4 @@ def checkpoint_bytes(model: Any, *optimizers: Any) -> int:
     for optimizer in optimizers:
         for state in getattr(torch_api.innermost(optimizer), "state", {}).values():
             tensors += filter(torch.is_tensor, state.values()) if isinstance(state, dict) else []
-    return sum(local.numel() * local.element_size() for local in map(torch_api.local_part, tensors))
+    return sum(local.numel() * local.element_size() for local in map(fsdp_api.local_part, tensors))

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from . import torch_api
+from ..upstream import fsdp_api
+from ..upstream.patching import patched
 
 
 def unwrapped(model: Any) -> Any:
@@ -64,9 +64,9 @@ def saving_sharded_prompts(model: Any) -> Iterator[None]:
     if not _is_pefts(inner) or method in vars(inner) or "prompt_encoder" not in dict(inner.named_children()):
         yield
         return
-    with torch.no_grad(), torch_api.root_gathered(inner):
+    with torch.no_grad(), fsdp_api.root_gathered(inner):
         prompts = {name: getattr(inner, method)(name) for name in inner.prompt_encoder}
-    with patch.object(inner, method, prompts.__getitem__):
+    with patched(inner, **{method: prompts.__getitem__}):
         yield
 
 

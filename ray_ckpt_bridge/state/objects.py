@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..core.errors import ConfigurationError
-from . import deepspeed_api, torch_api
+from ..upstream import dataloader_api, deepspeed_api, fsdp_api, torch_api
 from .randomness import generators
 
 
@@ -70,7 +70,7 @@ def state_of(value: Any) -> Any:
         return {key: state_of(item) if _is_kept(item) else item for key, item in value.items()}
     if isinstance(value, list):
         return [state_of(item) if _is_kept(item) else item for item in value]
-    return torch_api.local_part(value)
+    return fsdp_api.local_part(value)
 
 
 def load_into(value: Any, state: Any) -> Any:
@@ -78,7 +78,7 @@ def load_into(value: Any, state: Any) -> Any:
     if isinstance(value, DataLoader):
         for sampler, epoch in zip(_counting_epochs(value), state["epochs"], strict=False):
             sampler.set_epoch(epoch)
-        torch_api.resume_loader(value, state["position"], list(generators.parts_of(value)))
+        dataloader_api.resume_loader(value, state["position"], list(generators.parts_of(value)))
         generators.put_back(generators.within(value), state["generators"])
     elif has_state_dict(value):
         value.load_state_dict(state)
@@ -91,7 +91,7 @@ def load_into(value: Any, state: Any) -> Any:
     elif isinstance(value, list):
         value[:] = [_loaded(value[at] if at < len(value) else None, item) for at, item in enumerate(state)]
     else:
-        torch_api.local_part(value).copy_(state.view_as(torch_api.local_part(value)))
+        fsdp_api.local_part(value).copy_(state.view_as(fsdp_api.local_part(value)))
     return value
 
 
@@ -102,7 +102,7 @@ def _is_kept(item: Any) -> bool:
 def _loaded(now: Any, saved: Any) -> Any:
     """Of an item in a dict or a list."""
     if isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor):
-        return load_into(now, torch_api.local_part(saved)) if now.shape == saved.shape else saved.to(now.device)
+        return load_into(now, fsdp_api.local_part(saved)) if now.shape == saved.shape else saved.to(now.device)
     is_other_kind = type(now) in (dict, list) and type(saved) is not type(now)
     return load_into(now, saved) if _is_kept(now) and not is_other_kind else saved
 

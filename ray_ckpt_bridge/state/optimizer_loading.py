@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from . import torch_api
+from ..upstream import serialization_api, torch_api
 from .tracking import classes
 
 _NUMBERS = [numpy.dtype(code) for code in "?bhilBHILefd"]
@@ -89,7 +89,7 @@ def why_unreadable(file: Path, owners: Iterable[Any] = ()) -> str | None:
         return None
     with allowing_classes([file], owners) if owners else nullcontext():
         try:
-            torch_api.load_safely(file)
+            serialization_api.load_safely(file)
         except pickle.UnpicklingError as error:
             cause = re.split(r"WeightsUnpickler error:\s*", str(error))[-1].splitlines()[0]
             return ", ".join(sorted(_refused(file))) or cause

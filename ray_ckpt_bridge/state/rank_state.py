@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..core import layouts
-from . import devices, optimizer_loading, round_trip, serialization_api
+from ..upstream import serialization_api
+from . import devices, optimizer_loading, round_trip
 from .randomness import device_random, generators, new_ranks
 
 _ORDER = "device_order"

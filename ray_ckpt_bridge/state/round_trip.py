@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..core.errors import ConfigurationError
-from . import serialization_api
+from ..upstream import serialization_api
 
 
 class _Pickler(pickle.Pickler):

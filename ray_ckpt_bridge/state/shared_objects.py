@@ -15,14 +15,15 @@ import torch
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.units import some
-from . import deepspeed_api, objects, torch_api
+from ..upstream import dcp_api, deepspeed_api, fsdp_api, torch_api
+from . import objects
 from .tracking.tensors import mark
 
 Tensors = dict[str, Any]
 
 
 def check(name: str) -> None:
-    if not torch_api.CHECKPOINTS_ACROSS_RANKS:
+    if not dcp_api.CHECKPOINTS_ACROSS_RANKS:
         raise ConfigurationError(f"Saving state[{name!r}] needs torch 2.4 or newer. Upgrade, or save it in writing().")
 
 
@@ -48,7 +49,7 @@ class Shared(ABC):
         buffers = {key: tensor for key, tensor in tensors.items() if key in self._buffers}
         is_shared, same_buffers = self._compare(tensors, folder.name, agree)
         if is_shared:
-            torch_api.save_sharded(tensors, folder)
+            dcp_api.save_sharded(tensors, folder)
         else:
             folder.mkdir(parents=True, exist_ok=True)
             torch.save(tensors, folder / layouts.loop_own_file(rank))
@@ -67,7 +68,7 @@ class Shared(ABC):
     def load(self, folder: Path, rank: int, kept: Any, is_shared: bool) -> None:
         """All ranks call it, with what `save` returned."""
         if is_shared:
-            tensors = torch_api.load_sharded(folder, self._room_for(kept["own"]))
+            tensors = dcp_api.load_sharded(folder, self._room_for(kept["own"]))
         else:
             tensors = torch.load(folder / layouts.loop_own_file(rank), map_location="cpu", weights_only=False)
         self._put_back({**tensors, **kept["buffers"]}, kept["own"], folder)
@@ -90,7 +91,7 @@ class SharedModule(Shared):
         self._buffers = {torch_api.plain_name(name) for name, _ in module.named_buffers(remove_duplicate=False)}
 
     def _split(self) -> tuple[Tensors, Any]:
-        state = torch_api.module_state(self._module)
+        state = dcp_api.module_state(self._module)
         tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
         return tensors, {key: value for key, value in state.items() if key not in tensors}
 
@@ -98,7 +99,7 @@ class SharedModule(Shared):
         return self._split()[0]
 
     def _put_back(self, tensors: Tensors, own: Any, folder: Path) -> None:
-        now, saved = torch_api.module_state(self._module), {**tensors, **own}
+        now, saved = dcp_api.module_state(self._module), {**tensors, **own}
         reshaped = [
             key for key in (now.keys() & tensors.keys()) - {*self._buffers} if now[key].shape != saved[key].shape
         ]
@@ -110,7 +111,7 @@ class SharedModule(Shared):
         for key in tensors:
             if key.endswith("_extra_state") and isinstance(now[key], torch.Tensor):  # the module keeps what it is given
                 saved[key] = saved[key].to(now[key].device)
-        torch_api.set_module_state(self._module, saved)
+        dcp_api.set_module_state(self._module, saved)
 
 
 class SharedOptimizer(Shared):
@@ -135,13 +136,13 @@ class SharedOptimizer(Shared):
             for key, value in values.items():
                 if not isinstance(value, torch.Tensor):
                     continue
-                if name in self._weights and torch_api.is_sharded_like(value, self._weights[name]):
+                if name in self._weights and fsdp_api.is_sharded_like(value, self._weights[name]):
                     like_weight[f"{name}/{key}"] = value.dtype
-                elif torch_api.is_sharded(value):
+                elif fsdp_api.is_sharded(value):
                     self._is_own = True  # as Adafactor's factors are: no template could be made to load them into
                 # Where `load_state_dict` would put it.
                 usual = self._weights[name].device if name in self._weights and key != "step" else torch.device("cpu")
-                if value.device != usual and not torch_api.is_sharded(value):
+                if value.device != usual and not fsdp_api.is_sharded(value):
                     devices[f"{name}/{key}"] = value.device
                 tensors[f"{name}/{key}"] = rest[name].pop(key)
         groups = [{**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]]

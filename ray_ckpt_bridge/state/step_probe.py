@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from ..core.divergence import Step
-from . import torch_api
+from ..upstream import fsdp_api, torch_api
 
 _TENSORS, _VALUES = 16, 16  # that are sampled, and of each
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -21,7 +21,7 @@ class StepProbe:
     def __init__(self, modules: Iterable[Any], optimizers: Iterable[Any], *, mixed_precision: bool = False) -> None:
         self._optimizers = [torch_api.innermost(optimizer) for optimizer in optimizers]
         self._weights = _choose(modules, self._optimizers)
-        parts = [*map(torch_api.own_shard, self._weights)]
+        parts = [*map(fsdp_api.own_shard, self._weights)]
         self._grain = max((torch.finfo(part.dtype).eps for part in parts), default=0.0)
         # An accelerator may multiply float32 with 10 bits, and the next may be of another make.
         self._coarse = mixed_precision or self._grain > 1e-6 or any(part.device.type != "cpu" for part in parts)
@@ -37,7 +37,7 @@ class StepProbe:
 
     def see_loss(self, loss: Any) -> None:
         if isinstance(loss, torch.Tensor):
-            self._losses.append(torch_api.local_part(loss).float().mean())
+            self._losses.append(fsdp_api.local_part(loss).float().mean())
 
     def have_weights_moved(self) -> bool:
         return repr(self._sample()) != repr(self._at_start)
@@ -60,7 +60,7 @@ class StepProbe:
 
     def _sample(self) -> list[float]:
         values = []
-        for part in map(torch_api.own_shard, self._weights):  # anew each time, as a framework may move the values
+        for part in map(fsdp_api.own_shard, self._weights):  # anew each time, as a framework may move the values
             row = part.view(-1) if part.is_contiguous() else part[(0,) * (part.dim() - 1)]
             stride = max(1, row.numel() // _VALUES) | 1
             values += row[: stride * _VALUES : stride].tolist()
@@ -78,7 +78,7 @@ def _choose(modules: Iterable[Any], optimizers: list[Any]) -> list[Any]:
 
 
 def _has_values(weight: Any) -> bool:
-    part = torch_api.own_shard(weight)
+    part = fsdp_api.own_shard(weight)
     return type(part) is torch.Tensor and part.is_floating_point() and part.numel() > 0 and not part.is_meta
 
 
@@ -86,7 +86,7 @@ def digest_into(value: Any, into: Any) -> None:
     """Of anything else, only the type counts: its text or its pickle may differ from one process to the next."""
     if isinstance(value, torch.Tensor):
         with suppress(RuntimeError, TypeError):  # a sparse or nested one has no plain bytes, and must not stop training
-            local = torch_api.local_part(value)
+            local = fsdp_api.local_part(value)
             into.update(repr((local.dtype, local.shape)).encode())
             local = local.resolve_conj().resolve_neg()
             if local.is_floating_point():

@@ -16,7 +16,8 @@ from safetensors import safe_open
 from ..core import layouts
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import Manifest
-from . import finite, serialization_api
+from ..upstream import serialization_api
+from . import finite
 
 Tensors = Iterator[tuple[str, Any]]
 

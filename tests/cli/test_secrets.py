@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ray_ckpt_bridge as bridge
-from ray_ckpt_bridge.cluster.sources import open_source
+from ray_ckpt_bridge.engine.sources import open_source
 from tests.core.fuzzing import SEEDED
 from tests.store.conftest import arrow_s3
 

@@ -17,7 +17,7 @@ from harness.jobs.lightning_recipes import Net, pl, shuffled
 from ray_ckpt_bridge import Checkpointer, CheckpointStore, RayTrainReportCallback, export, prepare_trainer, restore
 from ray_ckpt_bridge import lightning as ours
 from ray_ckpt_bridge.cluster.disks import cleaning
-from ray_ckpt_bridge.cluster.local_worker import LocalWorker
+from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.core.manifest import Manifest
 
@@ -27,11 +27,11 @@ URI = f"s3://KEY:{SECRET}/1@bucket/earlier"
 
 @contextmanager
 def as_a_worker(folder):
-    run = Run(LocalWorker(folder))
+    run = Run(LocalHost(folder))
     with (
         patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=run),
         patch("ray_ckpt_bridge.lightning.callback.current_run", return_value=run),
-        patch("ray_ckpt_bridge.cluster.export.current_run", return_value=run),
+        patch("ray_ckpt_bridge.engine.export.current_run", return_value=run),
         patch("ray_ckpt_bridge.loop.checkpointer.current_run", return_value=run),
         suppress(InterruptedError),
     ):

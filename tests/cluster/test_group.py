@@ -9,7 +9,7 @@ from torch.distributed import TCPStore
 
 from ray_ckpt_bridge import CoordinationError, StorageError
 from ray_ckpt_bridge.cluster.group import Group
-from ray_ckpt_bridge.state.torch_api import OlderStore
+from ray_ckpt_bridge.upstream.tcpstore_api import OlderStore
 
 
 @pytest.fixture

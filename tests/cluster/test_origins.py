@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from harness.s3 import BUCKET
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, StorageError, restore
 from ray_ckpt_bridge.cli import main
-from ray_ckpt_bridge.cluster import origins
 from ray_ckpt_bridge.core.manifest import Manifest
+from ray_ckpt_bridge.engine import origins
 from tests.store.saving import read_tree, save
 
 BASE = {"config.json": b"{}", "model.safetensors": b"merged"}

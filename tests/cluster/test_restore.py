@@ -64,7 +64,7 @@ def test_bin_weights_under_zero3_on_an_old_torch_are_refused_before_the_download
     save(CheckpointStore(run).remote, tmp_path, {"pytorch_model.bin": b"w"}, step=3)
     monkeypatch.setattr("ray_ckpt_bridge.state.models.zero3_is_on", lambda: True)
     monkeypatch.setattr(
-        "ray_ckpt_bridge.cluster.restore.installed_versions", lambda: {"torch": "1.12.1", "transformers": "4.37.2"}
+        "ray_ckpt_bridge.engine.restore.installed_versions", lambda: {"torch": "1.12.1", "transformers": "4.37.2"}
     )
 
     with pytest.raises(bridge.ConfigurationError, match=r"torch 2\.0\.1 or newer, or store the weights as safetensors"):

@@ -7,8 +7,8 @@ import pytest
 from torch.distributed import HashStore
 
 from ray_ckpt_bridge.cluster.group import Group
-from ray_ckpt_bridge.cluster.ray.ray_api import Notice
-from ray_ckpt_bridge.cluster.triggers import Triggers
+from ray_ckpt_bridge.cluster.hosts.host import Notice
+from ray_ckpt_bridge.engine.triggers import Triggers
 
 
 @pytest.mark.parametrize(("duration", "warned"), [(5, False), (500, True)])

@@ -11,8 +11,8 @@ import torch
 
 from harness.cluster import ROOT
 from ray_ckpt_bridge import Checkpointer, ConfigurationError, NotFiniteError, ResumeError, StorageError
-from ray_ckpt_bridge.cluster import engine
 from ray_ckpt_bridge.core.errors import is_permanent
+from ray_ckpt_bridge.engine import engine
 from ray_ckpt_bridge.store.records import commit
 
 SCRIPT = """

@@ -16,7 +16,7 @@ from tests.local_runs import Stopped, at, lightning_at, stop
 
 @pytest.fixture(autouse=True)
 def every_evaluation_is_long(monkeypatch):
-    monkeypatch.setattr("ray_ckpt_bridge.cluster.triggers._LONG_EVALUATION", 0)
+    monkeypatch.setattr("ray_ckpt_bridge.engine.triggers._LONG_EVALUATION", 0)
 
 
 class Masking:
@@ -90,7 +90,7 @@ def test_the_trainer_saves_in_time_and_its_resume_evaluates_first(run, tmp_path,
 
 @pytest.mark.parametrize("event", ["prediction_step", "step_end"])
 def test_a_trainer_that_outlives_the_notice_trains_as_if_there_had_been_none(run, tmp_path, monkeypatch, event):
-    monkeypatch.setattr("ray_ckpt_bridge.cluster.triggers._MAX_STRIDE", 1)
+    monkeypatch.setattr("ray_ckpt_bridge.engine.triggers._MAX_STRIDE", 1)
     make, saved = trainer_of(**BY_STEPS), []
     (plain := make(output_dir=str(tmp_path / "plain"))).train()
 

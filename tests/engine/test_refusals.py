@@ -9,8 +9,8 @@ from transformers import MixtralConfig, MixtralForCausalLM
 from harness.jobs.cues import digest
 from harness.jobs.recipes import build, gpt2, in_fp16, lora, scored
 from ray_ckpt_bridge import ConfigurationError, ResumeError, restore
-from ray_ckpt_bridge.cluster.local_worker import LocalWorker
-from ray_ckpt_bridge.cluster.ray.ray_api import Retention
+from ray_ckpt_bridge.cluster.hosts.host import Retention
+from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from tests.local_runs import Stopped, at, stop
 
 
@@ -32,11 +32,11 @@ def test_the_callback_alone_does_not_let_a_resume_drop_converted_weights(run):
 
 def test_the_callback_alone_does_not_let_retention_delete_the_best_model(run, monkeypatch):
     make = partial(scored, {2: 1.0}, max_steps=4, load_best_model_at_end=True)
-    monkeypatch.setattr(LocalWorker, "retention", Retention(1))
+    monkeypatch.setattr(LocalHost, "retention", Retention(1))
     with pytest.raises(ConfigurationError, match="could delete the checkpoint"):
         run.train(make, at("step_begin", None, stop), prepared=False)
 
-    monkeypatch.setattr(LocalWorker, "retention", Retention(1, "eval_score", "min"))
+    monkeypatch.setattr(LocalHost, "retention", Retention(1, "eval_score", "min"))
     assert run.train(make, prepared=False).state.global_step == 4
 
 

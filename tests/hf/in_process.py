@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from harness.jobs.recipes import build
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
-from ray_ckpt_bridge.cluster.local_worker import LocalWorker
+from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from ray_ckpt_bridge.cluster.run import Run
 
 
@@ -29,7 +29,7 @@ def stopping_at(step):
 def attempt(folder, make=build, *, stop_at=None, prepared=True, state=None, resume=None, **options):
     """Four steps with a save after every second, on an empty disk. Returns the Trainer."""
     shutil.rmtree(folder / "out", ignore_errors=True)
-    run = Run(LocalWorker(folder / "run"))
+    run = Run(LocalHost(folder / "run"))
     trainer = make(output_dir=str(folder / "out"), max_steps=4, save_steps=2)
     trainer.callback_handler.callbacks += [stopping_at(stop_at), RayTrainReportCallback(**options)]
     with (

@@ -50,10 +50,10 @@ def resume_in_process(run):
     """`run` is a folder with a copy of a run of one worker. Returns the steps taken, and the final weights."""
     if run.name.endswith("loop"):
         return train(run.name, output_dir=run)[:2]
-    from ray_ckpt_bridge.cluster.local_worker import LocalWorker
+    from ray_ckpt_bridge.cluster.hosts.local import LocalHost
     from ray_ckpt_bridge.cluster.run import Run
 
-    with patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=Run(LocalWorker(run))):
+    with patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=Run(LocalHost(run))):
         return train(run.name, output_dir=str(run.parent / "out"))[:2]
 
 

@@ -5,8 +5,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from ray_ckpt_bridge.state import memory, torch_api
+from ray_ckpt_bridge.state import memory
 from ray_ckpt_bridge.state.staging.stager import Stager
+from ray_ckpt_bridge.upstream import archive_api
 
 
 class Nested:
@@ -33,7 +34,7 @@ def write_out(stager, folder):
 
 
 def test_this_torch_can_be_staged():
-    assert torch_api.can_save_later()
+    assert archive_api.can_save_later()
 
 
 def test_the_files_are_those_of_the_moment_bit_for_bit(stager, tmp_path):

@@ -19,8 +19,8 @@ from ray_ckpt_bridge import CheckpointStore, ConfigurationError, ResumeError, re
 from ray_ckpt_bridge.cli import main
 from ray_ckpt_bridge.lightning import place
 from ray_ckpt_bridge.lightning.lightning_api import pl
-from ray_ckpt_bridge.state import serialization_api, torch_api
 from ray_ckpt_bridge.state.sharding import sharded_reads
+from ray_ckpt_bridge.upstream import dcp_api, serialization_api
 from tests.loop.test_outside_ray import resumed, saved
 from tests.store.saving import read_tree, save
 
@@ -117,7 +117,7 @@ def test_objects_beside_the_weights_are_passed_over(code, tmp_path):
 
 def test_what_ranks_send_through_the_store_is_not_run(code):
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
-        torch_api.LateShards(dcp.FileSystemWriter(code.folder.parent), list).finish([pickle.dumps(code)])
+        dcp_api.LateShards(dcp.FileSystemWriter(code.folder.parent), list).finish([pickle.dumps(code)])
     assert not code.folder.exists()
 
 

@@ -6,7 +6,7 @@ import datasets
 import datasets.distributed
 import pytest
 
-from ray_ckpt_bridge.state.data import streams
+from ray_ckpt_bridge.upstream import datasets_api
 
 
 def generated(first=0):
@@ -56,17 +56,17 @@ def numbers(rows):
 def test_a_stream_goes_on_from_every_row(stage, source):
     stream = STAGES[stage](source)
     whole = numbers(stream)
-    assert streams.can_seek(stream)
+    assert datasets_api.can_seek(stream)
     for taken in range(1, len(whole) + 1):
         list(islice(iter(stream), taken))
         stream.load_state_dict(stream.state_dict())
         assert numbers(stream) == whole[taken:]
-        streams.forget_seek(stream)
+        datasets_api.forget_seek(stream)
     assert numbers(stream) == whole
 
 
 def test_a_shuffle_anywhere_in_a_stream_is_replayed():
     shuffled = generated().shuffle(seed=0, buffer_size=4)
-    assert not streams.can_seek(shuffled.map(lambda row: row))
-    assert not streams.can_seek(datasets.interleave_datasets([generated(), shuffled]))
-    assert not streams.can_seek(iter([]))
+    assert not datasets_api.can_seek(shuffled.map(lambda row: row))
+    assert not datasets_api.can_seek(datasets.interleave_datasets([generated(), shuffled]))
+    assert not datasets_api.can_seek(iter([]))

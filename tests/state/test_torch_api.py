@@ -15,7 +15,7 @@ from harness.cluster import ROOT
 from harness.s3 import free_port
 from ray_ckpt_bridge import StorageError
 from ray_ckpt_bridge.cluster.group import Group
-from ray_ckpt_bridge.state import torch_api
+from ray_ckpt_bridge.upstream import tcpstore_api
 
 
 def under_the_debug_allocator(call):
@@ -36,7 +36,7 @@ def converse(size):
         return answers
 
     dist.init_process_group("gloo", rank=0, world_size=1)
-    groups = [Group(torch_api.connect(size), "test", rank, size, 30) for rank in range(size)]
+    groups = [Group(tcpstore_api.connect(size), "test", rank, size, 30) for rank in range(size)]
     with ThreadPoolExecutor(size) as pool:
         answers = list(pool.map(talk, groups))
     assert answers == [[[answers[0][0][0], True, False]] * size] * size
@@ -44,7 +44,7 @@ def converse(size):
     groups[-1].fail(StorageError("first"))
     groups[0].fail(StorageError("second"))
     with pytest.raises(StorageError, match="first"):
-        Group(torch_api.connect(size), "test", 0, size, 30).pulse()
+        Group(tcpstore_api.connect(size), "test", 0, size, 30).pulse()
 
 
 def compare():
@@ -61,5 +61,5 @@ def test_a_conversation_allocates_only_under_the_gil(size):
 
 def test_torchs_own_comparison_allocates_without_the_gil_just_where_we_avoid_it():
     done = under_the_debug_allocator("compare()")
-    assert (done.returncode == 0) == torch_api.COMPARES_SAFELY, done.stderr
-    assert ("without holding the GIL" in done.stderr) != torch_api.COMPARES_SAFELY
+    assert (done.returncode == 0) == tcpstore_api.COMPARES_SAFELY, done.stderr
+    assert ("without holding the GIL" in done.stderr) != tcpstore_api.COMPARES_SAFELY

@@ -11,8 +11,9 @@ from ...core.errors import ResumeError
 from ...core.log import logger
 from ...core.manifest import Manifest
 from ...core.units import human_size
-from ...state import deepspeed_api, memory
+from ...state import memory
 from ...store.transfer.local_disk import disk_errors, require_room
+from ...upstream import deepspeed_api
 from ..group import Group
 from .disk import Disk
 from .ledger import marks_of

@@ -4,7 +4,7 @@ import threading
 import time
 
 from ...core.log import logger
-from .ray_api import Workers
+from ..hosts.ray_api import Workers
 
 asked = threading.Event()  # in a worker: the controller waits for a save
 unsaved = threading.Event()  # in a worker: it has taken steps, and training goes on

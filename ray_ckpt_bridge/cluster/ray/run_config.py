@@ -20,7 +20,7 @@ from ...store.backends import location
 from ...store.checkpoints import CheckpointStore, patience_for
 from ...store.transfer.remote import Remote
 from ...store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
-from . import ray_api
+from ..hosts import ray_api
 from .retrying_fs import PatientHandler
 from .watcher import Watcher
 

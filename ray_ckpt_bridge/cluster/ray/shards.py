@@ -17,8 +17,9 @@ import ray.train
 from ...core import layouts
 from ...core.errors import ConfigurationError
 from ...core.log import logger
+from ...upstream import ray_data_api
+from ..hosts.host import Host
 from ..run import Run, current_run
-from . import ray_api
 
 _shards: "WeakKeyDictionary[Run, dict[str, Shard]]" = WeakKeyDictionary()
 _warned: "WeakSet[Run]" = WeakSet()
@@ -40,13 +41,13 @@ def get_dataset_shard(dataset_name: str = "train") -> Any:
 def tracked(run: Run) -> dict[str, "Shard"]:
     """A shard for each dataset that has a `DatasetCheckpointConfig`. Ray hears of one only when it is read."""
     if run not in _shards:
-        worker = run.worker
+        worker = run.host
         _shards[run] = {name: Shard(worker, name, column) for name, column in worker.id_columns().items()}
     return _shards[run]
 
 
 def warn_of_untracked_rows(run: Run) -> None:
-    if run.worker.rank == 0 and run not in _warned:
+    if run.host.rank == 0 and run not in _warned:
         _warned.add(run)
         logger.warning(
             "The rows that Ray Data gives are not recorded, so a resume may train on some twice and on others never. "
@@ -73,7 +74,7 @@ def load(run: Run, folder: Path | None) -> None:
 class Shard:
     """Stands for Ray's `DataIterator`, which must be told its place when it is made: before the resume is known."""
 
-    def __init__(self, worker: ray_api.Worker, name: str, column: str) -> None:
+    def __init__(self, worker: Host, name: str, column: str) -> None:
         self._worker, self._name, self._column = worker, name, column
         self._iterator: Any = None
         self.is_used = self._is_lost = False
@@ -89,7 +90,7 @@ class Shard:
         def begin() -> Iterator[Any]:
             return iter(getattr(self._opened(), method)(**options))
 
-        iterable = ray_api.data_shard(begin)
+        iterable = ray_data_api.data_shard(begin)
         iterable.shard = self
         return iterable
 
@@ -100,7 +101,7 @@ class Shard:
                     f"The checkpoint has no record of the rows that the shard {self._name!r} had given, so in this "
                     "pass some may be trained on twice and others never."
                 )
-            self._iterator = ray_api.open_shard(self._name, self._column, self._epoch, self._table(), self._note)
+            self._iterator = ray_data_api.open_shard(self._name, self._column, self._epoch, self._table(), self._note)
         return self._iterator
 
     def _note(self, epoch: int, ids: pa.ChunkedArray) -> None:
@@ -120,7 +121,7 @@ class Shard:
 
     def save(self, folder: Path) -> None:
         if self._iterator is not None:
-            self._turn_to(ray_api.epoch_of(self._iterator))
+            self._turn_to(ray_data_api.epoch_of(self._iterator))
         if self.is_used or self._ids:
             self._within(folder).mkdir(parents=True, exist_ok=True)
             table, file = self._table(), self._within(folder) / f"{self._epoch}-{self._worker.rank}.arrow"

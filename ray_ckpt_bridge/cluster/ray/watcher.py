@@ -7,8 +7,8 @@ from ...core.errors import BridgeError
 from ...store.records import claims
 from ...store.records.heartbeat import Heart
 from ...store.transfer.remote import Remote
+from ..hosts.ray_api import Workers
 from . import resizing
-from .ray_api import Workers
 
 
 class Watcher:

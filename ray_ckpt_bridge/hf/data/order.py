@@ -15,12 +15,12 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import get_last_checkpoint
 
-from ...cluster.engine import Engine, Start
 from ...cluster.ray import shards
 from ...core.log import logger
-from ...state import torch_api
+from ...engine.engine import Engine, Start
 from ...state.data.data_position import ShardReader
 from ...state.randomness import generators
+from ...upstream import dataloader_api
 from .. import transformers_api
 from ..schedule import is_between_epochs
 from .place import Place
@@ -55,7 +55,7 @@ class DataOrder:
     def read_shard(self, shard: Any) -> Any:
         self.reader, start, args = ShardReader(shard), self._start, self._trainer.args
         ours = getattr(shard, "shard", None)
-        if not ours and self._run.worker.took_a_shard():
+        if not ours and self._run.host.took_a_shard():
             shards.warn_of_untracked_rows(self._run)
         position = start and (start.notes or (start.manifest.state.get("ranks") or [{}])[0]).get("data")
         seeks = bool(position) and (self.seeks or not args.ignore_data_skip)
@@ -93,7 +93,7 @@ class DataOrder:
     def _follow(self, loader: Any) -> None:
         if self._place:
             self._place.close()
-        can = transformers_api.SKIPS_IN_ONE_PLACE and torch_api.can_follow(transformers_api.inner_loader(loader))
+        can = transformers_api.SKIPS_IN_ONE_PLACE and dataloader_api.can_follow(transformers_api.inner_loader(loader))
         self._place = Place(self._trainer, self._group, loader, self._load_random_state) if can else None
 
     def epoch_began(self, loader: Any, *, after_an_evaluation: bool) -> None:

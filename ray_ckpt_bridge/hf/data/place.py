@@ -12,11 +12,10 @@ import torch
 from transformers.trainer_utils import has_length
 
 from ...cluster.group import Group
-from ...state import torch_api
-from ...state.data import streams
 from ...state.data.loader_position import Position, Reading
 from ...state.randomness import generators
 from ...state.randomness.draws import Draws
+from ...upstream import dataloader_api, datasets_api
 from .. import transformers_api
 
 
@@ -43,10 +42,10 @@ class Place:
         self._base = 0  # fetches of this pass from before a resize
         self.epoch = -1  # of a stream
         self.has_random_state = False  # so that the Trainer must not load it again
-        torch_api.follow_loader(inner, self._begin, self._begin_again)
+        dataloader_api.follow_loader(inner, self._begin, self._begin_again)
 
     def close(self) -> None:
-        torch_api.release_loader(self._inner)
+        dataloader_api.release_loader(self._inner)
         self._padding.release()
         self._reading = None
 
@@ -86,7 +85,7 @@ class Place:
         if not self._awaited:
             return None
         self._number_the_pass()
-        seeks = hasattr(self.loader, "set_epoch") and streams.can_seek(self._inner.dataset)
+        seeks = hasattr(self.loader, "set_epoch") and datasets_api.can_seek(self._inner.dataset)
         position, carried, self._position, self._carried = self._position, self._carried, None, {}
         ahead = max(self._width, len(position["ahead"]) if position else 0)
         self._reading = Reading(self._inner, self._draws, ahead=ahead, seeks=seeks)

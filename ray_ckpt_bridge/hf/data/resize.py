@@ -9,11 +9,11 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
-from ...cluster.engine import Start
 from ...cluster.run import Run
 from ...core.batching import Batching, Split
 from ...core.log import logger
 from ...core.manifest import Manifest
+from ...engine.engine import Start
 from ...state.data.dealer import Dealer
 from .. import transformers_api
 from ..resume import progress
@@ -84,7 +84,7 @@ class Resize(TrainerCallback):
             self._dealer = Dealer(sampler, self._length, self._given.rows, *transformers_api.share_of(loader))
             self._dealer.start = batching.begins_at(batching.position(self._step, self._length).epoch)
             transformers_api.use_batch_sampler(loader, self._dealer)
-        if self._run.worker.rank == 0 and (batching.now != before.now or (before.since and not self.counts_rows)):
+        if self._run.host.rank == 0 and (batching.now != before.now or (before.since and not self.counts_rows)):
             self._announce(before, batching)
 
     def _announce(self, before: Batching, after: Batching) -> None:

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ...cluster.engine import Start
 from ...cluster.group import Group
 from ...cluster.run import keeping_random_state
 from ...core import layouts
 from ...core.errors import ConfigurationError, ResumeError
 from ...core.log import logger
 from ...core.units import some
-from ...state import models, objects, optimizer_loading, torch_api
+from ...engine.engine import Start
+from ...state import models, objects, optimizer_loading
 from ...state.tracking import changes, files, graph, slices, tensors
 from ...state.tracking.restorer import Restoring
 from ...store.transfer.local_disk import disk_errors
+from ...upstream import fsdp_api
 from .. import transformers_api
 from ..schedule import is_between_epochs
 from . import loadable, roots
@@ -111,7 +112,7 @@ class Keeper(TrainerCallback):
             def is_wanted(path: graph.Path, node: graph.Node) -> bool:
                 if path[0] != roots.MODEL or node.kind != graph.TENSOR or not has_adapter:
                     return path[0].startswith(f"{roots.NAMED}[")
-                local = torch_api.own_shard(node.value)
+                local = fsdp_api.own_shard(node.value)
                 return node.value.requires_grad or (list(local.shape) in shapes and tensors.key(local) in places)
 
             record = self._changes.record(self._walk(), is_wanted, agree)
@@ -211,7 +212,7 @@ class Keeper(TrainerCallback):
         """In the place of the Trainer's loading under FSDP. False if the checkpoint holds none."""
         if not (self._slices and (saved := self._open(folder)) and saved.slices):
             return False
-        _require(folder, [name for name in torch_api.trained_names(self._trainer.model) if name not in saved.slices])
+        _require(folder, [name for name in fsdp_api.trained_names(self._trainer.model) if name not in saved.slices])
         self._slices.load(self._trainer.model, saved)
         return True
 

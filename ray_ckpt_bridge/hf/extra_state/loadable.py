@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import Trainer
 
-from ...cluster.engine import Engine
 from ...core import layouts
 from ...core.errors import ConfigurationError
+from ...engine.engine import Engine
 from ...state import optimizer_loading
 from .. import transformers_api
 

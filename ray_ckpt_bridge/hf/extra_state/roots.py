@@ -11,10 +11,11 @@ from typing import Any
 from transformers import Trainer
 
 from ...core import layouts
-from ...state import models, optimizer_loading, torch_api
+from ...state import models, optimizer_loading
 from ...state.tracking import classes
 from ...state.tracking.changes import Nodes
 from ...state.tracking.graph import OBJECT, Context, Node, Walk
+from ...upstream import fsdp_api
 from .. import transformers_api
 
 MODEL, TRAINER, NAMED = "model", "trainer", "state"
@@ -51,7 +52,7 @@ def walk(trainer: Any, named: Mapping[str, Any], context: Context) -> Nodes:
     machinery += [trainer, getattr(trainer.lr_scheduler, "scheduler", None)]
     found = Walk(context, machinery, _OF_THE_PROCESS, classes.packages_of(type(trainer)))
 
-    found.add_model((MODEL,), model, weights=holds_the_adapter(trainer), flattened=torch_api.is_fsdp1(trainer.model))
+    found.add_model((MODEL,), model, weights=holds_the_adapter(trainer), flattened=fsdp_api.is_fsdp1(trainer.model))
     for name, value in named.items():
         found.add_named((f"{NAMED}[{name!r}]",), value)
     names = [name for name in own if name not in _trainers_own() and not _OF_THE_PROCESS.fullmatch(name)]

@@ -14,8 +14,9 @@ from ...core.errors import ResumeError
 from ...core.log import logger
 from ...core.manifest import Manifest, plain
 from ...core.units import some
-from ...state import deepspeed_api, models, torch_api
+from ...state import models
 from ...state.hyperparameters import Settings
+from ...upstream import deepspeed_api, fsdp_api
 from .. import transformers_api
 from . import progress
 
@@ -75,7 +76,7 @@ def _base_of(model: Any) -> Iterator[tuple[str, list[float]]]:
     packed = [(name, each) for name, each in model.named_buffers() if name.endswith(".qweight")]  # GPTQ's and AWQ's
     for name, weight in [*matrices[:8], *packed[:8]]:
         split = deepspeed_api.slice_of(weight)
-        values = _unpacked(split.local if split else torch_api.own_shard(weight))
+        values = _unpacked(split.local if split else fsdp_api.own_shard(weight))
         if values.numel() >= 16 and not values.is_meta and not (split and split.start is None):
             first = values.flatten()[:16]
             yield _WRAPPERS.sub("", name), (first.bfloat16().float() if first.is_floating_point() else first).tolist()

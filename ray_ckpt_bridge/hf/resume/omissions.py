@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from ...core.log import logger
 from ...state.randomness import device_random, new_ranks
+from ...upstream.patching import patched
 from .. import transformers_api
 
 SCALER = "scaler.pt"
@@ -64,7 +64,7 @@ def loading_random_state(file: Path) -> Iterator[None]:
     with transformers_api.reading_random_state(), ExitStack() as patches:
         for kind, module in device_random.available():
             if kind in own and hasattr(module.random, "set_rng_state_all"):
-                patches.enter_context(patch.object(module.random, "set_rng_state_all", _for_present_devices(module)))
+                patches.enter_context(patched(module.random, set_rng_state_all=_for_present_devices(module)))
         yield
     device_random.restore(own)
 

@@ -18,10 +18,9 @@ import xxhash
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ...core.log import logger
-from .. import torch_api
+from ...upstream import dataloader_api, datasets_api
 from ..randomness.draws import Draws
 from ..step_probe import digest_into
-from . import streams
 
 Position = dict[str, Any]  # `generators.to_json` can write it
 _PROGRESS_EVERY = 10  # seconds
@@ -93,7 +92,7 @@ class Reading:
     def begin_again(self) -> None:
         self._start = {"draws": self._draws.states(), **self.between_passes()}
         self._stand_at(0, self._start["makers"], 0)
-        torch_api.restart_workers(self._iterator, self._loader)
+        dataloader_api.restart_workers(self._iterator, self._loader)
 
     def _stand_at(self, batches: int, makers: list[Any], turn: int) -> None:
         self._fetches, self._makers, self._turn, self.is_over = batches, list(makers), turn, False
@@ -107,7 +106,7 @@ class Reading:
         if not loader.num_workers:
             maker.settle(None, loader.dataset, self._draws)
         skip = 0 if isinstance(loader.dataset, IterableDataset) else batches
-        self._iterator = torch_api.start_loader(
+        self._iterator = dataloader_api.start_loader(
             loader, maker.collate, maker.start_worker, skip=skip, turn=turn, seed=self._start["seed"]
         )
 
@@ -147,7 +146,7 @@ class Reading:
         if not self._loader.persistent_workers:
             return {"makers": None, "seed": None}
         makers = [each and {**each, "stream": None} for each in self._after(list(self._latest))[0]]
-        return {"makers": makers, "seed": torch_api.workers_seed(self._iterator)}
+        return {"makers": makers, "seed": dataloader_api.workers_seed(self._iterator)}
 
     def position(self, batches: int) -> Position | None:
         """After that many batches of this pass. None if the loader was read further ahead than was said."""
@@ -183,7 +182,7 @@ class Reading:
                 return any(digests) and digests == [_digest(fetch) for fetch in self._again]
             return False
         finally:
-            streams.forget_seek(self._loader.dataset)
+            datasets_api.forget_seek(self._loader.dataset)
 
     def _make_again(self, position: Position) -> None:
         for each in position["ahead"]:
@@ -193,7 +192,7 @@ class Reading:
     def _replay(self, batches: int, pulse: Callable[[], None]) -> None:
         self._draws.put_back(self._start["draws"])
         self._open(self._start["makers"])
-        torch_api.drop_rows(self._iterator, self._start.get("dropped", 0))  # what another batch size has left over
+        dataloader_api.drop_rows(self._iterator, self._start.get("dropped", 0))  # what another batch size has left over
         if batches:
             logger.info(f"The stream cannot seek, so the {batches} batches of this pass so far are read again.")
         said = time.monotonic()

@@ -5,7 +5,8 @@ import random
 import numpy
 import torch
 
-from .. import devices, torch_api
+from ...upstream import torch_api
+from .. import devices
 
 
 def reseed(rank: int, step: int) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ...store.transfer.download import Spans
-from .. import serialization_api
+from ...upstream import serialization_api
 
 
 def spans(folder: Path, indexes: Iterable[str], saved_size: int, ranks: Collection[int], size: int) -> Spans:

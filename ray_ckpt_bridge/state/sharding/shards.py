@@ -16,7 +16,7 @@ from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from ...store.transfer.local_disk import disk_errors, require_room
 from ...store.transfer.remote import Progress, no_progress
-from .. import deepspeed_api, serialization_api
+from ...upstream import deepspeed_api, serialization_api
 from ..models import without_shared_memory
 
 _SHARDS = ".ray-ckpt-shards"

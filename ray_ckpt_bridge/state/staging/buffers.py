@@ -13,7 +13,8 @@ from contextlib import ExitStack
 import torch
 
 from ...core.units import human_size
-from .. import memory, torch_api
+from ...upstream import torch_api
+from .. import memory
 
 _ALIGNMENT = 64
 _MARGIN = 0.1  # of the node's memory, for training's own peaks

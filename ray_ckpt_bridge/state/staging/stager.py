@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import safetensors.torch
 import torch
 
 from ...core.plan import lasting_name
-from .. import torch_api
+from ...upstream import archive_api, dcp_api
+from ...upstream.patching import patched
 from .buffers import Buffer, NoRoom, can_hold
 
 # These modules bound safetensors' writer when they were imported.
@@ -27,7 +27,7 @@ class Staged:
     """One rank's part of one save, by paths within its folder."""
 
     files: dict[str, Callable[[Path], None]] = field(default_factory=dict)  # each writes its file to a given place
-    shards: dict[str, torch_api.LateShards] = field(default_factory=dict)
+    shards: dict[str, dcp_api.LateShards] = field(default_factory=dict)
     weights: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)  # of the safetensors among the files
     copies: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)  # of host memory, by its address
 
@@ -61,7 +61,7 @@ class Stager:
         with ExitStack() as patches:
             for module, name, ours in writers:
                 if real := getattr(module, name, None):
-                    patches.enter_context(patch.object(module, name, partial(ours, real, within)))
+                    patches.enter_context(patched(module, **{name: partial(ours, real, within)}))
             yield
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -112,10 +112,10 @@ class Stager:
         if path and (args or options not in ({}, {"_use_new_zipfile_serialization": True})):
             self._explain("torch.save is asked for another format than its usual one")
         elif path:
-            records, storages = torch_api.records_of(obj)
+            records, storages = archive_api.records_of(obj)
             if (copies := self._copy(path, [*storages.values()])) is not None:
                 self.staged.files[path] = partial(
-                    torch_api.write_records, records, dict(zip(storages, copies, strict=True))
+                    archive_api.write_records, records, dict(zip(storages, copies, strict=True))
                 )
                 return
         real(obj, f, *args, **options)
@@ -130,9 +130,9 @@ class Stager:
 
     def _save_shards(self, real: Any, within: Any, state_dict: Any, **options: Any) -> Any:
         """The ranks plan together now, as ever. Each writes later, and rank 0 then writes the index."""
-        writer = torch_api.plain_shard_writer(options)
+        writer = dcp_api.plain_shard_writer(options)
         if not (writer and (path := within(writer.path, ".metadata"))):
             return real(state_dict, **options)
-        late = self.staged.shards[path] = torch_api.LateShards(writer, partial(self._copy, path))
+        late = self.staged.shards[path] = dcp_api.LateShards(writer, partial(self._copy, path))
         with late.standing_in() as stand_in:
             return real(state_dict, **{**options, "storage_writer": stand_in})

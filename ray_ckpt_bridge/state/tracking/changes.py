@@ -12,7 +12,8 @@ import numpy
 import torch
 import xxhash
 
-from .. import objects, torch_api
+from ...upstream import fsdp_api
+from .. import objects
 from ..randomness import generators
 from . import arrays, classes, clocks, graph, tables, tensors, values
 from .graph import (
@@ -116,7 +117,7 @@ class Changes:
                 new.add(path)
         changed |= new
         # If one shard is stored, all are, as another number of workers splits them anew.
-        shards = [path for path, node in nodes.items() if node.kind == TENSOR and torch_api.shard_kind(node.value)]
+        shards = [path for path, node in nodes.items() if node.kind == TENSOR and fsdp_api.shard_kind(node.value)]
         mine = [graph.text(path) for path in shards if path in changed]
         anyones = set(agree("what changed", mine, lambda each: [*set().union(*each)]))
         changed.update(path for path in shards if graph.text(path) in anyones)
@@ -292,7 +293,7 @@ def _can_be_made(node: Node) -> bool:
     if node.kind == OBJECT:
         return type(node.value).__new__ is object.__new__ or type(node.value).__name__ == "SimpleNamespace"
     if node.kind == TENSOR:
-        return not torch_api.shard_kind(node.value)
+        return not fsdp_api.shard_kind(node.value)
     return node.kind != OPAQUE and (node.kind != STATEFUL or generators.is_one(node.value))
 
 
@@ -303,7 +304,7 @@ def _shape(node: Node) -> tuple[str, type | None]:
 
 
 def _writes(node: Node) -> tuple[int, int, int]:
-    local = torch_api.own_shard(node.value)
+    local = fsdp_api.own_shard(node.value)
     return id(node.value), tensors.address(local), 0 if node.value.is_inference() else node.value._version
 
 
@@ -312,7 +313,7 @@ def _mark(path: Path, node: Node) -> Any:
     if kind == PLAIN:
         return (type(value), value) if isinstance(value, str | bytes | int) else repr(value)
     if kind == TENSOR:
-        return tensors.mark(torch_api.own_shard(value)), value.requires_grad
+        return tensors.mark(fsdp_api.own_shard(value)), value.requires_grad
     if kind == WEIGHT:
         return value.requires_grad
     if kind == ARRAY:
@@ -356,11 +357,11 @@ def _entry(node: Node, mark: Any, record: Record) -> dict[str, Any]:
         record.tensors[key := tensors.key(local)] = local
         return entry | {"key": key}
     if kind == TENSOR:
-        local = torch_api.own_shard(value)
+        local = fsdp_api.own_shard(value)
         on_host = local.device.type == "cpu"
         record.tensors[key := mark[0] if on_host else tensors.key(local)] = local
         is_weight, trained = isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf
-        shard = torch_api.shard_kind(value)
+        shard = fsdp_api.shard_kind(value)
         return entry | {"key": key, "host": on_host, "weight": is_weight, "trained": trained, "shard": shard}
     entry |= {"class": classes.name_of(type(value)), "keys": node.keys}
     if kind == MEMBER:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from ...core import layouts
 from ...core.errors import ResumeError
-from .. import torch_api
+from ...upstream import fsdp_api, serialization_api
 from . import graph, tensors
 from .changes import Entries, Record
 
@@ -75,7 +75,7 @@ class Saved:
         entry, before = self.entries[path], self.facts["world_size"]
         if not entry.get("shard") or before == self._size:
             return self._tensor(self._source, path)
-        if entry["shard"] != "rows" or torch_api.shard_kind(now) != "rows":
+        if entry["shard"] != "rows" or fsdp_api.shard_kind(now) != "rows":
             raise ResumeError(
                 f"{self.folder} holds {graph.text(path)} in shards for {before} workers, which cannot be split for "
                 f"{self._size}. Run it with num_workers={before}."
@@ -123,7 +123,7 @@ def _load(file: Path) -> Any:
     """Pickle writes `b""` as a call of `bytes`, which torch does not allow by itself."""
     needs_it = hasattr(torch.serialization, "safe_globals") and bytes not in torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([bytes]) if needs_it else nullcontext():
-        return torch_api.load_safely(file)
+        return serialization_api.load_safely(file)
 
 
 def _rows(piece: Callable[[int], torch.Tensor], before: int, rank: int, size: int) -> torch.Tensor:

@@ -15,7 +15,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...core.secrets import credentials
-from .. import objects, torch_api
+from ...upstream import fsdp_api, torch_api
+from .. import objects
 from ..randomness import generators
 from . import arrays, classes, tables, tensors, values
 
@@ -115,7 +116,7 @@ class Walk:
         found: dict[int, list[Path]] = {}
         for path, node in self.nodes.items():
             is_weight = node.kind in (TENSOR, WEIGHT) and isinstance(node.value, torch.nn.Parameter)
-            if is_weight and "" not in path and not torch_api.shard_kind(node.value) and (at := _memory(node.value)):
+            if is_weight and "" not in path and not fsdp_api.shard_kind(node.value) and (at := _memory(node.value)):
                 found.setdefault(at, []).append(path)
         return found
 
@@ -133,7 +134,7 @@ class Walk:
             self.nodes[path] = Node(ALIAS, self._seen[id(value)], None, value)
             return
         kind = OPAQUE if id(value) in self._skipped or len(path) > _DEEP else self._kind(value, packages)
-        if kind in (TENSOR, WEIGHT) and flattened and not torch_api.is_flat_shard(value) and _is_weight(path[-1]):
+        if kind in (TENSOR, WEIGHT) and flattened and not fsdp_api.is_flat_shard(value) and _is_weight(path[-1]):
             kind = OPAQUE
         if kind == STATEFUL and self._is_late(path, value):
             kind = OBJECT  # training made it, so a resume must make it from its attributes
@@ -147,8 +148,8 @@ class Walk:
             self.nodes[path] = table
         elif kind in (CONTAINER, OBJECT) and not _is_one_value(value, self._context):
             if isinstance(value, torch.nn.Module):
-                torch_api.reshard(value)
-                flattened |= torch_api.is_fsdp1(value)
+                fsdp_api.reshard(value)
+                flattened |= fsdp_api.is_fsdp1(value)
             children = children_of(value)
             if kind == OBJECT:
                 packages |= classes.packages_of(type(value))

@@ -13,7 +13,8 @@ from typing import Any
 import numpy
 import torch
 
-from .. import objects, optimizer_loading, torch_api
+from ...upstream import fsdp_api
+from .. import objects, optimizer_loading
 from . import arrays, classes, clocks, graph, tables, values
 from .changes import CLOCK, Entries, Nodes
 from .graph import (
@@ -161,9 +162,9 @@ class Restoring:
 
     def _tensor(self, entry: dict[str, Any], now: Any, saved: torch.Tensor) -> Any:
         if isinstance(now, torch.Tensor) and not now.is_inference() and now.is_leaf:
-            local, is_weight = torch_api.own_shard(now), isinstance(now, torch.nn.Parameter)
+            local, is_weight = fsdp_api.own_shard(now), isinstance(now, torch.nn.Parameter)
             fits = (local.shape, local.dtype) == (saved.shape, saved.dtype) and 0 not in local.stride()
-            if bool(entry["shard"]) == bool(torch_api.shard_kind(now)) and is_weight == entry["weight"]:
+            if bool(entry["shard"]) == bool(fsdp_api.shard_kind(now)) and is_weight == entry["weight"]:
                 if fits and (is_weight or entry["host"] == (local.device.type == "cpu")):
                     local.copy_(saved)
                     return now.requires_grad_(entry["trained"])
@@ -271,7 +272,7 @@ def _mapped(entry: dict[str, Any], now: Any) -> Any:
 
 
 def _view(entry: dict[str, Any], weight: Any) -> torch.Tensor:
-    if not isinstance(weight, torch.Tensor) or torch_api.shard_kind(weight):
+    if not isinstance(weight, torch.Tensor) or fsdp_api.shard_kind(weight):
         raise Unfit
     with torch.enable_grad():
         whole = weight if entry["grad"] else weight.data

@@ -10,8 +10,8 @@ import torch
 
 from ...core.errors import ResumeError
 from ...core.units import some
-from .. import deepspeed_api, torch_api
-from ..torch_api import Slice
+from ...upstream import deepspeed_api, fsdp_api
+from ...upstream.fsdp_api import Slice
 from . import tensors
 from .changes import Record
 from .files import Saved
@@ -57,7 +57,7 @@ class Slices:
     @torch.no_grad()
     def load(self, model: Any, saved: Saved, *, with_flags: bool = False) -> list[str]:
         """Returns the stored weights that the model lacks. `with_flags` also restores which of them are trained."""
-        torch_api.drop_gathered(model)
+        fsdp_api.drop_gathered(model)
         found = _of(model)
         names = [name for name in saved.slices if name in found]
         unfit = [name for name in names if found[name].total != saved.slices[name]["total"]]
@@ -78,7 +78,7 @@ class Slices:
 
 
 def _of(model: Any) -> dict[str, Slice]:
-    return {name: deepspeed_api.slice_of(own.holder) or own for name, own in torch_api.slices(model)}
+    return {name: deepspeed_api.slice_of(own.holder) or own for name, own in fsdp_api.slices(model)}
 
 
 def _is_readable(own: Slice) -> bool:

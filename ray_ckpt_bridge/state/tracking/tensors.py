@@ -5,14 +5,14 @@ from typing import Any
 import torch
 import xxhash
 
-from .. import torch_api
+from ...upstream import fsdp_api
 
 _WIDTH = 4093  # a prime, so that no layer's rows line up with it
 
 
 def held(tensor: Any) -> torch.Tensor | None:
     """This rank's values, sharing their memory. None for a kind whose bytes cannot be read."""
-    local = torch_api.own_shard(tensor)
+    local = fsdp_api.own_shard(tensor)
     if type(local) is not torch.Tensor or local.layout != torch.strided or local.is_meta or local.is_quantized:
         return None
     return local if address(local) or not local.numel() else None

@@ -2,15 +2,14 @@
 
 import os
 from pathlib import Path
-from unittest.mock import patch
 
 import torch.distributed as dist
 
 from harness.jobs.cues import digest, note, wipe
 from harness.jobs.worker import On
 from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer
-from ray_ckpt_bridge.cluster.local_worker import LocalWorker
-from ray_ckpt_bridge.cluster.run import Run
+from ray_ckpt_bridge.cluster.hosts.local import LocalHost
+from ray_ckpt_bridge.cluster.run import hosted_by
 
 SHORT = {"max_steps": 8}
 
@@ -25,13 +24,12 @@ def stop(control):
 
 def attempt(name, make, stop_at=None):
     """On an empty disk. Returns the Trainer."""
-    run = Run(LocalWorker(Path(os.environ["JOB_FOLDER"], "runs", name)))
     trainer = make(**SHORT)
     trainer.callback_handler.callbacks += [
         On("step_begin", stop_at or -1, stop),
         RayTrainReportCallback(background=False),
     ]
-    with patch("ray_ckpt_bridge.hf.trainer.current_run", lambda: run):
+    with hosted_by(LocalHost(Path(os.environ["JOB_FOLDER"], "runs", name))):
         try:
             prepare_trainer(trainer, state=getattr(make, "state", dict)()).train()
         except Stopped:

@@ -31,7 +31,7 @@ def try_weights_that_are_not_finite(run, make):
 def try_a_notice_in_an_evaluation(run, make):
     (plain := make(output_dir="plain", save_strategy="no")).train()
     expected, notice = digest(plain.model), at("step_end", 2, lambda _: run.give_notice())
-    with patch("ray_ckpt_bridge.cluster.triggers._LONG_EVALUATION", 0), pytest.raises(Stopped):
+    with patch("ray_ckpt_bridge.engine.triggers._LONG_EVALUATION", 0), pytest.raises(Stopped):
         run.train(make, notice, at("evaluate", 2, stop))
     assert run.steps == [2]
     assert digest(run.train(make).model) == expected

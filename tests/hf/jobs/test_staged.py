@@ -15,11 +15,11 @@ from harness.jobs.cues import die, first_time, note, rank
 from harness.jobs.recipes import build, fsdp, gpt2, lora, zero
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import RayTrainReportCallback
-from ray_ckpt_bridge.cluster import engine
 from ray_ckpt_bridge.cluster.disks.disk import Disk
 from ray_ckpt_bridge.cluster.disks.post import Post
+from ray_ckpt_bridge.engine import engine
 from ray_ckpt_bridge.hf.readers import is_large
-from ray_ckpt_bridge.state import torch_api
+from ray_ckpt_bridge.upstream import archive_api
 from tests.needs import need_programs
 
 
@@ -165,7 +165,7 @@ def test_whoever_reads_the_folder_right_after_a_save_finds_it_whole(job):
 def test_a_failure_and_a_kill_in_the_late_write_cost_only_that_save(job):
     def work():
         note_uninterrupted(build)
-        write = torch_api.write_records
+        write = archive_api.write_records
 
         def faulty(records, storages, to):
             if "checkpoint-8" in str(to):
@@ -176,7 +176,7 @@ def test_a_failure_and_a_kill_in_the_late_write_cost_only_that_save(job):
                     die()
             write(records, storages, to)
 
-        with patch.object(torch_api, "write_records", faulty):
+        with patch.object(archive_api, "write_records", faulty):
             train(build())
 
     done = job.run(work, max_failures=2)

@@ -43,7 +43,7 @@ def test_under_each_strategy(job):
 
         run = LocalRun(shared / f"preempted-{strategy}", "out")
         notice = lightning_at("validation_start", 3, lambda _: run.give_notice())
-        with patch("ray_ckpt_bridge.cluster.triggers._LONG_EVALUATION", 0), pytest.raises(Stopped):
+        with patch("ray_ckpt_bridge.engine.triggers._LONG_EVALUATION", 0), pytest.raises(Stopped):
             train(run, strategy, notice, lightning_at("validation_end", 3, stop))
         assert run.steps == [3]
         assert train(run, strategy) == fit(build(strategy, max_epochs=2))

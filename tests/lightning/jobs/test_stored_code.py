@@ -12,7 +12,7 @@ from harness.jobs.cues import note, rank
 from harness.jobs.lightning_recipes import Net, build, fit, pl
 from harness.second_device import as_under_nccl
 from ray_ckpt_bridge import ConfigurationError, ResumeError
-from ray_ckpt_bridge.cluster.local_worker import LocalWorker
+from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
 from tests.state.test_stored_code import MakesAFolder
@@ -34,7 +34,7 @@ class WithCode(Net):
 
 
 def train(run, strategy, *callbacks, **options):
-    worker = LocalWorker(Path(os.environ["JOB_FOLDER"], "runs", run))
+    worker = LocalHost(Path(os.environ["JOB_FOLDER"], "runs", run))
     ours = RayTrainReportCallback(checkpoint_frequency=9, every_n_train_steps=2, background=False)
     trainer = prepare_trainer(build(strategy, *callbacks, ours, max_steps=4))
     outcome = None

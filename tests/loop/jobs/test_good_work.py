@@ -10,7 +10,7 @@ import torch.distributed as dist
 from harness.jobs.cues import first_time, note, rank
 from harness.jobs.loops import fsdp1, fsdp2, network
 from ray_ckpt_bridge import Checkpointer, CheckpointNotFoundError, restore
-from ray_ckpt_bridge.state import torch_api
+from ray_ckpt_bridge.upstream import fsdp_api
 
 
 def test_weights_that_stop_being_finite_are_retried_once_from_each_checkpoint(job):
@@ -20,7 +20,7 @@ def test_weights_that_stop_being_finite_are_retried_once_from_each_checkpoint(jo
             note("from", start := checkpoints.resume())
             for step in range(start + 1, 9):
                 if (step == 5 or (step == 3 and first_time("a passing fault"))) and rank() == 1:
-                    torch_api.local_part(model[0].weight)[0, 0] = math.nan
+                    fsdp_api.local_part(model[0].weight)[0, 0] = math.nan
                 checkpoints.save(step)
 
     failed = job.fail(work, max_failures=-1, retention={"num_to_keep": 2})
@@ -39,7 +39,7 @@ def test_a_function_that_returns_without_closing_reports_its_last_save_and_a_cau
         model = fsdp1(torch.nn.Linear(2, 1))
         checkpoints = Checkpointer("out", {"model": model})
         if rank() == 1:
-            torch_api.own_shard(model._handle.flat_param)[-1] = math.nan  # three values leave one of padding
+            fsdp_api.own_shard(model._handle.flat_param)[-1] = math.nan  # three values leave one of padding
         checkpoints.save(1)
         checkpoints.save(2)
 

@@ -3,11 +3,11 @@
 import time
 from typing import NamedTuple
 
+from ..cluster.group import Group
+from ..cluster.hosts.host import Host, Notice
+from ..cluster.ray import resizing
 from ..core.log import logger
 from .background import Background
-from .group import Group
-from .ray import resizing
-from .ray.ray_api import Notice, Worker
 
 _ASK_EVERY = 0.5  # seconds, while no save is pending
 _MAX_STRIDE = 32
@@ -22,7 +22,7 @@ class Due(NamedTuple):
 
 
 class Triggers:
-    def __init__(self, worker: Worker, group: Group, background: Background, save_every: float | None) -> None:
+    def __init__(self, worker: Host, group: Group, background: Background, save_every: float | None) -> None:
         self._worker, self._group, self._background, self._save_every = worker, group, background, save_every
         self._saved = self._asked = time.monotonic()
         self._calls = self._asked_at = self._ask_at = self._evaluations = 0

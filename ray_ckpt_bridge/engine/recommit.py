@@ -3,13 +3,13 @@
 from dataclasses import replace
 from datetime import datetime, timezone
 
+from ..cluster.group import Group
+from ..cluster.run import Run
 from ..core.manifest import Manifest
 from ..store.backends.backend import join
 from ..store.records import commit
 from ..store.transfer.copy import copy_files
 from ..store.transfer.remote import Remote
-from .group import Group
-from .run import Run
 
 
 def recommit(group: Group, run: Run, source: Remote, name: str, draft: Manifest) -> Manifest | None:

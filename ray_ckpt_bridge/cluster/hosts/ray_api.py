@@ -1,106 +1,40 @@
-"""All that this package knows of Ray Train's internals, for both of its generations."""
+"""The internals of Ray Train V2 and V1: each as a `Host`, and the hooks in the controller."""
 
 import posixpath
 import re
 import sys
 import tempfile
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import pyarrow.parquet as pq
 import ray
 import ray.train
-from pyarrow.fs import FileSelector
 
 from ...core.errors import ConfigurationError
 from ...core.log import logger
 from ...core.units import some
 from ...store.checkpoints import CheckpointStore
+from .host import Host, Notice, Retention
 
 
-class Retention(NamedTuple):
-    keep: int | None = None
-    key: str | None = None
-    mode: str = "max"
-
-
-class Notice(NamedTuple):
-    """A warning that nodes of this job are about to go away."""
-
-    nodes: list[str]
-    deadline: float | None  # Unix time
-
-
-class Worker(ABC):
-    """This process as a Train worker."""
-
-    filesystem: Any
-    path: str  # of the run's folder, within `filesystem`
-    run_id: str  # the same across one driver's retries
-    channel = ""  # tells this start's conversations from earlier ones through the same key-value store
-    retention = Retention()
-    is_elastic = False  # whether Ray may change the number of workers
-    may_be_alone = False  # whether it may go down to one
-    goes_on = True  # whether the job may do more under this run once training has returned
-    reports_late = True  # whether a checkpoint may be reported some steps after it was named
-    reports_alone = False  # whether a rank may report without the others
-    validation: Any = False  # what Ray is to validate each checkpoint by, as in `ray.train.report`
-
+class _Train(Host):
     def __init__(self, handle: Any) -> None:
         self.handle = handle
         context = ray.train.get_context()
-        self.rank: int = context.get_world_rank()
-        self.size: int = context.get_world_size()
-        self.neighbours: int = context.get_local_world_size()  # the ranks on this node
-        self.run_name: str = context.get_experiment_name()
-        self.node: str = ray.util.get_node_ip_address()
-
-    @abstractmethod
-    def listed(self, store: CheckpointStore) -> list[str]:
-        """The folders that Ray knows as this run's checkpoints."""
-
-    @abstractmethod
-    def report(self, name: str, metrics: dict[str, Any]) -> None:
-        """Register a folder that is already stored. All ranks call it."""
-
-    def next_name(self) -> str | None:
-        """The name that Ray will give the next checkpoint, where it does not let us choose."""
-        return None
-
-    def starting_point(self) -> Any:
-        """A checkpoint of another run that Ray was told to start from."""
-        return None
-
-    def notice(self) -> Notice | None:
-        return None
-
-    def id_columns(self) -> dict[str, str]:
-        """Of the datasets that have a `DatasetCheckpointConfig`, by their names."""
-        return {}
+        self.rank = context.get_world_rank()
+        self.size = context.get_world_size()
+        self.neighbours = context.get_local_world_size()
+        self.run_name = context.get_experiment_name()
+        self.node = ray.util.get_node_ip_address()
 
     def reports(self) -> int:
-        """Grows with each report, also with the user's own."""
         return getattr(self.handle, "report_call_index", 0)
 
-    def took_a_shard(self) -> bool:
-        """Whether Ray has handed this worker a shard of one of the job's datasets."""
-        return False
 
-    def forget(self, names: list[str]) -> None:  # noqa: B027
-        """Take checkpoints off Ray's list, and so out of its `Result` and its retention. Their files stay."""
-
-    def stop_retries(self) -> None:  # noqa: B027
-        """Ask Ray not to start the workers again. Each new start would be refused, but some jobs retry for ever."""
-
-    def retry_once(self, failure: str, attempt: int) -> None:  # noqa: B027
-        """As `stop_retries`, if another attempt of this job has had that failure."""
-
-
-class _TrainV2(Worker):
+class _TrainV2(_Train):
     def __init__(self, handle: Any) -> None:
         super().__init__(handle)
         storage, run = handle.storage_context, handle.train_run_context
@@ -173,7 +107,7 @@ class _TrainV2(Worker):
                 self.stop_retries()
 
 
-class _TrainV1(Worker):
+class _TrainV1(_Train):
     """Here a run is one trial's folder, and Ray numbers the checkpoints in the order of their reports."""
 
     reports_late = False
@@ -220,7 +154,7 @@ def _context() -> Any:
     return None
 
 
-def when_the_function_ends(hook: Callable[[Worker, BaseException | None], None]) -> bool:
+def when_the_function_ends(hook: Callable[[Host, BaseException | None], None]) -> bool:
     """Call it in the training thread with the function's error, before the controller hears. False outside Train V2."""
     if (context := _context()) is None:
         return False
@@ -247,7 +181,7 @@ class _Outcomes:
         self._queue.put(outcome)
 
 
-def current_worker() -> Worker | None:
+def current_host() -> Host | None:
     """None outside Ray Train."""
     if (context := _context()) is not None:
         return _TrainV2(context)
@@ -317,77 +251,3 @@ def is_generated(run_name: str | None) -> bool:
 def is_v2(run_config: Any) -> bool:
     module = sys.modules.get("ray.train.v2.api.config")
     return module is not None and isinstance(run_config, module.RunConfig)
-
-
-def is_data_shard(dataset: Any) -> bool:
-    """Whether this is what a Ray Data shard's `iter_torch_batches` returns."""
-    iterators = sys.modules.get("ray.data.iterator")
-    return iterators is not None and isinstance(dataset, iterators._IterableFromIterator)
-
-
-def data_shard(begin: Callable[[], Iterator[Any]]) -> Any:
-    """What `is_data_shard` is true of. Each pass calls `begin`."""
-    from ray.data.iterator import _IterableFromIterator
-
-    return _IterableFromIterator(begin)
-
-
-def open_shard(name: str, column: str, epoch: int, given: Any, note: Callable[[int, Any], None]) -> Any:
-    """Ray's iterator in that pass, without the rows in any rank's table `given`. All ranks call it.
-
-    `note` hears the pass and the IDs of each batch. Ray reads its folder only once every rank has asked for a batch.
-    """
-    from ray.data.block import BlockAccessor
-
-    place = {"epoch_idx": epoch, "checkpoint_idx": 0 if len(given) else -1}
-    iterator = ray.train.get_dataset_shard(name, state_dict={**place, "root_checkpoint_path": "", "id_column": column})
-    _refuse_rows_in_memory(name, iterator)
-    recorder = iterator._checkpointer
-    _replace_row_ids(recorder, f"epoch={epoch}", given)
-    record = recorder.record_yielded_batch
-
-    def record_and_note(batch: Any) -> None:
-        record(batch)
-        note(epoch_of(iterator), BlockAccessor.for_block(batch.metadata.row_ids).to_arrow()[column])
-
-    recorder.record_yielded_batch = record_and_note
-    return iterator
-
-
-def _refuse_rows_in_memory(name: str, iterator: Any) -> None:
-    """Ray leaves rows out as it reads them. It gives those of any other source again, without a word."""
-
-    def unread_sources(coordinator: Any) -> list[str]:
-        from ray.data._internal.planner.planner import Planner
-
-        def below(step: Any) -> list[str]:
-            if isinstance(step, Planner._CHECKPOINT_FILTER_OPS):
-                return []
-            sources = step.input_dependencies
-            return [name for source in sources for name in below(source)] if sources else [step.name]
-
-        return below(coordinator._base_dataset._logical_plan.dag)
-
-    if sources := ray.get(iterator._coord_actor.__ray_call__.remote(unread_sources)):
-        raise ConfigurationError(
-            f"The dataset {name!r} is held in memory ({some(sources)}), so Ray could not leave out its rows after a "
-            "resume. Begin it with a reader such as ray.data.read_parquet, and do not materialize it; or remove its "
-            "DatasetCheckpointConfig."
-        )
-
-
-def epoch_of(iterator: Any) -> int:
-    return iterator._checkpointer._epoch_idx
-
-
-def _replace_row_ids(recorder: Any, epoch: str, given: Any) -> None:
-    """Each rank clears its own folder, and a share of those of ranks that are gone."""
-    filesystem, root = recorder._fs, recorder._checkpoint_path_unwrapped
-    for folder in filesystem.get_file_info(FileSelector(root, allow_not_found=True)):
-        rank = re.fullmatch(r"rank=(\d+)", folder.base_name)
-        if rank and int(rank[1]) % recorder.world_size == recorder.world_rank:
-            filesystem.delete_dir_contents(f"{folder.path}/{epoch}", missing_dir_ok=True)
-    if len(given):
-        own = f"{root}/rank={recorder.world_rank}/{epoch}/checkpoint=0"
-        filesystem.create_dir(own)
-        pq.write_table(given, f"{own}/chunk_0.parquet", filesystem=filesystem)

@@ -9,28 +9,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from ..cluster import ending
+from ..cluster.disks import fetch, ship
+from ..cluster.disks.disk import Disk
+from ..cluster.disks.write_out import write_out
+from ..cluster.ray import resizing, shards
+from ..cluster.run import Run, keeping_random_state
 from ..core import layouts, scores
 from ..core.errors import ConfigurationError, NotFiniteError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import Duration, human_size, seconds
-from ..state import hyperparameters, torch_api
+from ..state import hyperparameters
 from ..state.staging.stager import Stager
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.selection.choice import Choice
 from ..store.transfer.sender import Sender
-from . import ending, kept_copies, origins
+from ..upstream import archive_api
+from . import kept_copies, origins
 from .background import Background
-from .disks import fetch, ship
-from .disks.disk import Disk
-from .disks.write_out import write_out
 from .optimizer_settings import OptimizerSettings
-from .ray import resizing, shards
 from .recommit import recommit
 from .resume_check import ResumeCheck
-from .run import Run, keeping_random_state
 from .sources import open_source
 from .starting_over import Floor
 from .triggers import Triggers
@@ -132,14 +134,14 @@ class Engine:
         ending.wait_for_saves()  # of a Checkpointer that was dropped, which may have had this folder
         run.timeout = options.timeout
         self.run, self._state, self._keep = run, state, keep
-        self._in_background = options.background and run.worker.reports_late
+        self._in_background = options.background and run.host.reports_late
         with keeping_random_state():
             self.group = run.group()
             run.join(self.group)
             run.show_life("running")
-            self.disk = Disk(self.group, folder, run.store(None).uri, run.stage, run.worker.neighbours)
+            self.disk = Disk(self.group, folder, run.store(None).uri, run.stage, run.host.neighbours)
             self.background = Background(run, self.group, self.disk)
-        self._triggers = Triggers(run.worker, self.group, self.background, options.save_every)
+        self._triggers = Triggers(run.host, self.group, self.background, options.save_every)
         self.check = ResumeCheck(run, self.group, self.background, state.probe, raises=options.on_divergence == "raise")
         self.stager, self._sender = Stager(self._explain), Sender(apart=self._in_background)
         self._may_stage, self._has_explained = options.staged and self._in_background, False
@@ -181,7 +183,7 @@ class Engine:
         require_finite = self.weights.of_a_save(step, self.parent, self.stager.copy_of)
         staged = self.stager.take()
         notes, is_staged = self.group.scatter(f"store step {step}", [self._state.notes(), bool(staged)], _for_rank_0)
-        name = run.worker.next_name() or run.next_name(step)
+        name = run.host.next_name() or run.next_name(step)
         with self.group.together(), background.group.together():
             draft = self._state.describe(name)
             ours = {layouts.FINITE: True, kept_copies.OWED: self._kept.owed, hyperparameters.KEY: self.settings.built}
@@ -221,7 +223,7 @@ class Engine:
     def commit_again(self, start: Start, describe: Callable[[str], Manifest]) -> None:
         """Copy the resumed checkpoint inside the store, under the manifest that `describe` gives for a new name."""
         run, group = self.run, self.background.group
-        name = run.worker.next_name() or run.next_name(start.manifest.step)
+        name = run.host.next_name() or run.next_name(start.manifest.step)
         draft = replace(describe(name), stage=run.stage, parent=self.parent, origin=self._origin)
         source = (start.source or run.store(group)).remote.below(start.checkpoint.name)
         copy = partial(recommit, group, run, source, name, draft)
@@ -239,7 +241,7 @@ class Engine:
         return self.stager.intercepting(folder, defers) if self._stages else nullcontext()
 
     def _none_has(self, obstacle: str | None) -> bool:
-        obstacle = obstacle or (None if torch_api.can_save_later() else "no test covers this torch")
+        obstacle = obstacle or (None if archive_api.can_save_later() else "no test covers this torch")
         why = self.group.agree("stage a save", obstacle, lambda all: next(filter(None, all), None))
         if why and self.group.rank == 0:
             self._explain(why)
@@ -265,7 +267,7 @@ class Engine:
         with keeping_random_state(), group.together():
             own = run.store(group)
             self._kept.close_the_last_stage(group)
-            listed = run.worker.listed(own) if group.rank == 0 else []
+            listed = run.host.listed(own) if group.rank == 0 else []
             first, count = run.claim.attempt == 1, run.metrics.fallbacks.inc
             choice = Choice(own, listed, stage=run.stage, to_train=True, first_start=first, on_fallback=count)
             if start := self._fetch(own, choice, "the run's newest intact checkpoint"):
@@ -278,7 +280,7 @@ class Engine:
                     run.metrics.last_commit.set(start.manifest.created.timestamp())
                 return start
 
-            if not (given := given or (run.worker.starting_point() if run.stage == 0 else None)):
+            if not (given := given or (run.host.starting_point() if run.stage == 0 else None)):
                 return None
             other = open_source(given, run, group)
             start = self._fetch(other, Choice(other, to_train=True), "given, as the run has none of its own")
@@ -387,7 +389,7 @@ class Engine:
         self._ended.set()
         self.run.stage, self.run.is_in_use = self.run.stage + 1, False
         with keeping_random_state():
-            self.run.show_life("idle" if self.run.worker.goes_on else "ended")
+            self.run.show_life("idle" if self.run.host.goes_on else "ended")
 
     def abandon(self, error: BaseException) -> None:
         """For a rank that is about to raise. No other rank need call it."""

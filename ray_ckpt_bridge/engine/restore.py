@@ -6,6 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..cluster import ending
+from ..cluster.disks.disk import Signature, find_leaders, ranks_beside
+from ..cluster.disks.fetch import first_intact, for_ranks, on_every_disk
+from ..cluster.group import Group
+from ..cluster.run import Run, current_run, keeping_random_state, passed_over
 from ..core import layouts, names, versions
 from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
@@ -17,11 +22,7 @@ from ..store.installed import installed_versions
 from ..store.selection.choice import Choice, exactly
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
-from . import ending, origins
-from .disks.disk import Signature, find_leaders, ranks_beside
-from .disks.fetch import first_intact, for_ranks, on_every_disk
-from .group import Group
-from .run import Run, current_run, keeping_random_state, passed_over
+from . import origins
 from .sources import open_source
 
 
@@ -89,7 +90,7 @@ class _Request:
         self.speaks = group.rank == 0
         with group.together():
             store = self._narrow(run.store(group))
-            listed = run.worker.listed(store) if self.speaks and self.export is None else None
+            listed = run.host.listed(store) if self.speaks and self.export is None else None
             candidates = self._candidates(store, listed, first_start=run.claim.attempt == 1)
         leaders = find_leaders(group, self.to or cache.home(store))
 

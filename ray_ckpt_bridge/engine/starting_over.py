@@ -3,12 +3,12 @@
 from datetime import datetime, timezone
 from functools import cache
 
+from ..cluster.group import Group
+from ..cluster.run import Run, passed_over
 from ..core import layouts, names
 from ..core.errors import ResumeError
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from .group import Group
-from .run import Run, passed_over
 
 
 class Floor:
@@ -35,7 +35,7 @@ class Floor:
     def _find(self) -> int:
         store, stage = self._run.store(self._group), self._run.stage
         newest: list[StoredCheckpoint] = []  # down to this stage's newest
-        listed = self._run.worker.listed(store)
+        listed = self._run.host.listed(store)
         began = cache(lambda: _start_of_the_job(store))
         for found in store.newest_first():
             if not found.usable or found.uri in passed_over or found.step is None:

@@ -7,16 +7,16 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from ..cluster import ending
+from ..cluster.disks.disk import Disk
+from ..cluster.disks.ledger import marks_of
+from ..cluster.group import Group
+from ..cluster.run import Run
 from ..core import scores
 from ..core.errors import BridgeError, CoordinationError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size
-from . import ending
-from .disks.disk import Disk
-from .disks.ledger import marks_of
-from .group import Group
-from .run import Run
 
 _FRESH = 2.0  # seconds for which the claim check of a commit also covers its report
 _STALLED = 10.0  # seconds with no byte moved, after which a failed attempt gives up its pending save
@@ -136,7 +136,7 @@ class Background:
                 logger.warning(f"{self._uri(flight.name)} was not committed: {failure}")
             else:
                 self._record(flight, 0)
-                if self._run.worker.reports_alone:
+                if self._run.host.reports_alone:
                     self._report(flight)
 
     def _wait_while_it_moves(self, flight: _Flight, error: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""A process outside Ray Train, alone or under `torchrun`. Its run is a folder, which keeps every checkpoint."""
+"""A process outside Ray Train, alone or in any process group. Its run keeps every checkpoint."""
 
 import os
 import socket
@@ -11,25 +11,26 @@ from typing import Any
 import torch.distributed as dist
 from pyarrow import fs as arrow
 
-from ..core.errors import DamagedCheckpointError
-from ..core.manifest import Manifest
-from ..core.names import order
-from ..store.checkpoints import CheckpointStore
-from ..store.records import snapshot
-from .ray.ray_api import Worker
+from ...cluster.hosts.host import Host
+from ...core.errors import DamagedCheckpointError
+from ...core.manifest import Manifest
+from ...core.names import order
+from ...store.checkpoints import CheckpointStore
+from ...store.records import snapshot
 
 _started = count()
 
 
-class LocalWorker(Worker):
-    goes_on, reports_alone, handle = False, True, None
+class LocalHost(Host):
+    goes_on, reports_alone = False, True
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str | Path, filesystem: arrow.FileSystem | None = None) -> None:
+        """`folder` is the run's, within `filesystem`, and all ranks must see the same one."""
         is_one_of_many = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_one_of_many else (0, 1)
         self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        self.filesystem, self.path = arrow.LocalFileSystem(), str(folder)
-        self.run_name, self.run_id, self.node = folder.name, uuid.uuid4().hex[:12], socket.gethostname()
+        self.filesystem, self.path = filesystem or arrow.LocalFileSystem(), str(folder)
+        self.run_name, self.run_id, self.node = Path(folder).name, uuid.uuid4().hex[:12], socket.gethostname()
         # torchrun keeps its key-value store when it restarts the workers.
         self.channel = f"local-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_started)}/"
 
@@ -39,12 +40,12 @@ class LocalWorker(Worker):
     def report(self, name: str, metrics: dict[str, Any]) -> None:
         """Keep the list that Ray would, by which a lost manifest is told from an unfinished save."""
         if self.rank == 0:
-            store = CheckpointStore(self.path)
+            store = CheckpointStore(self.path, self.filesystem)
             names = sorted({*self.listed(store), name} & {*store.remote.children()}, key=order)
             store.remote.write(snapshot.FILE, snapshot.Snapshot.of([(each, Manifest(0)) for each in names]).dumps())
 
     def forget(self, names: list[str]) -> None:
-        remote = CheckpointStore(self.path).remote
+        remote = CheckpointStore(self.path, self.filesystem).remote
         with suppress(DamagedCheckpointError):
             if known := snapshot.read(remote):
                 remote.write(snapshot.FILE, known.without(names).dumps())

@@ -9,6 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..cluster.disks.disk import ASIDE, PRIVATE, STEP_FOLDER, files_below, find_leaders
+from ..cluster.disks.ship import upload_and_commit
+from ..cluster.group import Group
+from ..cluster.run import Run, current_run, keeping_random_state
 from ..core import layouts, names
 from ..core.errors import ConfigurationError, IncompleteCheckpointError
 from ..core.log import logger
@@ -21,10 +25,6 @@ from ..store.checkpoints import CheckpointStore
 from ..store.installed import installed_versions
 from ..store.transfer.download import intact
 from . import origins
-from .disks.disk import ASIDE, PRIVATE, STEP_FOLDER, files_below, find_leaders
-from .disks.ship import upload_and_commit
-from .group import Group
-from .run import Run, current_run, keeping_random_state
 
 
 def export(folder: str | os.PathLike[str], name: str = "model") -> str:

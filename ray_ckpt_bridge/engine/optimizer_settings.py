@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..cluster.group import Group
 from ..core.log import logger
 from ..core.units import some
 from ..state import hyperparameters
 from ..state.hyperparameters import Change, Settings
-from .group import Group
 
 
 class OptimizerSettings:

@@ -7,12 +7,12 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from ..core.errors import ConfigurationError
-from . import serialization_api, torch_api
+from . import fsdp_api, serialization_api, torch_api
+from .patching import patched
 
 _TAG = "universal"
 
@@ -21,15 +21,15 @@ def shards_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("global_step*/*zero_pp_rank_*_mp_rank_00_optim_states.pt"))
 
 
-def slice_of(weight: Any) -> torch_api.Slice | None:
+def slice_of(weight: Any) -> fsdp_api.Slice | None:
     """None unless ZeRO-3 has split it."""
     if getattr(weight, "ds_tensor", None) is None:
         return None
-    local, share = torch_api.own_shard(weight), weight.ds_tensor.ds_numel
+    local, share = fsdp_api.own_shard(weight), weight.ds_tensor.ds_numel
     start = torch.distributed.get_rank(weight.ds_process_group) * share
     is_in_memory = local.numel() == share  # and not on NVMe
     local = local[: max(0, weight.ds_numel - start)]  # the rest is padding
-    return torch_api.Slice(weight, local, start if is_in_memory else None, weight.ds_numel)
+    return fsdp_api.Slice(weight, local, start if is_in_memory else None, weight.ds_numel)
 
 
 def drop_gathered(weight: Any) -> None:
@@ -115,7 +115,7 @@ def convert(folder: Path, to: Path) -> None:
 
 def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) -> None:
     """Collective. It mends what DeepSpeed's own loading of a universal checkpoint gets wrong."""
-    with patch.object(engine._config, "load_universal_checkpoint", True):
+    with patched(engine._config, load_universal_checkpoint=True):
         engine.load_checkpoint(str(converted), tag=_TAG, load_module_strict=strict)
 
     # Under ZeRO-3 every group is given the first one's settings, so that biases would begin to decay.
@@ -134,7 +134,7 @@ def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) 
     parts = [_read(file).get(where) or {} for file in files] if frozen else [{}]
     for name in frozen.keys() & parts[0].keys():
         weight, whole = frozen[name], torch.cat([part[name].reshape(-1) for part in parts])
-        own = torch_api.own_shard(weight)
+        own = fsdp_api.own_shard(weight)
         if hasattr(weight, "ds_tensor"):
             whole = whole[: weight.ds_numel][torch.distributed.get_rank() * own.numel() :][: own.numel()]
             own[: len(whole)].copy_(whole)

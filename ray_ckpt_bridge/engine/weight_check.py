@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from ..cluster.group import Group
+from ..cluster.run import Run
 from ..core import layouts
 from ..core.errors import NotFiniteError, ResumeError
 from ..core.manifest import Manifest
 from ..core.units import some
 from ..state import finite
-from .group import Group
-from .run import Run
 
 
 class WeightCheck:
@@ -52,7 +52,7 @@ class WeightCheck:
         """On rank 0. A fault of the hardware does not come again, so one retry is worth its time."""
         if found := sorted({name for each in names for name in each}):
             run = self._run
-            run.worker.retry_once(f"not finite after {parent} in stage {run.stage}", run.claim.attempt)
+            run.host.retry_once(f"not finite after {parent} in stage {run.stage}", run.claim.attempt)
             raise NotFiniteError(
                 f"Step {step} was not committed: {some(found, 3)} has stopped being finite. The earlier checkpoints "
                 "stay. Ray retries once from the newest; if that fails too, lower the learning rate or look at the "

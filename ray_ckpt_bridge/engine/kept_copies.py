@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+from ..cluster.group import Group
+from ..cluster.run import Run
 from ..core.errors import BridgeError, SupersededError
 from ..core.log import logger
 from ..store.checkpoints import CheckpointStore
 from ..store.copies import keeping
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import QUICK_TIMEOUT, Retrier
-from .group import Group
-from .run import Run
 
 OWED = "not_yet_kept"  # in a manifest's state
 
@@ -23,7 +23,7 @@ class KeptCopies:
         self.owed: list[str] = []  # on rank 0: the commits whose copy has failed
 
     def close_the_last_stage(self, group: Group) -> None:
-        run, retention = self._run, self._run.worker.retention
+        run, retention = self._run, self._run.host.retention
 
         def close() -> None:
             store, forget = self._store(group), run.forget if retention.key else None
@@ -40,7 +40,7 @@ class KeptCopies:
             group.decide(f"keep {newest}", lambda: self._keep(group, names, newest, every))
 
     def _keep(self, group: Group, names: list[str], newest: str, every: int) -> None:
-        store, has_retention = self._store(group), self._run.worker.retention.keep is not None
+        store, has_retention = self._store(group), self._run.host.retention.keep is not None
         self.owed = []
         for name in names:
             if not _tried(partial(keeping.keep_milestone, store, name, every, group.pulse), store.remote.uri(name)):

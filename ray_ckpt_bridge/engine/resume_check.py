@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy
 
+from ..cluster.group import Group
+from ..cluster.run import Run
 from ..core import divergence
 from ..core.divergence import Difference, Step
 from ..core.errors import BridgeError, DamagedCheckpointError, ResumeError
@@ -20,8 +22,6 @@ from ..state.step_probe import StepProbe
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import Retrier
 from .background import Background
-from .group import Group
-from .run import Run
 
 STEPS = 3  # a wrong update shows in the next loss, and a wrong buffer of batches may take one more
 

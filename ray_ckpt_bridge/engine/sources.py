@@ -4,12 +4,12 @@ import os
 import re
 from typing import Any
 
+from ..cluster.group import Group
+from ..cluster.run import Run
 from ..core.errors import ConfigurationError
 from ..core.secrets import redaction
 from ..store.checkpoints import CheckpointStore, as_typed
 from ..store.transfer.remote import Remote
-from .group import Group
-from .run import Run
 
 
 def open_source(source: Any, run: Run | None, group: Group | None = None) -> CheckpointStore:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import inspect
 import io
 import math
 import os
@@ -17,9 +18,10 @@ from importlib import import_module
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
+
+from .patching import patched
 
 _RECORDS = [f"torch.distributed.checkpoint.{name}" for name in ("metadata", "filesystem", "storage")]
 _replacing = threading.RLock()
@@ -111,7 +113,7 @@ def _replacing_here(owner: Any, name: str, ours: Callable[..., Any]) -> Iterator
         def either(*args: Any, **options: Any) -> Any:
             return ours(real, *args, **options) if threading.get_ident() == thread else real(*args, **options)
 
-        with patch.object(owner, name, either):
+        with patched(owner, **{name: either}):
             yield
 
 
@@ -228,3 +230,9 @@ def stored_pieces(index: Path) -> list[Piece]:
             piece = piece._replace(is_whole=False, rows=rows, of=shape[1][0])
         pieces.append(piece)
     return pieces
+
+
+def load_safely(file: Path) -> Any:
+    """With `weights_only`, and with tensors read only when they are used, as far as this torch can."""
+    is_able = "mmap" in inspect.signature(torch.load).parameters
+    return torch.load(file, map_location="cpu", **({"weights_only": True, "mmap": True} if is_able else {}))

@@ -1,0 +1,1 @@
+"""The private APIs and version quirks of other libraries, a file for each."""

@@ -1,0 +1,89 @@
+"""The internals of torch's `DataLoader`, and of torchdata's."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch.utils.data import DataLoader, IterDataPipe, dataloader
+
+
+def can_follow(loader: Any) -> bool:
+    """Whether this is torch's own loader, with no workers yet, and gives its batches in order."""
+    is_plain = Version(torch.__version__).release >= (2, 1) and type(loader) is DataLoader
+    is_piped = is_plain and isinstance(loader.dataset, IterDataPipe)
+    return is_plain and not is_piped and loader._iterator is None and getattr(loader, "in_order", True)
+
+
+def follow_loader(loader: Any, begin: Callable[[], Any], begin_again: Callable[[], None]) -> None:
+    """Have `begin` give the loader's iterators, unless it gives None. Persistent workers' is kept for `begin_again`."""
+
+    def get_iterator() -> Any:
+        if (iterator := begin()) is None:
+            return DataLoader._get_iterator(loader)
+        iterator._reset = lambda loader: begin_again()
+        return iterator
+
+    loader._get_iterator = get_iterator
+
+
+def release_loader(loader: Any) -> None:
+    del loader._get_iterator
+    loader._iterator = None
+
+
+def start_loader(loader: Any, collate: Any, start_worker: Any, *, skip: int, turn: int, seed: int | None) -> Any:
+    """An iterator that passes over `skip` batches of the sampler, and gives its first batch to the worker `turn`.
+
+    With a `seed`, the workers get that one, and none is drawn.
+    """
+    twin = object.__new__(DataLoader)
+    vars(twin).update(vars(loader), collate_fn=collate, worker_init_fn=start_worker)
+
+    def pass_over(iterator: Any) -> Any:
+        with suppress(StopIteration):
+            for _ in range(skip):
+                iterator._next_index()
+        return iterator
+
+    class Placed(dataloader._MultiProcessingDataLoaderIter):
+        is_placed = False
+
+        def _try_put_index(self) -> None:
+            if not self.is_placed:
+                self.is_placed = True
+                pass_over(self)
+                for _ in range(turn):
+                    next(self._worker_queue_idx_cycle)
+            super()._try_put_index()
+
+    if not loader.num_workers:
+        return pass_over(DataLoader._get_iterator(twin))
+    if seed is not None:
+        twin.generator, Placed._base_seed = torch.Generator(), property(lambda self: seed, lambda self, drawn: None)
+    return Placed(twin)
+
+
+def restart_workers(iterator: Any, loader: Any) -> None:
+    iterator._reset(loader)
+
+
+def workers_seed(iterator: Any) -> int:
+    return iterator._base_seed
+
+
+def resume_loader(loader: Any, position: dict[str, Any], parts: list[Any]) -> None:
+    """For torchdata's `StatefulDataLoader`, whose samplers are among `parts`."""
+    loader.load_state_dict(position)
+    loader.state_dict()  # starts its iterator now, which would otherwise draw from generators that are restored
+    if position.get("_iterator_finished"):
+        # `StatefulDistributedSampler` would skip a whole epoch's rows in the next.
+        for part in (part for part in parts if getattr(part, "next_yielded", None)):
+            part.next_yielded = None
+
+
+def drop_rows(iterator: Any, count: int) -> None:
+    """From a stream that is read in this process."""
+    for _ in range(count):
+        next(iterator._dataset_fetcher.dataset_iter, None)

@@ -1,0 +1,165 @@
+"""The internals of `torch.distributed.checkpoint`."""
+
+import copy
+import io
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from packaging.version import Version
+
+from ..core.errors import ConfigurationError
+from . import serialization_api
+from .patching import patched
+from .torch_api import is_distributed
+
+CHECKPOINTS_ACROSS_RANKS = Version(torch.__version__) >= Version("2.4")
+
+
+@contextmanager
+def loading_empty_shards() -> Iterator[None]:
+    """A rank with no row of an FSDP1 weight lacks its key, and torch then takes the files for those of torch 2.3."""
+    from torch.distributed.checkpoint import default_planner as plans
+
+    guessing = plans.DefaultLoadPlanner.create_local_plan
+
+    def plan(planner: Any) -> Any:
+        if planner.state_dict.keys() <= planner.metadata.state_dict_metadata.keys():
+            return plans.create_default_local_load_plan(planner.state_dict, planner.metadata)
+        return guessing(planner)
+
+    with patched(plans.DefaultLoadPlanner, create_local_plan=plan):
+        yield
+
+
+def module_state(module: Any) -> dict[str, Any]:
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    return get_model_state_dict(module)
+
+
+def set_module_state(module: Any, state: dict[str, Any]) -> None:
+    from torch.distributed.checkpoint.state_dict import set_model_state_dict
+
+    set_model_state_dict(module, state)
+
+
+def save_sharded(tensors: dict[str, Any], folder: Path) -> None:
+    """Collective. The upload is what makes the files last, so they are not synced here."""
+    import torch.distributed.checkpoint as dcp
+
+    with serialization_api.raising_the_cause(), planning_on_the_cpu():
+        dcp.save(
+            tensors,
+            storage_writer=dcp.FileSystemWriter(folder, sync_files=False),
+            planner=dcp.DefaultSavePlanner(flatten_state_dict=False),
+        )
+
+
+def load_sharded(folder: Path, room: dict[str, Any]) -> dict[str, Any]:
+    """Collective. Every tensor that is stored, loaded into `room` where that has one of its name and shape."""
+    import torch.distributed.checkpoint as dcp
+
+    reader, tensors = dcp.FileSystemReader(folder), {}
+    for name, saved in reader.read_metadata().state_dict_metadata.items():
+        fits = name in room and room[name].shape == saved.size
+        tensors[name] = room[name] if fits else torch.empty(saved.size, dtype=saved.properties.dtype)
+    with serialization_api.raising_the_cause(), planning_on_the_cpu():
+        dcp.load(tensors, storage_reader=reader, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
+    return tensors
+
+
+@contextmanager
+def planning_on_the_cpu() -> Iterator[None]:
+    """Within it, `torch.distributed.checkpoint` takes a gloo group in place of a default group that is for GPUs only.
+
+    Its plans go between rank 0 and each other rank, and NCCL would keep a buffer on rank 0's GPU for every one.
+    """
+    if not (CHECKPOINTS_ACROSS_RANKS and is_distributed()) or "cpu:" in dist.get_backend_config():
+        yield
+        return
+    from torch.distributed.checkpoint.utils import _DistWrapper
+
+    real = _DistWrapper.__init__
+
+    def start(wrapper: Any, group: Any, use_dist: bool, *args: Any, **options: Any) -> None:
+        group = _gloo_group() if use_dist and group is None else group
+        real(wrapper, group, use_dist, *args, **options)
+
+    with patched(_DistWrapper, __init__=start):
+        yield
+
+
+def _gloo_group() -> Any:
+    """Collective the first time. Only torch keeps the group, so it ends with the default one."""
+    made = (group for group in dist.distributed_c10d._world.pg_map if group.group_desc == __name__)
+    try:
+        return next(made, None) or dist.new_group(backend="gloo", group_desc=__name__)
+    except RuntimeError as error:
+        raise ConfigurationError(
+            f"The workers could not connect through gloo, over which they plan their shards: {error}. Set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0."
+        ) from error
+
+
+def plain_shard_writer(options: dict[str, Any]) -> Any:
+    """The writer that these arguments of `torch.distributed.checkpoint.save` mean, if it is the usual one."""
+    import torch.distributed.checkpoint as dcp
+
+    writer, place = options.get("storage_writer"), options.get("checkpoint_id")
+    if options.keys() - {"storage_writer", "checkpoint_id", "planner"} or (writer and place):
+        return None
+    writer = writer or (
+        isinstance(place, str | os.PathLike) and "://" not in str(place) and dcp.FileSystemWriter(place)
+    )
+    return writer if type(writer) is dcp.FileSystemWriter else None
+
+
+class LateShards:
+    """Goes through a collective save in a writer's place, and keeps what that needs to do its part later."""
+
+    def __init__(self, writer: Any, copy_out: Callable[[list[Any]], list[Any] | None]) -> None:
+        self._writer, self._copy_out = copy.copy(writer), copy_out
+        self._writer.sync_files = False  # the upload is what makes the files last
+        self._results: list[Any] | None = None
+
+    @contextmanager
+    def standing_in(self) -> Iterator[Any]:
+        """The writer for the collective save. It refers to this object only meanwhile, so no cycle keeps the copies."""
+        with patched(self._writer, write_data=self._keep_data, finish=self._keep_index):
+            yield self._writer
+
+    def _keep_data(self, plan: Any, planner: Any) -> Any:
+        data = {item.index: planner.resolve_data(item) for item in plan.items}
+        tensors = {index: each for index, each in data.items() if not isinstance(each, io.BytesIO)}
+        if (copies := self._copy_out([*tensors.values()])) is None:
+            self._results = type(self._writer).write_data(self._writer, plan, planner).wait()
+        else:
+            self._plan, self._data = plan, data | dict(zip(tensors, copies, strict=True))
+        (done := torch.futures.Future()).set_result([])
+        return done
+
+    def _keep_index(self, metadata: Any, results: Any) -> None:
+        self._index = metadata
+
+    def write(self, folder: Path) -> bytes:
+        """On every rank. Returns where its pieces lie in `folder`. The index still names the writer's own."""
+        meta = self._writer.storage_meta()
+        self._writer.path, self._writer.storage_meta = folder, lambda: meta
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._results is None:
+            self._writer.per_thread_copy_ahead = 0  # which would start a CUDA stream, on device 0
+            planner = SimpleNamespace(resolve_data=lambda item: self._data[item.index])
+            self._results = self._writer.write_data(self._plan, planner).wait()
+        return pickle.dumps(self._results)
+
+    def finish(self, places: list[bytes]) -> None:
+        """On rank 0, with all ranks' answers, which may have come through the store."""
+        results = [*map(serialization_api.loads, places)]
+        self._writer.finish(self._index, results)

@@ -1,0 +1,147 @@
+"""The internals of FSDP1, FSDP2 and DTensor: which part of a weight this rank holds."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .torch_api import plain_name, uncompiled
+
+
+def is_fsdp1(model: Any) -> bool:
+    return type(uncompiled(model)).__name__ == "FullyShardedDataParallel"
+
+
+def trained_names(model: Any) -> list[str]:
+    """The plain names of the trainable weights, also of those that FSDP1 holds as one."""
+    names: list[str] = []
+    for name, weight in model.named_parameters():
+        parts = [name.removesuffix("_flat_param") + part for part in getattr(weight, "_fqns", [""])]
+        names += map(plain_name, parts if weight.requires_grad else ())
+    return names
+
+
+def fails_alone(model: Any) -> bool:
+    """Whether FSDP1, with nothing to shard over, would lose track of weights that no backward pass reaches."""
+    return is_fsdp1(model) and any(not handle.flat_param.requires_grad for handle in _fsdp1_handles(model))
+
+
+def _fsdp1_handles(model: Any) -> Iterator[Any]:
+    return filter(None, (vars(module).get("_handle") for module in uncompiled(model).modules() if is_fsdp1(module)))
+
+
+def local_part(parameter: Any) -> torch.Tensor:
+    """What this rank holds of a parameter, sharing its memory."""
+    return getattr(parameter, "_local_tensor", parameter).data
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def is_sharded_like(tensor: Any, weight: Any) -> bool:
+    """Whether `empty_like(weight)` can take this tensor's place, however the weight is sharded by then."""
+    return tensor.shape == weight.shape and getattr(tensor, "placements", None) == getattr(weight, "placements", None)
+
+
+def shares_rows_evenly(module: Any) -> bool:
+    """Whether each weight is whole, or split by rows over all ranks in their order."""
+    return not any(map(is_fsdp1, module.modules())) and all(
+        len(weight.placements) == 1
+        and type(weight.placements[0]).__name__ == "Shard"
+        and weight.placements[0].dim == 0
+        and weight.device_mesh.mesh.tolist() == list(range(dist.get_world_size()))
+        for weight in filter(is_sharded, module.parameters())
+    )
+
+
+def is_flat_shard(tensor: Any) -> bool:
+    return hasattr(tensor, "_is_flat_param")
+
+
+def own_shard(tensor: Any) -> torch.Tensor:
+    """As `local_part`, also under ZeRO-3 and FSDP1, whether or not the whole is gathered just now."""
+    for name in ("ds_tensor", "_local_shard"):
+        if isinstance(shard := getattr(tensor, name, None), torch.Tensor):
+            return shard.data
+    return local_part(tensor)
+
+
+def shard_kind(tensor: Any) -> str:
+    """Empty for a whole tensor, and "rows" if its rows are split evenly over all ranks in their order."""
+    if is_sharded(tensor):
+        in_order = tensor.device_mesh.mesh.tolist() == list(range(dist.get_world_size()))
+        return "rows" if in_order and getattr(tensor.placements[0], "dim", None) == 0 else "other"
+    return "other" if is_flat_shard(tensor) or hasattr(tensor, "ds_tensor") else ""
+
+
+def reshard(module: Any) -> None:
+    """FSDP2 leaves gathered copies in the place of the root's weights after a forward pass with no backward one."""
+    if _is_fsdp2(module):
+        module.reshard()
+
+
+def _is_fsdp2(module: Any) -> bool:
+    return any(base.__name__ == "FSDPModule" for base in type(module).__mro__)
+
+
+@contextmanager
+def root_gathered(model: Any) -> Iterator[None]:
+    """Collective. FSDP2 gathers the weights outside the wrapped layers only when the whole model is called."""
+    if _is_fsdp2(model):
+        model.unshard()
+    try:
+        yield
+    finally:
+        reshard(model)
+
+
+class Slice(NamedTuple):
+    """What this rank holds of one weight, sharing its memory."""
+
+    holder: Any  # the parameter that says whether it is trained
+    local: torch.Tensor
+    start: int | None  # among the whole weight's values; None if they are no one run of those
+    total: int
+
+    @property
+    def is_trained(self) -> bool:
+        return self.holder.requires_grad
+
+
+def slices(model: Any) -> Iterator[tuple[str, Slice]]:
+    """By plain name, also for the weights that FSDP1 holds as one."""
+    for prefix, module in uncompiled(model).named_modules():
+        reshard(module)
+        if is_fsdp1(module) and (handle := vars(module).get("_handle")):
+            flat = handle.flat_param
+            holders = flat._params or [flat] * len(flat._fqns)
+            for name, holder, total, at in zip(flat._fqns, holders, flat._numels, flat._shard_param_infos, strict=True):
+                local = own_shard(flat)[at.offset_in_shard or 0 :][: at.numel_in_shard or 0]
+                own = Slice(holder, local, at.intra_param_start_idx or 0, total)
+                yield plain_name(f"{prefix}.{name}".lstrip(".")), own
+    for name, weight in uncompiled(model).named_parameters():
+        if not (is_flat_shard(weight) or getattr(weight, "_fsdp_flattened", False)):
+            yield plain_name(name), Slice(weight, local_part(weight), _first_value(weight), weight.numel())
+
+
+def _first_value(weight: Any) -> int | None:
+    if not is_sharded(weight):
+        return 0
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if not all(type(each) in (Replicate, Shard) and getattr(each, "dim", 0) == 0 for each in weight.placements):
+        return None
+    _, corner = compute_local_shape_and_global_offset(weight.shape, weight.device_mesh, weight.placements)
+    return sum(corner[:1]) * math.prod(weight.shape[1:])
+
+
+def drop_gathered(model: Any) -> None:
+    """After an evaluation FSDP1 keeps the root's weights gathered, and would not see a write to their shards."""
+    for handle in _fsdp1_handles(model):
+        if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+            handle.reshard(True)
