@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..core.errors import ConfigurationError
+from ..store.selection.selector import Selector
 from . import output
 from .options import Best, Endpoint, Export, Force, Json, Kept, Profile, Quick, Run, Stage, Step, Unread, Yes
 
@@ -85,9 +86,9 @@ def show(
     from . import places
     from .commands.show import show
 
-    _at_most_one(step, best, export, kept, stage)
+    selector = Selector(step, best, export, kept, stage)
     with _opened(run, endpoint_url, profile) as store:
-        return show(places.choose(store, step, best, export, kept, stage)[1], as_json=as_json)
+        return show(places.choose(store, selector)[1], as_json=as_json)
 
 
 @app.command()
@@ -107,9 +108,9 @@ def verify(
     """
     from .commands.verify import verify
 
-    _at_most_one(step, False, None, kept, stage)
+    selector = Selector(step, kept=kept, stage=stage)
     with _opened(run, endpoint_url, profile) as store:
-        return verify(store, step, stage, kept, quick=quick, as_json=as_json)
+        return verify(store, selector, quick=quick, as_json=as_json)
 
 
 @app.command()
@@ -137,10 +138,10 @@ def pull(
     from . import places
     from .commands.pull import pull
 
-    _at_most_one(step, best, export, kept, stage)
+    selector = Selector(step, best, export, kept, stage)
     to = local_folder(folder, "In `ray-ckpt pull RUN DIR`, DIR")
     with _opened(run, endpoint_url, profile) as store:
-        source, checkpoint = places.choose(store, step, best, export, kept, stage)
+        source, checkpoint = places.choose(store, selector)
         return pull(source, checkpoint, to, weights_only=weights_only, force=force, as_json=as_json)
 
 
@@ -163,9 +164,9 @@ def keep(
     from . import places
     from .commands.keep import keep
 
-    _at_most_one(step, best, None, None, stage)
+    selector = Selector(step, best, stage=stage)
     with _opened(run, endpoint_url, profile) as store:
-        return keep(*places.choose(store, step, best, stage=stage), name, quick=quick, as_json=as_json)
+        return keep(*places.choose(store, selector), name, quick=quick, as_json=as_json)
 
 
 @app.command()
@@ -196,13 +197,13 @@ def cp(
     from . import places
     from .commands.cp import cp
 
-    _at_most_one(step, best, export, kept, stage)
+    selector = Selector(step, best, export, kept, stage)
     has_its_own = to_profile is not None or "endpoint_override=" in destination
     to_endpoint_url = to_endpoint_url or (None if has_its_own else endpoint_url)
     to = CheckpointStore(destination, endpoint_url=to_endpoint_url, profile=to_profile or profile)
     with _opened(run, endpoint_url, profile) as store:
-        if best or store.only or store.owner()[1] or (step, export, kept, stage) != (None,) * 4:
-            return cp(*places.choose(store, step, best, export, kept, stage), to, quick=quick, as_json=as_json)
+        if not selector.is_newest or store.only or store.owner()[1]:
+            return cp(*places.choose(store, selector), to, quick=quick, as_json=as_json)
         return cp(places.narrowed(store), None, to, quick=quick, as_json=as_json)
 
 
@@ -236,7 +237,7 @@ def diff(
     found = []
     for uri, step, stage in zip([run, other or run], each_step, each_stage, strict=False):
         with _opened(uri, endpoint_url, profile) as store:
-            found.append(places.choose(store, step, stage=stage)[1])
+            found.append(places.choose(store, Selector(step, stage=stage))[1])
     return diff(*found, as_json=as_json)
 
 
@@ -323,10 +324,3 @@ def _opened(uri: str, endpoint_url: str | None, profile: str | None) -> "Abstrac
     from .places import opened
 
     return opened(uri, endpoint_url, profile)
-
-
-def _at_most_one(step: int | None, best: bool, export: str | None, kept: str | None, stage: int | None) -> None:
-    if (step is not None) + best + (export is not None) + (kept is not None) > 1:
-        raise ConfigurationError("Give only one of --step, --best, --export and --kept.")
-    if stage is not None and (export is not None or kept is not None):
-        raise ConfigurationError("An export or a kept checkpoint is chosen by its name alone. Leave out --stage.")

@@ -10,6 +10,7 @@ from ..core.units import some
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore, is_run
 from ..store.selection import choice
+from ..store.selection.selector import Selector
 from . import output
 
 READERS = 8
@@ -84,16 +85,9 @@ def _buckets(store: CheckpointStore) -> list[str]:
         return []
 
 
-def choose(
-    store: CheckpointStore,
-    step: int | None,
-    best: bool = False,
-    export: str | None = None,
-    kept: str | None = None,
-    stage: int | None = None,
-) -> tuple[CheckpointStore, StoredCheckpoint]:
-    """The checkpoint, and the store to read it through."""
+def choose(store: CheckpointStore, selector: Selector) -> tuple[CheckpointStore, StoredCheckpoint]:
+    """The store to read the selected checkpoint through, and the checkpoint."""
     store = narrowed(store)
-    if export is not None:
-        store = store.export(export)
-    return store, choice.exactly(store, step, best, output.warn, stage=stage, kept=kept)
+    if selector.export is not None:
+        store = store.export(selector.export)
+    return store, choice.exactly(store, selector, output.warn)

@@ -105,6 +105,8 @@ def check_run_name(name: str) -> None:
 
 
 def export_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise ConfigurationError(f"export={name!r:.100} is not a name. Pass one, such as 'model'.")
     return _one_folder(name, "an export", "model")
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..cluster import ending
 from ..cluster.disks.disk import Signature, find_leaders, ranks_beside
@@ -20,6 +20,7 @@ from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore, is_run
 from ..store.installed import installed_versions
 from ..store.selection.choice import Choice, exactly
+from ..store.selection.selector import Selector
 from ..store.transfer.download import locked
 from ..store.transfer.local_disk import disk_errors
 from . import origins
@@ -48,13 +49,8 @@ def restore(
     Other files in `to` that are in the way are replaced only under `overwrite`. With no `to`, the folder is in
     `$RAY_CKPT_CACHE` or `~/.cache/ray-ckpt`, and stays as it is while this process lives.
     """
-    step, best = arguments.step(step), arguments.switch(best, "best")
+    wanted = Selector(step, best, export, kept, stage)
     weights_only, overwrite = arguments.switch(weights_only, "weights_only"), arguments.switch(overwrite, "overwrite")
-    if (step is not None) + best + (export is not None) + (kept is not None) > 1:
-        raise ConfigurationError("Pass at most one of step=, best=, export= and kept=.")
-    if stage is not None and (export is not None or kept is not None):
-        raise ConfigurationError("An export or a kept checkpoint is chosen by its name alone. Leave out stage=.")
-    wanted = _Wanted(step, best, export, None if kept is None else names.kept_name(kept), arguments.stage(stage))
     run = current_run()
     if source is None and run is None:
         raise ConfigurationError("Outside a Ray Train worker, restore() needs a source: <storage_path>/<run name>.")
@@ -65,20 +61,8 @@ def restore(
     return str(folder) if folder else None
 
 
-class _Wanted(NamedTuple):
-    step: int | None = None
-    best: bool = False
-    export: str | None = None
-    kept: str | None = None
-    stage: int | None = None
-
-    @property
-    def is_particular(self) -> bool:
-        return self != _Wanted()
-
-
 class _Request:
-    def __init__(self, to: Any, wanted: _Wanted, weights_only: bool, overwrite: bool) -> None:
+    def __init__(self, to: Any, wanted: Selector, weights_only: bool, overwrite: bool) -> None:
         self.to = None if to is None else arguments.local_folder(to)
         self.wanted, self.export = wanted, wanted.export
         self.weights_only, self.overwrite = weights_only, overwrite or to is None
@@ -95,7 +79,7 @@ class _Request:
         leaders = find_leaders(group, self.to or cache.home(store))
 
         # A bare restore() is for resuming, where each node needs only the shards that its ranks read.
-        to_resume = not (self.to or self.weights_only or self.wanted.is_particular)
+        to_resume = self.wanted.is_newest and not (self.to or self.weights_only)
 
         def download(found: StoredCheckpoint) -> None:
             saved, folder = found.contents, self._folder(store, found)
@@ -131,7 +115,7 @@ class _Request:
                 candidates.reject(found, str(error))
         if run and group:
             # Another rank may have come before a new commit, or have met damage that this one did not.
-            request = run.name_a_request(cache.digest(store.uri, *self.wanted))
+            request = run.name_a_request(cache.digest(store.uri, self.wanted))
             name = group.first_answer(request, found and found.name)
             if name != (found and found.name):
                 found = None if name is None else catalog.inspect(store.remote, name, [name])
@@ -152,9 +136,8 @@ class _Request:
 
     def _candidates(self, store: CheckpointStore, listed: list[str] | None, first_start: bool = True) -> Choice:
         # Whoever asks for one particular model must never get another in its place.
-        step, best, _, kept, stage = self.wanted
-        exact = self.wanted.is_particular or store.only
-        only = (lambda: exactly(store, step, best, stage=stage, kept=kept)) if exact else None
+        exact = not self.wanted.is_newest or store.only
+        only = (lambda: exactly(store, self.wanted)) if exact else None
         return Choice(store, listed, first_start=first_start, only=only)
 
     def _folder(self, store: CheckpointStore, found: StoredCheckpoint) -> Path:
@@ -190,7 +173,7 @@ class _Request:
 
     def _require_finite(self, store: CheckpointStore, found: StoredCheckpoint) -> None:
         """Of the newest or the best. Whoever names a checkpoint may want to see what went wrong in it."""
-        if not store.only and self.wanted._replace(best=False, stage=None) == _Wanted():
+        if not store.only and not self.wanted.is_by_name:
             try:
                 stored_weights.require_finite(self._folder(store, found), found.contents)
             except DamagedCheckpointError:

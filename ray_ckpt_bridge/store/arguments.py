@@ -16,18 +16,6 @@ def switch(value: Any, name: str) -> bool:
     return bool(value)
 
 
-def step(value: Any) -> int | None:
-    if value is not None and not str(value).strip().isdecimal():
-        raise ConfigurationError(f"step={value!r:.100} is not a step. Pass a whole number, such as 500.")
-    return None if value is None else int(value)
-
-
-def stage(value: Any) -> int | None:
-    if value is not None and not str(value).strip().isdecimal():
-        raise ConfigurationError(f"stage={value!r:.100} is not a stage. Pass its number: the first train() call is 0.")
-    return None if value is None else int(value)
-
-
 def local_folder(value: Any, name: str = "to=") -> Path:
     """An unset variable would mean the current folder, and a URI a folder named "s3:"."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -24,6 +24,7 @@ from .records import heartbeat, snapshot
 from .records.commit import size_problems
 from .reports import difference, following, usage
 from .selection import choice, history, ranking
+from .selection.selector import Selector
 from .transfer import download
 from .transfer.download import Spans
 from .transfer.local_disk import disk_errors
@@ -187,8 +188,7 @@ class CheckpointStore:
 
         `stage` looks within one `train()` call, counted from 0. A step that is in several stages needs it.
         """
-        step, best = arguments.step(step), arguments.switch(best, "best")
-        return choice.get(self, step, best, stage=arguments.stage(stage), kept=kept)
+        return choice.get(self, Selector(step, best, kept=kept, stage=stage))
 
     def keep(
         self,
@@ -223,7 +223,7 @@ class CheckpointStore:
         """
         run, inside = self.owner()
         if checkpoint is None and (self.only or inside):
-            checkpoint = choice.exactly(self, None, False)
+            checkpoint = choice.exactly(self, Selector())
         if not isinstance(to, str | os.PathLike | CheckpointStore):
             raise ConfigurationError(f"A {type(to).__name__} names no place to copy to. Pass a URI, a path or a store.")
         one = None if checkpoint is None else self.in_run(checkpoint)
@@ -248,7 +248,7 @@ class CheckpointStore:
         it finishes the work.
         """
         everything, force = arguments.switch(everything, "everything"), arguments.switch(force, "force")
-        plan = removal.plan(self, arguments.step(step), arguments.stage(stage), kept, export, everything)
+        plan = removal.plan(self, Selector(step, export=export, kept=kept, stage=stage), everything)
         if not arguments.switch(dry_run, "dry_run"):
             removal.carry_out(self.owner()[0].remote, plan, force, progress)
         return plan
@@ -298,8 +298,6 @@ class CheckpointStore:
 
     def export(self, name: str = "model") -> CheckpointStore:
         """The versions of one export, as a store of their own."""
-        if not isinstance(name, str):
-            raise ConfigurationError(f"export={name!r:.100} is not a name. Pass one, such as 'model'.")
         name = names.export_name(name)
         if name not in (known := self.exports()):
             if not self.run.exists():

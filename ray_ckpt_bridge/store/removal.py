@@ -18,6 +18,7 @@ from .backends.backend import join
 from .catalog import StoredCheckpoint
 from .records import heartbeat, snapshot
 from .selection import choice, history, ranking
+from .selection.selector import Selector
 from .transfer.remote import Progress, Remote
 
 if TYPE_CHECKING:
@@ -39,12 +40,11 @@ class Removal:
         return sum(self.folders.values())
 
 
-def plan(
-    store: CheckpointStore, step: int | None, stage: int | None, kept: str | None, export: str | None, everything: bool
-) -> Removal:
+def plan(store: CheckpointStore, selector: Selector, everything: bool) -> Removal:
     """Nothing is chosen by its rank, such as the newest, so that no second call can remove a second checkpoint."""
     run, inside = store.owner()
-    if (step is not None) + (kept is not None) + (export is not None) + everything + bool(store.only or inside) != 1:
+    step, stage, kept, export = selector.step, selector.stage, selector.kept, selector.export
+    if selector.is_by_name + everything + bool(store.only or inside) != 1:
         raise ConfigurationError(
             "Say what to remove, in one way: a step, a kept checkpoint, an export, one checkpoint's own folder, or "
             "the whole run (--step, --kept, --export or --all; in Python step=, kept=, export= or everything=True)."

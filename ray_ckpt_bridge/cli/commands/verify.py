@@ -10,6 +10,7 @@ from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from ...store.records import snapshot
 from ...store.selection import choice, history
+from ...store.selection.selector import Selector
 from ...store.transfer.remote import Progress
 from .. import bars, facts, output, places
 from ..exits import Exit
@@ -21,11 +22,10 @@ class _Target(NamedTuple):
     export: str | None = None
 
 
-def verify(
-    store: CheckpointStore, step: int | None, stage: int | None, kept: str | None, *, quick: bool, as_json: bool
-) -> Exit:
+def verify(store: CheckpointStore, selector: Selector, *, quick: bool, as_json: bool) -> Exit:
     store = places.narrowed(store)
-    is_whole_run = step is None and stage is None and kept is None and not store.only
+    step, stage, kept = selector.step, selector.stage, selector.kept
+    is_whole_run = selector.is_newest and not store.only
     listed = store.listed_by_ray() or ()
     checkpoints = history.every(store.list(), store.kept()) if kept is None else choice.kept_as(store, kept)
     if stage is not None:

@@ -7,13 +7,14 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from ...core import layouts, names
-from ...core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, ResumeError
+from ...core.errors import CheckpointNotFoundError, DamagedCheckpointError, ResumeError
 from ...core.log import logger
 from ...core.units import some
 from .. import catalog
 from ..catalog import StoredCheckpoint
 from ..records import claims
 from . import history, ranking
+from .selector import Selector
 
 if TYPE_CHECKING:
     from ..checkpoints import CheckpointStore
@@ -202,21 +203,14 @@ def latest(store: CheckpointStore, warn: Warn = logger.warning) -> StoredCheckpo
     return None
 
 
-def get(
-    store: CheckpointStore,
-    step: int | None,
-    best: bool,
-    warn: Warn = logger.warning,
-    *,
-    stage: int | None = None,
-    kept: str | None = None,
-) -> StoredCheckpoint:
-    """A step's checkpoint may be damaged or incomplete. An older one of that step would be another model."""
-    if step is not None and best:
-        raise ConfigurationError("Ask for a step or for the best checkpoint, not for both.")
+def get(store: CheckpointStore, selector: Selector, warn: Warn = logger.warning) -> StoredCheckpoint:
+    """A step's checkpoint may be damaged or incomplete. An older one of that step would be another model.
+
+    For an export, `store` is that export's versions.
+    """
+    assert selector.export is None or store.is_export
+    step, best, stage, kept = selector.step, selector.best, selector.stage, selector.kept
     if kept is not None:
-        if step is not None or best or stage is not None:
-            raise ConfigurationError("A kept checkpoint is chosen by its name alone: give no step, stage or best.")
         copies = kept_as(store, kept)
         return next((found for found in copies[::-1] if found.status != "incomplete"), copies[-1])
     if step is None and not best and stage is None and (found := latest(store, warn)):
@@ -259,7 +253,6 @@ def in_stage(store: CheckpointStore, checkpoints: Sequence[StoredCheckpoint], st
 
 def kept_as(store: CheckpointStore, name: str) -> list[StoredCheckpoint]:
     """The copies under one name, oldest first; an error if there are none."""
-    name = names.kept_name(name)
     if copies := catalog.kept(store.remote, name):
         return copies
     if not store.run.exists():
@@ -271,17 +264,9 @@ def kept_as(store: CheckpointStore, name: str) -> list[StoredCheckpoint]:
     raise CheckpointNotFoundError(f"{store.remote.uri()} keeps nothing as {name!r}. {have}")
 
 
-def exactly(
-    store: CheckpointStore,
-    step: int | None,
-    best: bool,
-    warn: Warn = logger.warning,
-    *,
-    stage: int | None = None,
-    kept: str | None = None,
-) -> StoredCheckpoint:
+def exactly(store: CheckpointStore, selector: Selector, warn: Warn = logger.warning) -> StoredCheckpoint:
     """As `get`, for one that is about to be read: it is usable."""
-    found = get(store, step, best, warn, stage=stage, kept=kept)
+    found = get(store, selector, warn)
     if found.status == "incomplete":
         raise never_finished(found)
     if not found.usable:
