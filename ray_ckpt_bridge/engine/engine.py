@@ -27,7 +27,7 @@ from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.selection.choice import Choice
 from ..store.transfer.sender import Sender
-from ..upstream import archive_api
+from ..upstream import serialization_api
 from . import kept_copies, origins
 from .background import Background
 from .optimizer_settings import OptimizerSettings
@@ -241,7 +241,7 @@ class Engine:
         return self.stager.intercepting(folder, defers) if self._stages else nullcontext()
 
     def _none_has(self, obstacle: str | None) -> bool:
-        obstacle = obstacle or (None if archive_api.can_save_later() else "no test covers this torch")
+        obstacle = obstacle or (None if serialization_api.can_save_later() else "no test covers this torch")
         why = self.group.agree("stage a save", obstacle, lambda all: next(filter(None, all), None))
         if why and self.group.rank == 0:
             self._explain(why)

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from ..core.manifest import Manifest
 from ..engine.engine import Engine, Start
-from ..state.randomness import device_random, generators
-from ..state.randomness.draws import Draws
+from ..state import generators
+from ..state.random_state import RandomState
 from . import transformers_api
 from .schedule import is_over
 from .state import EVALUATION_IS_DUE, TrainingState
@@ -21,37 +19,27 @@ from .state import EVALUATION_IS_DUE, TrainingState
 KEY = "ray_ckpt_bridge_evaluation"  # in each rank's random-state file, where the Trainer ignores it
 
 
-class _Generators(NamedTuple):
-    """All that an evaluation may draw from."""
-
-    draws: dict[str, Any]
-    devices: Any
-
-
 class Evaluation:
     def __init__(self, trainer: Any, engine: Engine, state: TrainingState) -> None:
         self._trainer, self._engine, self._state = trainer, engine, state
         self.ignore_keys: list[str] | None = None
-        self._before: _Generators | None = None  # while one runs
+        self._before: RandomState | None = None  # while one runs
         self._started: list[str | None] = []  # the loaders that had their persistent workers by then
-        self._after: _Generators | None = None  # the one that a resume has run
+        self._after: RandomState | None = None  # the one that a resume has run
 
-    def _draws(self) -> Draws:
-        return Draws(dataset=self._trainer.train_dataset, collator=self._trainer.data_collator)
-
-    def _generators(self) -> _Generators:
-        return _Generators(self._draws().states(), device_random.capture())
-
-    def _put_back(self, states: _Generators) -> None:
-        self._draws().put_back(json.loads(generators.to_json(states.draws)))
-        device_random.restore(states.devices)
+    def _data(self) -> dict[str, Any]:
+        """The objects whose generators an evaluation may draw from."""
+        return {"dataset": self._trainer.train_dataset, "collator": self._trainer.data_collator}
 
     # The save.
 
     @contextmanager
     def running(self) -> Iterator[None]:
         if transformers_api.EVALUATES_APART and not self._trainer.args.save_only_model:
-            self._before, self._started = self._generators(), transformers_api.persistent_evaluations(self._trainer)
+            self._before, self._started = (
+                RandomState.capture(**self._data()),
+                transformers_api.persistent_evaluations(self._trainer),
+            )
             self._engine.evaluation_begins()
         try:
             yield
@@ -61,21 +49,22 @@ class Evaluation:
     def batch_ended(self) -> None:
         if not (self._before and self._engine.is_due_in_the_evaluation()):
             return
-        trainer, now = self._trainer, self._generators()
+        trainer, now = self._trainer, RandomState.capture(**self._data())
         control = copy.copy(trainer.control)
-        self._put_back(self._before)
+        self._before.restore(**self._data())
         self._state.evaluation_is_due = True
         trainer._save_checkpoint(trainer.model_wrapped, None)
         trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         self._state.evaluation_is_due = False
         vars(trainer.control).update(vars(control))
-        self._put_back(now)
+        now.restore(**self._data())
 
     def save(self, folder: Path) -> None:
         if self._before:
-            file = folder / transformers_api.random_state_name(self._trainer.args)
-            record = generators.to_json({"draws": self._before.draws, "started": self._started})
-            torch.save({**transformers_api.read_random_state(file), KEY: record}, file)
+            record = generators.to_json({"draws": self._before.host, "started": self._started})
+            transformers_api.add_to_random_state(
+                folder / transformers_api.random_state_name(self._trainer.args), {KEY: record}
+            )
 
     # The resume.
 
@@ -87,10 +76,10 @@ class Evaluation:
         trainer._load_rng_state(str(start.folder))
         if file := transformers_api.saved_random_state(start.folder, self._engine.group.rank):
             record = json.loads(transformers_api.read_random_state(file)[KEY])
-            self._draws().put_back(record["draws"])
-            transformers_api.skip_the_draws_of(trainer, record["started"])
+            RandomState(record["draws"], {}).restore(**self._data())
+            transformers_api.keep_from_drawing_seeds(trainer, record["started"])
         trainer._determine_best_metric(trainer._evaluate(None, self.ignore_keys), None)
-        self._after, trainer.control.should_save = self._generators(), False
+        self._after, trainer.control.should_save = RandomState.capture(**self._data()), False
 
         state.trainer_state, state.control = trainer.state, trainer.control
         state.best.follow(trainer.state)
@@ -107,7 +96,7 @@ class Evaluation:
     def put_back_generators(self) -> None:
         """Whenever the checkpoint's are loaded, which are of before the evaluation."""
         if self._after:
-            self._put_back(self._after)
+            self._after.restore(**self._data())
 
 
 def _scored(saved: Manifest, now: Manifest) -> Manifest:

@@ -14,9 +14,9 @@ import numpy
 import torch
 import transformers
 from packaging.version import Version
-from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from ..state.models import is_adapted
+from ..upstream import accelerate_api
 from ..upstream.patching import patched
 
 _VERSION = Version(transformers.__version__).release
@@ -71,13 +71,8 @@ def interval(args: Any, state: Any, name: str) -> int:
     return int(getattr(state, name, None) or getattr(args, name) or 1)
 
 
-def _accelerator_state() -> dict[str, Any]:
-    module = sys.modules.get("accelerate.state")
-    return module.AcceleratorState._shared_state if module else {}
-
-
 def _distributed_type() -> str:
-    return _text(_accelerator_state().get("distributed_type", ""))
+    return _text(accelerate_api.shared_state().get("distributed_type", ""))
 
 
 def _deepspeed_config(args: Any) -> dict[str, Any]:
@@ -94,16 +89,18 @@ def expected_layout(args: Any) -> str:
         regrouped = zero.get("mics_shard_size", -1) > 0 or zero.get("elastic_checkpoint") or "tensor_parallel" in config
         return f"zero{zero['stage']}" if zero.get("stage") in (1, 2, 3) and not regrouped else "unknown"
     if kind == "FSDP":
-        state_dict = str(getattr(_accelerator_state().get("fsdp_plugin"), "state_dict_type", ""))
+        state_dict = str(getattr(accelerate_api.shared_state().get("fsdp_plugin"), "state_dict_type", ""))
         return "fsdp-full" if "FULL" in state_dict else "fsdp-sharded" if "SHARDED" in state_dict else "unknown"
     return "unknown" if kind in ("XLA", "TPU", "MEGATRON_LM") else "ddp"
 
 
 def reader_layout(args: Any) -> str:
     """As `expected_layout`, but unknown unless FSDP gives each rank an even share of every weight's rows."""
-    plugin = _accelerator_state().get("fsdp_plugin")
+    plugin = accelerate_api.shared_state().get("fsdp_plugin")
     strategy = f"{getattr(plugin, 'sharding_strategy', '')} {getattr(plugin, 'reshard_after_forward', '')}".upper()
-    is_grouped = "HYBRID" in strategy or "NO_SHARD" in strategy or _accelerator_state().get("parallelism_config")
+    is_grouped = (
+        "HYBRID" in strategy or "NO_SHARD" in strategy or accelerate_api.shared_state().get("parallelism_config")
+    )
     return "unknown" if plugin and is_grouped else expected_layout(args)
 
 
@@ -213,6 +210,11 @@ def read_random_state(file: Path) -> dict[str, Any]:
         return torch.load(file)
 
 
+def add_to_random_state(file: Path, entries: dict[str, Any]) -> None:
+    """The Trainer ignores the keys that it does not know."""
+    torch.save({**read_random_state(file), **entries}, file)
+
+
 def reading_random_state() -> AbstractContextManager[Any]:
     """Around the Trainer's own reading, which since 4.47 does the same."""
     return nullcontext() if _VERSION >= (4, 47) else _allowing_arrays()
@@ -258,61 +260,6 @@ def load_converted(model: Any, folder: str) -> None:
     model.load_state_dict({key: value for key, value in twin.state_dict().items() if key not in invented}, strict=False)
 
 
-def inner_loader(loader: Any) -> Any:
-    """torch's loader within Accelerate's."""
-    return loader.base_dataloader if _is_accelerates(loader, "DataLoaderShard", "DataLoaderDispatcher") else loader
-
-
-def _is_accelerates(loader: Any, *kinds: str) -> bool:
-    return type(loader).__name__ in kinds and "base_dataloader" in vars(loader)
-
-
-def fetches_per_batch(loader: Any) -> int:
-    """A dispatching loader fetches for all ranks on rank 0. Either kind is one of its own batches ahead."""
-    if _is_accelerates(loader, "DataLoaderDispatcher") and not (loader.split_batches or vars(loader).get("submesh_tp")):
-        return loader.state.num_processes
-    return 1
-
-
-def row_sampler(loader: Any, rows: int) -> Any:
-    """The sampler of a loader whose ranks take turns at batches of that many of its rows; None for any other."""
-    if not _is_accelerates(loader, "DataLoaderShard"):
-        return None
-    batches = loader.base_dataloader.batch_sampler
-    if type(batches).__name__ == "BatchSamplerShard" and batches.even_batches and not batches.split_batches:
-        batches = batches.batch_sampler
-    is_plain = type(batches) is BatchSampler and batches.batch_size == rows and hasattr(batches.sampler, "__len__")
-    # These give another order on another number of workers.
-    return batches.sampler if is_plain and not _depends_on_the_workers(batches.sampler) else None
-
-
-def _depends_on_the_workers(sampler: Any) -> bool:
-    return type(sampler) is RandomSampler or getattr(sampler, "num_replicas", None) is not None
-
-
-def share_of(loader: Any) -> tuple[int, int]:
-    """This rank's turn, and how many there are."""
-    batches = loader.base_dataloader.batch_sampler
-    return getattr(batches, "process_index", 0), getattr(batches, "num_processes", 1)
-
-
-def use_batch_sampler(loader: Any, batches: Any) -> None:
-    vars(loader.base_dataloader)["batch_sampler"] = batches
-
-
-def dispatches_a_stream(loader: Any, rows: int) -> bool:
-    """Whether rank 0 reads batches of that many rows for all."""
-    if not _is_accelerates(loader, "DataLoaderDispatcher") or not isinstance(loader.dataset, IterableDataset):
-        return False
-    return loader.base_dataloader.batch_size == rows and fetches_per_batch(loader) == loader.state.num_processes
-
-
-def accumulates_freely(loader: Any, args: Any) -> bool:
-    """A loader with larger batches, as GRPO's is, was built for one accumulation."""
-    batches = getattr(inner_loader(loader), "batch_sampler", None)
-    return getattr(batches, "batch_size", None) in (None, 1, args.per_device_train_batch_size)
-
-
 def pass_on_the_accumulation(trainer: Any, batch: int) -> None:
     """DeepSpeed's configuration was filled in when the arguments were made."""
     if plugin := getattr(trainer.accelerator.state, "deepspeed_plugin", None):
@@ -323,33 +270,6 @@ def pass_on_the_accumulation(trainer: Any, batch: int) -> None:
             settings.mismatches = [each for each in settings.mismatches if "ds train_batch_size" not in each]
 
 
-class Padding:
-    """A dispatching loader fills the last batch of a pass with rows of its first, which are its first slice."""
-
-    def __init__(self, loader: Any) -> None:
-        pads = _is_accelerates(loader, "DataLoaderDispatcher") and not loader._drop_last
-        self._loader, self._slice = loader, loader.slice_fn if pads else None
-        self.rows: Any = None  # set after `watch`, they stand for the first slice
-
-    def watch(self) -> None:
-        self.rows = None
-        if self._slice:
-            self._loader.slice_fn = self._first_slice
-
-    def _first_slice(self, *args: Any, **kwargs: Any) -> Any:
-        from accelerate.utils import send_to_device
-
-        assert self._slice
-        self.release()
-        rows = self._slice(*args, **kwargs) if self.rows is None else self.rows
-        self.rows = send_to_device(rows, self._loader.state.device)
-        return self.rows
-
-    def release(self) -> None:
-        if self._slice:
-            self._loader.slice_fn = self._slice
-
-
 def persistent_evaluations(trainer: Any) -> list[str | None]:
     """What to give `get_eval_dataloader` for each loader that the Trainer keeps for its workers."""
     named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {}
@@ -357,27 +277,21 @@ def persistent_evaluations(trainer: Any) -> list[str | None]:
     return [name if named else None for name in kept if name in (named or ["eval"])]
 
 
-def skip_the_draws_of(trainer: Any, evaluations: list[str | None]) -> None:
+def keep_from_drawing_seeds(trainer: Any, evaluations: list[str | None]) -> None:
     """Of `persistent_evaluations`. Their workers were started, by a draw that must not come again."""
     for name in evaluations:
-        inner_loader(trainer.get_eval_dataloader(name)).generator = torch.Generator()
+        accelerate_api.inner_loader(trainer.get_eval_dataloader(name)).generator = torch.Generator()
 
 
 @contextmanager
 def skipping_by(skip: Callable[[Any, int], Any]) -> Iterator[None]:
-    """Ask `skip` for the rest of a resumed epoch. If it gives None, the Trainer skips as it would."""
+    """Ask `skip` for the rest of a resumed epoch. If it returns None, the Trainer skips as usual."""
     module: Any = sys.modules["transformers.trainer"]
-    original = getattr(module, "skip_first_batches", None)
-    if not (original and SKIPS_IN_ONE_PLACE):
-        yield
-        return
+    original: Any = getattr(module, "skip_first_batches", None)
 
     def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
         rest = skip(loader, num_batches)
         return original(loader, num_batches) if rest is None else rest
 
-    module.skip_first_batches = skip_first_batches
-    try:
+    with patched(module, skip_first_batches=skip_first_batches) if original and SKIPS_IN_ONE_PLACE else nullcontext():
         yield
-    finally:
-        module.skip_first_batches = original

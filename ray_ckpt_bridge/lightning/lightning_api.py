@@ -19,8 +19,7 @@ from packaging.version import Version
 
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
-from ..state import round_trip
-from ..state.randomness import generators
+from ..state import generators, round_trip
 from ..upstream import dcp_api, deepspeed_api, serialization_api
 from ..upstream.patching import patched
 
@@ -161,7 +160,7 @@ def load(trainer: Any, restore: Callable[..., None], file: Path, *, weights_only
 @contextmanager
 def naming_a_refusal(folder: Path) -> Iterator[None]:
     try:
-        with serialization_api.raising_the_cause():
+        with dcp_api.raising_the_cause():
             yield
     except pickle.UnpicklingError as error:
         cause = serialization_api.why_refused(error)
@@ -178,7 +177,7 @@ def _only_weights(strategy: Any) -> Callable[..., Any]:
     def load_checkpoint(*args: Any, **options: Any) -> Any:
         with (
             _allowing_its_classes(strategy),
-            serialization_api.loading_weights_only(),
+            dcp_api.loading_weights_only(),
             patched(pl.strategies.fsdp, _lazy_load=serialization_api.load_safely),
         ):
             return read(*args, **options)
@@ -318,7 +317,7 @@ def idle_loaders(trainer: Any) -> Iterator[None]:
 
 def hides_its_sampler(loader: Any) -> bool:
     """Lightning's wrapper has no state, and shuffles anew each time that loading a loader's state touches it."""
-    return any(type(part).__name__ == "DistributedSamplerWrapper" for part in generators.parts_of(loader))
+    return any(type(part).__name__ == "DistributedSamplerWrapper" for part in generators.loader_and_samplers(loader))
 
 
 def begins_a_pass(trainer: Any) -> bool:

@@ -18,7 +18,7 @@ from ..engine.engine import Engine, Options, Start
 from ..state import hyperparameters, rank_state
 from ..state.gradient_order import Buckets
 from . import hparams, lightning_api
-from .place import Place, unpack
+from .place import FitPosition, unpack
 from .state import LightningState
 
 
@@ -33,7 +33,7 @@ class Session:
         self._state = LightningState(run, trainer, named)
         root = tempfile.gettempdir() if "://" in trainer.default_root_dir else trainer.default_root_dir
         self.engine = Engine(run, Path(root, "ray-ckpt", run.host.run_name).absolute(), self._state, options, keep=1)
-        self.place, self.logged = Place(trainer, self.engine.group), lightning_api.Logged(trainer)
+        self.place, self.logged = FitPosition(trainer, self.engine.group), lightning_api.Logged(trainer)
         self._following = lightning_api.follow(trainer, self)
         self._start: Start | None = None
         self._saved: dict[str, Any] = {}  # this rank's file, until training has gone on from it

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from ..core.errors import ConfigurationError
 from ..upstream import dataloader_api, deepspeed_api, fsdp_api, torch_api
-from .randomness import generators
+from . import generators
 
 
 def has_state_dict(value: Any) -> bool:
@@ -16,7 +16,7 @@ def has_state_dict(value: Any) -> bool:
 
 
 def check(name: str, value: Any) -> None:
-    if has_state_dict(value) or isinstance(value, torch.Tensor | dict | list) or generators.is_one(value):
+    if has_state_dict(value) or isinstance(value, torch.Tensor | dict | list) or generators.is_generator(value):
         refuse_what_deepspeed_trains({name: value})
         return
     remedy = "Put plain values in a dict, and give any other class state_dict and load_state_dict."
@@ -61,11 +61,15 @@ def state_of(value: Any) -> Any:
     if isinstance(value, DataLoader):
         position = value.state_dict()  # first, as it may start an iterator
         epochs = [sampler.epoch for sampler in _counting_epochs(value)]
-        return {"position": position, "epochs": epochs, "generators": generators.states_of(generators.within(value))}
+        return {
+            "position": position,
+            "epochs": epochs,
+            "generators": generators.dump_states(generators.of_samplers(value)),
+        }
     if has_state_dict(value):
         return value.state_dict()
-    if generators.is_one(value):
-        return generators.states_of({"": value})
+    if generators.is_generator(value):
+        return generators.dump_states({"": value})
     if isinstance(value, dict):  # what has state of its own is restored in place, as others may refer to it
         return {key: state_of(item) if _is_kept(item) else item for key, item in value.items()}
     if isinstance(value, list):
@@ -78,12 +82,12 @@ def load_into(value: Any, state: Any) -> Any:
     if isinstance(value, DataLoader):
         for sampler, epoch in zip(_counting_epochs(value), state["epochs"], strict=False):
             sampler.set_epoch(epoch)
-        dataloader_api.resume_loader(value, state["position"], list(generators.parts_of(value)))
-        generators.put_back(generators.within(value), state["generators"])
+        dataloader_api.resume_loader(value, state["position"], list(generators.loader_and_samplers(value)))
+        generators.load_states(generators.of_samplers(value), state["generators"])
     elif has_state_dict(value):
         value.load_state_dict(state)
-    elif generators.is_one(value):
-        generators.put_back({"": value}, state)
+    elif generators.is_generator(value):
+        generators.load_states({"": value}, state)
     elif isinstance(value, dict):
         items = {key: _loaded(value.get(key), item) for key, item in state.items()}
         value.clear()
@@ -96,7 +100,7 @@ def load_into(value: Any, state: Any) -> Any:
 
 
 def _is_kept(item: Any) -> bool:
-    return has_state_dict(item) or generators.is_one(item) or type(item) in (dict, list)
+    return has_state_dict(item) or generators.is_generator(item) or type(item) in (dict, list)
 
 
 def _loaded(now: Any, saved: Any) -> Any:
@@ -108,4 +112,6 @@ def _loaded(now: Any, saved: Any) -> Any:
 
 
 def _counting_epochs(loader: Any) -> list[Any]:
-    return [part for part in generators.parts_of(loader) if hasattr(part, "set_epoch") and hasattr(part, "epoch")]
+    return [
+        part for part in generators.loader_and_samplers(loader) if hasattr(part, "set_epoch") and hasattr(part, "epoch")
+    ]

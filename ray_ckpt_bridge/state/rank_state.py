@@ -1,5 +1,6 @@
 """The file in which a rank of a plain loop or of Lightning keeps what is its own, and the random state in it."""
 
+import json
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 
 from ..core import layouts
 from ..upstream import serialization_api
-from . import devices, optimizer_loading, round_trip
-from .randomness import device_random, generators, new_ranks
+from . import devices, generators, optimizer_loading, round_trip
+from .random_state import RandomState, seed_new_rank
 
 _ORDER = "device_order"
 
@@ -41,13 +42,13 @@ def read(folder: Path, rank: int, saved_by: int, *, weights_only: bool = False) 
 
 
 def random_state() -> dict[str, Any]:
-    return {"generators": generators.states_of(generators.global_generators()), "devices": device_random.capture()}
+    host, accelerators = RandomState.capture()
+    return {"generators": generators.to_json(host), "devices": accelerators}
 
 
 def put_back_random_state(state: dict[str, Any], rank: int, saved_by: int, step: int) -> None:
     """A new rank gets one of its own."""
     if rank >= saved_by:
-        new_ranks.reseed(rank, step)
+        seed_new_rank(rank, step)
     else:
-        generators.put_back(generators.global_generators(), state["generators"])
-        device_random.restore(state["devices"])
+        RandomState(json.loads(state["generators"]), state["devices"]).restore()

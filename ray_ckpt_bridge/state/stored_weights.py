@@ -16,7 +16,7 @@ from safetensors import safe_open
 from ..core import layouts
 from ..core.errors import DamagedCheckpointError
 from ..core.manifest import Manifest
-from ..upstream import serialization_api
+from ..upstream import dcp_api, serialization_api
 from . import finite
 
 Tensors = Iterator[tuple[str, Any]]
@@ -77,7 +77,7 @@ def _zero3_shard(optimizer: Path, model: Path, rank: int) -> Tensors:
 
 
 def _pieces(index: Path, prefix: str) -> Tensors:
-    for piece in serialization_api.stored_pieces(index):
+    for piece in dcp_api.stored_pieces(index):
         if piece.name.startswith(prefix) and (file := index.with_name(piece.file)).exists():
             with open(file, "rb") as stored:
                 stored.seek(piece.offset)

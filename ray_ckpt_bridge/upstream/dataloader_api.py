@@ -33,10 +33,10 @@ def release_loader(loader: Any) -> None:
     loader._iterator = None
 
 
-def start_loader(loader: Any, collate: Any, start_worker: Any, *, skip: int, turn: int, seed: int | None) -> Any:
-    """An iterator that passes over `skip` batches of the sampler, and gives its first batch to the worker `turn`.
+def start_loader(loader: Any, collate: Any, start_worker: Any, *, skip: int, next_worker: int, seed: int | None) -> Any:
+    """An iterator that skips `skip` batches of the sampler, and asks `next_worker` for its first batch.
 
-    With a `seed`, the workers get that one, and none is drawn.
+    With a `seed`, the workers get that seed, and none is drawn.
     """
     twin = object.__new__(DataLoader)
     vars(twin).update(vars(loader), collate_fn=collate, worker_init_fn=start_worker)
@@ -54,7 +54,7 @@ def start_loader(loader: Any, collate: Any, start_worker: Any, *, skip: int, tur
             if not self.is_placed:
                 self.is_placed = True
                 pass_over(self)
-                for _ in range(turn):
+                for _ in range(next_worker):
                     next(self._worker_queue_idx_cycle)
             super()._try_put_index()
 

@@ -2,13 +2,15 @@
 
 import copy
 import io
+import math
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,7 +18,7 @@ from packaging.version import Version
 
 from ..core.errors import ConfigurationError
 from . import serialization_api
-from .patching import patched
+from .patching import patched, patched_in_this_thread
 from .torch_api import is_distributed
 
 CHECKPOINTS_ACROSS_RANKS = Version(torch.__version__) >= Version("2.4")
@@ -54,7 +56,7 @@ def save_sharded(tensors: dict[str, Any], folder: Path) -> None:
     """Collective. The upload is what makes the files last, so they are not synced here."""
     import torch.distributed.checkpoint as dcp
 
-    with serialization_api.raising_the_cause(), planning_on_the_cpu():
+    with raising_the_cause(), planning_on_the_cpu():
         dcp.save(
             tensors,
             storage_writer=dcp.FileSystemWriter(folder, sync_files=False),
@@ -70,7 +72,7 @@ def load_sharded(folder: Path, room: dict[str, Any]) -> dict[str, Any]:
     for name, saved in reader.read_metadata().state_dict_metadata.items():
         fits = name in room and room[name].shape == saved.size
         tensors[name] = room[name] if fits else torch.empty(saved.size, dtype=saved.properties.dtype)
-    with serialization_api.raising_the_cause(), planning_on_the_cpu():
+    with raising_the_cause(), planning_on_the_cpu():
         dcp.load(tensors, storage_reader=reader, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
     return tensors
 
@@ -108,6 +110,103 @@ def _gloo_group() -> Any:
         ) from error
 
 
+# Reading without running stored code.
+
+
+@contextmanager
+def loading_weights_only() -> Iterator[None]:
+    """Within it, a library's `torch.load` has `weights_only=True`, and an index of shards is read by `loads`."""
+    from torch.distributed.checkpoint import FileSystemReader
+
+    def load(real: Any, *args: Any, **options: Any) -> Any:
+        return real(*args, **{**options, "weights_only": True})
+
+    def read_metadata(real: Any, reader: Any, *args: Any, **options: Any) -> Any:
+        return _read_index(Path(reader.path, ".metadata"))
+
+    with (
+        patched_in_this_thread(torch, "load", load),
+        patched_in_this_thread(FileSystemReader, "read_metadata", read_metadata),
+    ):
+        yield
+
+
+@contextmanager
+def raising_the_cause() -> Iterator[None]:
+    """torch wraps all ranks' errors in one that is no `Exception`, and warns of every call in a lone process."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from error
+
+
+def _read_index(file: Path) -> Any:
+    from torch.distributed.checkpoint import Metadata
+
+    if not isinstance(index := serialization_api.loads(file.read_bytes()), Metadata):
+        raise pickle.UnpicklingError("it is no index of shards")
+    return index
+
+
+def read_sharded(folder: Path, prefix: str) -> dict[str, Any]:
+    """The items of a `torch.distributed.checkpoint` folder whose names begin so, in this one process.
+
+    Each that is no tensor stays unread, and is an `Opaque`.
+    """
+    from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
+
+    items = _read_index(folder / ".metadata").state_dict_metadata
+    names = [name for name in items if name.startswith(prefix)]
+    tensors = {
+        name: torch.empty(items[name].size, dtype=items[name].properties.dtype, device="cpu")
+        for name in names
+        if hasattr(items[name], "chunks")
+    }
+    with loading_weights_only(), raising_the_cause():
+        planner = DefaultLoadPlanner(flatten_state_dict=False)
+        _load_state_dict(tensors, FileSystemReader(folder), planner=planner, no_dist=True)
+    return {name.removeprefix(prefix): tensors.get(name, serialization_api.Opaque()) for name in names}
+
+
+class Piece(NamedTuple):
+    """One stored item of a `torch.distributed.checkpoint` folder."""
+
+    name: str
+    file: str
+    offset: int
+    length: int
+    is_whole: bool  # or empty; either way, every rank may read it
+    rows: range | None = None  # which of a tensor's rows, if it holds them whole
+    of: int = 0
+
+
+def stored_pieces(index: Path) -> list[Piece]:
+    """From a `.metadata` file."""
+    metadata = _read_index(index)
+    shapes = {
+        (name, tuple(chunk.offsets)): (chunk.sizes, tensor.size)
+        for name, tensor in metadata.state_dict_metadata.items()
+        for chunk in getattr(tensor, "chunks", ())
+        if math.prod(chunk.sizes) and chunk.sizes != tensor.size
+    }
+    pieces = []
+    for key, place in metadata.storage_data.items():
+        piece = Piece(key.fqn, place.relative_path, place.offset, place.length, True)
+        if shape := shapes.get((key.fqn, tuple(key.offset or ()))):
+            rows = range(key.offset[0], key.offset[0] + shape[0][0]) if shape[0][1:] == shape[1][1:] else None
+            piece = piece._replace(is_whole=False, rows=rows, of=shape[1][0])
+        pieces.append(piece)
+    return pieces
+
+
+# Staged saves.
+
+
 def plain_shard_writer(options: dict[str, Any]) -> Any:
     """The writer that these arguments of `torch.distributed.checkpoint.save` mean, if it is the usual one."""
     import torch.distributed.checkpoint as dcp
@@ -121,7 +220,7 @@ def plain_shard_writer(options: dict[str, Any]) -> Any:
     return writer if type(writer) is dcp.FileSystemWriter else None
 
 
-class LateShards:
+class DeferredShardWriter:
     """Goes through a collective save in a writer's place, and keeps what that needs to do its part later."""
 
     def __init__(self, writer: Any, copy_out: Callable[[list[Any]], list[Any] | None]) -> None:

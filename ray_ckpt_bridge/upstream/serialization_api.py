@@ -4,27 +4,25 @@ import dataclasses
 import enum
 import inspect
 import io
-import math
 import os
 import pickle
 import re
-import threading
-import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from packaging.version import Version
 
-from .patching import patched
+from .patching import patched_in_this_thread
 
 _RECORDS = [f"torch.distributed.checkpoint.{name}" for name in ("metadata", "filesystem", "storage")]
-_replacing = threading.RLock()
 
 
 class Opaque:
@@ -104,37 +102,9 @@ def load_tensors(file: str | os.PathLike[str], *kinds: type, on: str = "cpu") ->
         return torch.serialization._load(archive, on, modules, overall_storage=mapped)
 
 
-@contextmanager
-def _replacing_here(owner: Any, name: str, ours: Callable[..., Any]) -> Iterator[None]:
-    """For this thread only. `ours` is given the original first."""
-    with _replacing:  # or two threads could undo their patches in the wrong order
-        real, thread = getattr(owner, name), threading.get_ident()
-
-        def either(*args: Any, **options: Any) -> Any:
-            return ours(real, *args, **options) if threading.get_ident() == thread else real(*args, **options)
-
-        with patched(owner, **{name: either}):
-            yield
-
-
 def loading_tensors(*kinds: type) -> AbstractContextManager[None]:
     """Within it, a library's `torch.load` is `load_tensors`."""
-    return _replacing_here(torch, "load", lambda real, file, *args, **options: load_tensors(file, *kinds))
-
-
-@contextmanager
-def loading_weights_only() -> Iterator[None]:
-    """Within it, a library's `torch.load` has `weights_only=True`, and an index of shards is read by `loads`."""
-    from torch.distributed.checkpoint import FileSystemReader
-
-    def load(real: Any, *args: Any, **options: Any) -> Any:
-        return real(*args, **{**options, "weights_only": True})
-
-    def read_metadata(real: Any, reader: Any, *args: Any, **options: Any) -> Any:
-        return _read_index(Path(reader.path, ".metadata"))
-
-    with _replacing_here(torch, "load", load), _replacing_here(FileSystemReader, "read_metadata", read_metadata):
-        yield
+    return patched_in_this_thread(torch, "load", lambda real, file, *args, **options: load_tensors(file, *kinds))
 
 
 @contextmanager
@@ -148,21 +118,8 @@ def loading_onto(place: Callable[[str], str]) -> Iterator[None]:
     def load(real: Any, file: Any, map_location: Any = None, *args: Any, **options: Any) -> Any:
         return real(file, Places() if map_location is None else map_location, *args, **options)
 
-    with _replacing_here(torch, "load", load):
+    with patched_in_this_thread(torch, "load", load):
         yield
-
-
-@contextmanager
-def raising_the_cause() -> Iterator[None]:
-    """torch wraps all ranks' errors in one that is no `Exception`, and warns of every call in a lone process."""
-    from torch.distributed.checkpoint import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from error
 
 
 def why_refused(error: pickle.UnpicklingError) -> str:
@@ -172,67 +129,65 @@ def why_refused(error: pickle.UnpicklingError) -> str:
     return str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
 
 
-def _read_index(file: Path) -> Any:
-    from torch.distributed.checkpoint import Metadata
-
-    if not isinstance(index := loads(file.read_bytes()), Metadata):
-        raise pickle.UnpicklingError("it is no index of shards")
-    return index
-
-
-def read_sharded(folder: Path, prefix: str) -> dict[str, Any]:
-    """The items of a `torch.distributed.checkpoint` folder whose names begin so, in this one process.
-
-    Each that is no tensor stays unread, and is an `Opaque`.
-    """
-    from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
-    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
-
-    items = _read_index(folder / ".metadata").state_dict_metadata
-    names = [name for name in items if name.startswith(prefix)]
-    tensors = {
-        name: torch.empty(items[name].size, dtype=items[name].properties.dtype, device="cpu")
-        for name in names
-        if hasattr(items[name], "chunks")
-    }
-    with loading_weights_only(), raising_the_cause():
-        planner = DefaultLoadPlanner(flatten_state_dict=False)
-        _load_state_dict(tensors, FileSystemReader(folder), planner=planner, no_dist=True)
-    return {name.removeprefix(prefix): tensors.get(name, Opaque()) for name in names}
-
-
-class Piece(NamedTuple):
-    """One stored item of a `torch.distributed.checkpoint` folder."""
-
-    name: str
-    file: str
-    offset: int
-    length: int
-    is_whole: bool  # or empty; either way, every rank may read it
-    rows: range | None = None  # which of a tensor's rows, if it holds them whole
-    of: int = 0
-
-
-def stored_pieces(index: Path) -> list[Piece]:
-    """From a `.metadata` file."""
-    metadata = _read_index(index)
-    shapes = {
-        (name, tuple(chunk.offsets)): (chunk.sizes, tensor.size)
-        for name, tensor in metadata.state_dict_metadata.items()
-        for chunk in getattr(tensor, "chunks", ())
-        if math.prod(chunk.sizes) and chunk.sizes != tensor.size
-    }
-    pieces = []
-    for key, place in metadata.storage_data.items():
-        piece = Piece(key.fqn, place.relative_path, place.offset, place.length, True)
-        if shape := shapes.get((key.fqn, tuple(key.offset or ()))):
-            rows = range(key.offset[0], key.offset[0] + shape[0][0]) if shape[0][1:] == shape[1][1:] else None
-            piece = piece._replace(is_whole=False, rows=rows, of=shape[1][0])
-        pieces.append(piece)
-    return pieces
-
-
 def load_safely(file: Path) -> Any:
     """With `weights_only`, and with tensors read only when they are used, as far as this torch can."""
     is_able = "mmap" in inspect.signature(torch.load).parameters
     return torch.load(file, map_location="cpu", **({"weights_only": True, "mmap": True} if is_able else {}))
+
+
+# Staged saves: the archive of `torch.save`, collected now and written later.
+
+
+@cache
+def can_save_later() -> bool:
+    """Whether `records_of` and `write_records` give what `torch.save` does, on a torch from those that tests run."""
+    if not (2, 11) <= Version(torch.__version__).release < (3,):
+        return False
+    sample, first, later = (
+        {"a": (weight := torch.arange(4.0, device="cpu")), "b": weight[1:]},
+        io.BytesIO(),
+        io.BytesIO(),
+    )
+    with suppress(Exception):
+        torch.save(sample, first)
+        write_records(*records_of(sample), later)
+        return first.getvalue() == later.getvalue()
+    return False
+
+
+def records_of(value: Any) -> tuple[list[tuple[Any, ...]], dict[str, torch.Tensor]]:
+    """What `torch.save` would put in its archive, without reading a tensor; and the live bytes of each storage."""
+    records: list[tuple[Any, ...]] = []
+    storages: dict[str, torch.Tensor] = {}
+
+    class Pickler(pickle.Pickler):
+        def __init_subclass__(cls) -> None:
+            identify: Any = cls.persistent_id
+
+            def persistent_id(self: Any, each: Any) -> Any:
+                if (identity := identify(self, each)) and (name := f"data/{identity[2]}") not in storages:
+                    storage = getattr(each, "_untyped_storage", each)
+                    storages[name] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                return identity
+
+            cls.persistent_id = persistent_id  # type: ignore[method-assign]
+
+        def dump(self, each: Any) -> None:
+            super().dump(each)
+            later.enter_context(torch.serialization.skip_data())  # no sooner: an object may call torch.save itself
+
+    archive = SimpleNamespace(
+        write_record=lambda *record: records.append(record),
+        write_record_metadata=lambda name, size: records.append((name, None, size)),
+    )
+    with ExitStack() as later:
+        later.callback(storages.clear)  # the class above refers to them, and only the cycle collector frees a class
+        protocol = torch.serialization.DEFAULT_PROTOCOL
+        torch.serialization._save(value, archive, SimpleNamespace(Pickler=Pickler), protocol, False)
+        return records, dict(storages)
+
+
+def write_records(records: list[tuple[Any, ...]], storages: dict[str, torch.Tensor], to: Any) -> None:
+    with torch.serialization._open_zipfile_writer(str(to) if isinstance(to, Path) else to) as archive:
+        for name, data, size in records:
+            archive.write_record(name, storages[name].untyped_storage() if data is None else data, size)

@@ -85,7 +85,7 @@ def members(module: Any) -> dict[Any, Any]:
     return found if flat is None else {"flat_param": flat, **found}
 
 
-def reseed_quietly(seed: int) -> None:
+def reseed_keeping_initial_seed(seed: int) -> None:
     """`initial_seed()` stays as it is, since Accelerate shuffles by it. It is the first field of the state."""
     state = torch.Generator().manual_seed(seed).get_state()
     state[:8] = torch.get_rng_state()[:8]

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ray_ckpt_bridge.core.batching import Batching, Position, Split
-from ray_ckpt_bridge.state.data.dealer import Dealer
+from ray_ckpt_bridge.state.data.batch_sampler import ElasticBatchSampler
 
 SPLITS = st.builds(Split, st.integers(1, 4), st.integers(1, 4), st.integers(1, 5))
 
@@ -21,7 +21,9 @@ def test_any_series_of_splits_trains_each_row_once_an_epoch_and_ends_with_the_da
         now, last = batching.now, batching.step_at(batching.goal(-1, 2, length), length)
         for step in range(step + 1, min(step + steps, last) + 1):  # noqa: B020
             epoch, at = batching.position(step - 1, length)
-            dealers = [Dealer(range(rows), length, now.rows, rank, now.replicas) for rank in range(now.replicas)]
+            dealers = [
+                ElasticBatchSampler(range(rows), length, now.rows, rank, now.replicas) for rank in range(now.replicas)
+            ]
             for dealer in dealers:
                 dealer.start = batching.begins_at(epoch)
             rounds = list(zip(*dealers, strict=True))

@@ -11,7 +11,7 @@ from transformers.training_args import ParallelMode
 from ray_ckpt_bridge.hf import transformers_api
 from ray_ckpt_bridge.hf.resume import omissions
 from ray_ckpt_bridge.hf.trainer import PreparedTrainer
-from ray_ckpt_bridge.state.randomness import device_random
+from ray_ckpt_bridge.state.random_state import RandomState
 
 
 @pytest.fixture
@@ -85,17 +85,17 @@ def test_without_the_record_the_state_returns_by_index(gpus, tmp_path, writer, r
 
 def test_an_idle_gpu_is_not_woken(gpus):
     gpus(1, 0, initialized=False)
-    assert device_random.capture() == {}
+    assert RandomState.capture().accelerators == {}
 
 
 def test_the_state_of_a_gpu_is_passed_over_where_there_is_none(gpus, monkeypatch):
     generator = gpus(1, 0)
-    saved, first = device_random.capture(), draw(generator)
+    saved, first = RandomState.capture(), draw(generator)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
-    device_random.restore(saved)
+    saved.restore()
 
-    assert list(saved) == ["cuda"]
+    assert list(saved.accelerators) == ["cuda"]
     assert draw(generator) != first
 
 

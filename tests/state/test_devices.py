@@ -15,7 +15,7 @@ from ray_ckpt_bridge import Checkpointer
 from ray_ckpt_bridge.lightning import place
 from ray_ckpt_bridge.state import devices as own
 from ray_ckpt_bridge.state import rank_state
-from ray_ckpt_bridge.state.randomness import device_random, new_ranks
+from ray_ckpt_bridge.state.random_state import RandomState, seed_new_rank
 from tests.loop.test_outside_ray import resumed, saved
 
 
@@ -116,16 +116,16 @@ def test_the_generators_of_all_of_a_workers_devices_follow_it(devices, tmp_path)
 
 def test_a_record_of_one_generator_goes_to_the_current_device(devices):
     draws(devices, 1)
-    record, expected = {"hpu": device_random.capture()["hpu"]}, draws(devices, 1)
+    record, expected = {"hpu": RandomState.capture().accelerators["hpu"]}, draws(devices, 1)
     devices.restart(count=2, current=0)
-    device_random.restore(record)
+    RandomState({}, record).restore()
     assert draws(devices, 0) == expected != draws(devices, 1)
 
 
 def test_a_new_rank_reseeds_all_of_its_devices(devices):
     usual = draws(devices, 0)
     devices.restart(count=2, current=1)
-    new_ranks.reseed(rank=2, step=4)
+    seed_new_rank(rank=2, step=4)
     assert draws(devices, 0) != usual
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ray_ckpt_bridge.state import memory
 from ray_ckpt_bridge.state.staging.stager import Stager
-from ray_ckpt_bridge.upstream import archive_api
+from ray_ckpt_bridge.upstream import serialization_api
 
 
 class Nested:
@@ -34,7 +34,7 @@ def write_out(stager, folder):
 
 
 def test_this_torch_can_be_staged():
-    assert archive_api.can_save_later()
+    assert serialization_api.can_save_later()
 
 
 def test_the_files_are_those_of_the_moment_bit_for_bit(stager, tmp_path):

@@ -117,7 +117,7 @@ def test_objects_beside_the_weights_are_passed_over(code, tmp_path):
 
 def test_what_ranks_send_through_the_store_is_not_run(code):
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
-        dcp_api.LateShards(dcp.FileSystemWriter(code.folder.parent), list).finish([pickle.dumps(code)])
+        dcp_api.DeferredShardWriter(dcp.FileSystemWriter(code.folder.parent), list).finish([pickle.dumps(code)])
     assert not code.folder.exists()
 
 

@@ -17,7 +17,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from ray_ckpt_bridge.state.tracking import changes, clocks, files, graph, tensors
-from ray_ckpt_bridge.state.tracking.restorer import Restoring
+from ray_ckpt_bridge.state.tracking.restorer import Restorer
 
 DAY = 86400
 
@@ -45,7 +45,7 @@ class Attempt:
     def __init__(self, root, set_up=lambda root: None):
         self.root, self.costs = root, []
         self.context = graph.Context(lambda *cost: self.costs.append(cost))
-        self.changes = changes.Changes(self.walk(), self.context)
+        self.changes = changes.ChangeTracker(self.walk(), self.context)
         self.changes.begin(self.walk(), ("model",))
         set_up(root)
         self.changes.set_up(self.walk())
@@ -57,7 +57,7 @@ class Attempt:
 
     def step(self, **attributes):
         vars(self.root).update(attributes)
-        self.changes.watch.look()
+        self.changes.watcher.sample()
         return self
 
     def save(self, folder):
@@ -66,9 +66,9 @@ class Attempt:
         return self
 
     def resume(self, folder):
-        if files.Saved.exists(folder):
-            saved = files.Saved(folder, 0, 1)
-            restoring = Restoring(self.walk(), saved.entries, saved.read, "cpu")
+        if files.SavedRecords.exists(folder):
+            saved = files.SavedRecords(folder, 0, 1)
+            restoring = Restorer(self.walk(), saved.entries, saved.read, "cpu")
             with torch.no_grad():
                 restoring.run()
             assert not restoring.unfit
@@ -312,7 +312,7 @@ def test_a_read_only_map_is_neither_read_nor_stored(tmp_path, mapped, when):
 def test_a_writable_array_is_read_with_no_copy(tmp_path, mapped, view):
     it = Holder(data=view(mapped("c")), text="x" * (1 << 24))
     assert peak_of(lambda: Attempt(it).save(tmp_path)) < 1 << 21
-    assert not files.Saved.exists(tmp_path)
+    assert not files.SavedRecords.exists(tmp_path)
 
 
 def test_a_read_only_view_of_a_writable_array_is_state(tmp_path):
@@ -337,7 +337,7 @@ def test_a_record_from_before_tables_is_restored_into_the_rows(tmp_path):
     it = Holder(rows=rows(100))
     walk = graph.Walk(graph.Context(is_compact=False))
     walk.add(("it",), it)
-    Restoring(walk.finish(), {("it", "rows", 3, "weight"): {"kind": "plain", "value": 2.0}}, None, "cpu").run()
+    Restorer(walk.finish(), {("it", "rows", 3, "weight"): {"kind": "plain", "value": 2.0}}, None, "cpu").run()
     assert [row["weight"] for row in it.rows[2:5]] == [1, 2, 1]
 
 

@@ -11,19 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import get_last_checkpoint
 
 from ...cluster.ray import shards
 from ...core.log import logger
 from ...engine.engine import Engine, Start
-from ...state.data.data_position import ShardReader
-from ...state.randomness import generators
-from ...upstream import dataloader_api
+from ...state import generators
+from ...state.data.shard_reader import ShardReader
+from ...upstream import accelerate_api, dataloader_api
 from .. import transformers_api
 from ..schedule import is_between_epochs
-from .place import Place
+from .place import TrainerPosition
 from .resize import Resize
 
 KEY, PLACE_KEY = "ray_ckpt_bridge", "ray_ckpt_bridge_place"
@@ -41,7 +40,7 @@ class DataOrder:
         self._asked_ray = self._left_out = False
         self._watch: DrawWatch | None = None
         self._loader: Any = None
-        self._place: Place | None = None
+        self._place: TrainerPosition | None = None
         self._loading = False
         self._epoch_start: str | None = None  # the generators, as this epoch found them
 
@@ -93,8 +92,8 @@ class DataOrder:
     def _follow(self, loader: Any) -> None:
         if self._place:
             self._place.close()
-        can = transformers_api.SKIPS_IN_ONE_PLACE and dataloader_api.can_follow(transformers_api.inner_loader(loader))
-        self._place = Place(self._trainer, self._group, loader, self._load_random_state) if can else None
+        can = transformers_api.SKIPS_IN_ONE_PLACE and dataloader_api.can_follow(accelerate_api.inner_loader(loader))
+        self._place = TrainerPosition(self._trainer, self._group, loader, self._load_random_state) if can else None
 
     def epoch_began(self, loader: Any, *, after_an_evaluation: bool) -> None:
         trainer, is_first, self._loader = self._trainer, loader is not self._loader, loader
@@ -118,7 +117,7 @@ class DataOrder:
             self._watch.epoch_began()
         self.passes += 1
         if is_ours:
-            self._epoch_start = generators.states_of(generators.behind(loader))
+            self._epoch_start = generators.dump_states(generators.GLOBAL | generators.of_samplers(loader))
 
     def _shuffle_alike(self, loader: Any, *, is_resumed: bool) -> None:
         """A rank that came with a resize has random state of its own, but must shuffle as the others do."""
@@ -126,9 +125,9 @@ class DataOrder:
             return
         if is_resumed:
             self._load_random_state()
-        mine = generators.states_of(everyones := generators.global_generators())
-        generators.put_back(everyones, self._group.agree("shuffle alike", None if self._group.rank else mine))
-        self._resize.own_draws = partial(generators.put_back, everyones if self._group.rank else {}, mine)
+        mine = generators.dump_states(everyones := generators.GLOBAL)
+        generators.load_states(everyones, self._group.agree("shuffle alike", None if self._group.rank else mine))
+        self._resize.own_draws = partial(generators.load_states, everyones if self._group.rank else {}, mine)
 
     def _resume(self, loader: Any, is_ours: bool) -> None:
         trainer, notes = self._trainer, self._start.manifest.state if self._start else {}
@@ -146,14 +145,14 @@ class DataOrder:
         saved = transformers_api.read_random_state(file) if file else {}
         is_moved = is_resized and self._resize.counts_rows and isinstance(loader.dataset, IterableDataset)
         if place and is_moved and saved.get(PLACE_KEY):
-            saved[PLACE_KEY] = place.moved_here(saved[PLACE_KEY])
+            saved[PLACE_KEY] = place.for_this_split(saved[PLACE_KEY])
         fits = bool(place and place.fits(saved.get(PLACE_KEY))) and not trainer.args.ignore_data_skip
         # On all ranks or on none: each takes its share of what must be the same order.
         has_order, fits = self._group.agree(
             "restore the order of the data", [KEY in saved, fits], lambda ranks: [*map(all, zip(*ranks, strict=True))]
         )
         if has_order:
-            generators.put_back(generators.behind(loader), saved[KEY])
+            generators.load_states(generators.GLOBAL | generators.of_samplers(loader), saved[KEY])
         else:
             if self._group.rank == 0:
                 warn_of_a_lost_shuffle(loader, trainer.state)
@@ -187,10 +186,14 @@ class DataOrder:
     def save(self, folder: Path) -> None:
         file, states = folder / transformers_api.random_state_name(self._trainer.args), self._epoch_start
         if states and is_between_epochs(self._trainer.state):
-            states = generators.states_of(generators.behind(self._loader)) if transformers_api.READS_AHEAD else None
+            states = (
+                generators.dump_states(generators.GLOBAL | generators.of_samplers(self._loader))
+                if transformers_api.READS_AHEAD
+                else None
+            )
         if states and file.is_file():
             place = self._place and self._place.record()
-            torch.save({**transformers_api.read_random_state(file), KEY: states, PLACE_KEY: place}, file)
+            transformers_api.add_to_random_state(file, {KEY: states, PLACE_KEY: place})
 
 
 def _warn_of_data_order(args: Any, loader: Any, passes: int) -> None:
@@ -220,20 +223,19 @@ def warn_of_a_lost_shuffle(loader: Any, state: Any) -> None:
 
 
 class DrawWatch:
-    """Notices a dataset or collator that draws random numbers, between the first steps of a resume with no `Place`.
+    """Warns if the dataset or collator draws random numbers after a resume that did not restore their state.
 
     The Trainer restores the global generators only after it has fetched a batch, and no others at all.
     """
 
     def __init__(self, trainer: Any, *, within_epoch: bool) -> None:
         self._holders = [trainer.data_collator, trainer.train_dataset]
-        self._global = generators.global_generators() if within_epoch else {}
+        self._global = generators.GLOBAL if within_epoch else {}
         self._before: str | None = None
         self.done = False
 
     def _random_state(self) -> str:
-        own = {name: each for holder in self._holders for name, each in generators.own_generators(holder).items()}
-        return generators.states_of({**self._global, **own})
+        return generators.dump_states(self._global | generators.among_attributes(*self._holders))
 
     def step_ended(self, control: Any) -> None:
         if not self.done:

@@ -1,193 +1,185 @@
-"""The place of the Trainer's loader, found again in place of the Trainer's own skipping.
+"""The position of the Trainer's loader, which a resume restores instead of the Trainer's own skipping.
 
 The Trainer counts a stream's batches as if there were one pass, reads them all again, and restores the random state
 only after the first batches are made.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers.trainer_utils import has_length
 
 from ...cluster.group import Group
-from ...state.data.loader_position import Position, Reading
-from ...state.randomness import generators
-from ...state.randomness.draws import Draws
-from ...upstream import dataloader_api, datasets_api
+from ...state import generators
+from ...state.data.loader_position import LoaderTracker
+from ...state.generators import HostGenerators
+from ...upstream import accelerate_api
 from .. import transformers_api
 
 
-class Place:
-    """Follows one loader, from before its first pass."""
+class TrainerPosition:
+    """Tracks one loader. Create it before that loader's first pass."""
 
     def __init__(self, trainer: Any, group: Group, loader: Any, load_random_state: Callable[[], None]) -> None:
         self._trainer, self._group, self.loader, self._load_random_state = trainer, group, loader, load_random_state
-        inner = self._inner = transformers_api.inner_loader(loader)
-        self._draws = Draws(
+        inner = self._inner = accelerate_api.inner_loader(loader)
+        self._generators = HostGenerators(
             dataset=inner.dataset,
             collator=inner.collate_fn,
             order=[inner.batch_sampler, inner.sampler, inner.generator],
         )
-        self._width = transformers_api.fetches_per_batch(loader)
-        self._padding = transformers_api.Padding(loader)
-        self._reading: Reading | None = None
-        self._awaited = False  # whether the next iterator is the Trainer's
+        self._fetches_per_batch = accelerate_api.fetches_per_batch(loader)
+        self._padding = accelerate_api.Padding(loader)
+        self._awaits_pass = False  # whether the next iterator is the Trainer's
         self._saved: dict[str, Any] | None = None  # until the Trainer asks to skip
-        self._position: Position | None = None  # that the next pass begins at
-        self._carried: dict[str, Any] = {}  # into the next pass, by persistent workers
-        self._resumed = self._closed = self._followed = False
+        self._epoch_has_ended = self._is_tracked = False
         self._taken = 0  # batches of this pass that were trained on
-        self._base = 0  # fetches of this pass from before a resize
+        self._fetches_before_resize = 0  # in this pass
         self.epoch = -1  # of a stream
-        self.has_random_state = False  # so that the Trainer must not load it again
-        dataloader_api.follow_loader(inner, self._begin, self._begin_again)
+        self.has_random_state = False  # whether a resume has restored it, so that the Trainer must not load it again
+        may_seek = hasattr(loader, "set_epoch")
+        self._tracker = LoaderTracker(
+            inner, self._generators, self._claim_pass, group.pulse, ahead=self._fetches_per_batch, may_seek=may_seek
+        )
 
     def close(self) -> None:
-        dataloader_api.release_loader(self._inner)
+        self._tracker.close()
         self._padding.release()
-        self._reading = None
 
-    def _shape(self) -> list[Any]:
-        """A place means nothing once one of these has changed."""
+    def _settings(self) -> list[Any]:
+        """A saved position is useless once one of these has changed."""
         args, inner = self._trainer.args, self._inner
         length = len(self.loader) if has_length(self.loader) else None
-        batch = [args.world_size, self._trainer._train_batch_size, args.gradient_accumulation_steps, self._width]
+        batch = [
+            args.world_size,
+            self._trainer._train_batch_size,
+            args.gradient_accumulation_steps,
+            self._fetches_per_batch,
+        ]
         return [*batch, length, type(self.loader).__name__, inner.num_workers, inner.persistent_workers]
 
     # While training.
 
     def epoch_began(self) -> None:
-        self.epoch, self._base = self.epoch + 1, 0
-        self._taken, self._awaited, self._closed, self._followed = 0, True, False, False
+        self.epoch, self._fetches_before_resize = self.epoch + 1, 0
+        self._taken, self._awaits_pass, self._epoch_has_ended, self._is_tracked = 0, True, False, False
         self._padding.watch()
 
     def batch_trained(self) -> None:
         self._taken += 1
 
     def epoch_ended(self, control: Any) -> None:
-        self._closed = self._is_over() or not control.should_training_stop
+        self._epoch_has_ended = self._is_over() or not control.should_training_stop
 
     def _is_over(self) -> bool:
-        if has_length(self.loader) and not self._base:
+        if has_length(self.loader) and not self._fetches_before_resize:
             return self._taken >= len(self.loader)
-        return not self._reading or getattr(self.loader, "end_of_dataloader", self._reading.is_over)
+        iterator = self._tracker.iterator
+        return not iterator or getattr(self.loader, "end_of_dataloader", iterator.is_over)
 
-    def _number_the_pass(self) -> None:
-        """After a resume the Trainer counts a stream's passes from 0."""
-        self._awaited, self._followed, dataset = False, True, self._inner.dataset
-        is_told = hasattr(self.loader, "set_epoch") and hasattr(dataset, "set_epoch")
-        if self._resumed and is_told and not has_length(self.loader):
-            dataset.set_epoch(self.epoch)
-
-    def _begin(self) -> Reading | None:
-        if not self._awaited:
-            return None
-        self._number_the_pass()
-        seeks = hasattr(self.loader, "set_epoch") and datasets_api.can_seek(self._inner.dataset)
-        position, carried, self._position, self._carried = self._position, self._carried, None, {}
-        ahead = max(self._width, len(position["ahead"]) if position else 0)
-        self._reading = Reading(self._inner, self._draws, ahead=ahead, seeks=seeks)
-        if position:
-            with self._group.together():
-                self._reading.go_to(position, self._group.pulse)
-            self._group.agree("find the place in the data")
-            self._as_saved(position["draws"])
-        else:
-            self._reading.begin(**carried)
-        return self._reading
-
-    def _begin_again(self) -> None:
-        assert self._reading
-        if self._awaited:
-            self._number_the_pass()
-        else:  # another reader takes the Trainer's own iterator
-            self._followed = False
-        self._reading.begin_again()
+    def _claim_pass(self, is_restart: bool) -> bool:
+        if not self._awaits_pass:
+            if is_restart:  # another reader takes over the Trainer's iterator
+                self._is_tracked = False
+            return False
+        self._awaits_pass, self._is_tracked, dataset = False, True, self._inner.dataset
+        passes_on_epoch = hasattr(self.loader, "set_epoch") and hasattr(dataset, "set_epoch")
+        if self.has_random_state and passes_on_epoch and not has_length(self.loader):
+            dataset.set_epoch(self.epoch)  # after a resume, the Trainer counts a stream's passes from 0
+        return True
 
     # The save.
 
     def record(self) -> dict[str, Any] | None:
         """For `torch.save`. None for a pass that the Trainer's own skipping began."""
-        if not self._followed:
+        if not self._is_tracked:
             return None
-        self._draws.find()
+        self._generators.search()
         place = {
-            "shape": self._shape(),
+            "shape": self._settings(),
             "epoch": self.epoch,
             "taken": self._taken,
-            "base": self._base,
-            "closed": self._closed,
-            "draws": self._draws.states(),
+            "base": self._fetches_before_resize,
+            "closed": self._epoch_has_ended,
+            "draws": self._generators.states(),
             "evaluated": transformers_api.persistent_evaluations(self._trainer),
         }
-        if self._closed or self._is_over():
-            place["carried"] = self._reading.between_passes() if self._reading else self._carried
-        elif self._reading and (position := self._reading.position(self._base + self._taken * self._width)):
+        if self._epoch_has_ended or self._is_over():
+            place["carried"] = self._tracker.between_passes()
+        elif position := self._tracker.position(self._fetches_before_resize + self._taken * self._fetches_per_batch):
             place["position"] = position
         else:
             return None
-        return {"place": generators.to_json(place), "padding": _plain(self._padding.rows)}
+        return {"place": generators.to_json(place), "padding": _as_builtins(self._padding.rows)}
 
     # The resume, after the first `epoch_began`.
 
     def fits(self, record: dict[str, Any] | None) -> bool:
-        return record is not None and json.loads(record["place"])["shape"] == self._shape()
+        return record is not None and json.loads(record["place"])["shape"] == self._settings()
 
-    def moved_here(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Rank 0's place in a stream that it read for all, as this rank's under another split of the batch."""
-        saved, shape = json.loads(record["place"]), self._shape()
-        if saved["shape"][5:] != shape[5:] or (saved["shape"][1] != shape[1] and self._inner.num_workers):
+    def for_this_split(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Convert rank 0's position in a stream that it read for all ranks, for this rank and this job's batch size."""
+        saved, settings = json.loads(record["place"]), self._settings()
+        if saved["shape"][5:] != settings[5:] or (saved["shape"][1] != settings[1] and self._inner.num_workers):
             return record
         if position := saved.get("position"):
-            if saved["shape"][1] != shape[1]:
+            if saved["shape"][1] != settings[1]:
                 rows = position["batches"] * saved["shape"][1] + position["start"].get("dropped", 0)
-                position["batches"], position["start"]["dropped"] = divmod(rows, shape[1])
+                position["batches"], position["start"]["dropped"] = divmod(rows, settings[1])
                 position["ahead"] = []
             saved["base"] = position["batches"]
             if self._group.rank:
                 position.update(batches=0, ahead=[], makers=[None] * len(position["makers"]), turn=0)
                 position["start"]["dropped"] = 0
-        return {"place": json.dumps({**saved, "shape": shape, "taken": 0}), "padding": None}
+        return {"place": json.dumps({**saved, "shape": settings, "taken": 0}), "padding": None}
 
     def resume(self, record: dict[str, Any]) -> None:
         saved = self._saved = {**json.loads(record["place"]), "padding": record["padding"]}
-        transformers_api.skip_the_draws_of(self._trainer, saved["evaluated"])
+        transformers_api.keep_from_drawing_seeds(self._trainer, saved["evaluated"])
         if "carried" in saved and has_length(self.loader):  # the Trainer begins the next epoch by itself
-            self._saved, self._carried = None, saved["carried"]
-            self._draws.put_back(saved["draws"])
+            self._saved, self._tracker.carried = None, saved["carried"]
+            self._generators.restore(saved["draws"])
         elif has_length(self.loader) and not saved["taken"]:  # so it will not ask to skip
             self.skipping(self.loader, 0)
 
     def skipping(self, loader: Any, batches: int) -> Any:
-        """What the Trainer is to read in place of the loader without its first batches. None leaves that to it."""
+        """The loader for the Trainer to read, without its first `batches`. None leaves the skipping to the Trainer."""
         saved, self._saved = self._saved, None
         if not saved or loader is not self.loader or (has_length(loader) and batches != saved["taken"]):
             return None
-        self.epoch, self._resumed, self.has_random_state = saved["epoch"], True, True
+        self.epoch, self.has_random_state = saved["epoch"], True
         if "position" in saved:
-            self._taken, self._position = saved["taken"], {**saved["position"], "draws": saved["draws"]}
-            self._base = saved.get("base", 0)
+            self._taken, self._fetches_before_resize = saved["taken"], saved["base"]
+            self._tracker.resume_at(saved["position"], self._seeking_together(saved["draws"]))
             self._padding.rows = saved["padding"]
             return loader
-        self._carried = saved["carried"]
-        self._as_saved(saved["draws"])
+        self._tracker.carried = saved["carried"]
+        self._restore_random_state(saved["draws"])
         if saved["closed"] or not transformers_api.ENDS_AN_EMPTY_REST:
             self.epoch += 1
             return loader
-        self._awaited, self._followed = False, True
+        self._awaits_pass, self._is_tracked = False, True
         return []  # the pass has no batch left, but its evaluation and its callbacks are still to come
 
-    def _as_saved(self, draws: dict[str, Any]) -> None:
-        self._draws.put_back(draws)
+    @contextmanager
+    def _seeking_together(self, states: generators.States) -> Iterator[None]:
+        with self._group.together():
+            yield
+        self._group.agree("find the place in the data")
+        self._restore_random_state(states)
+
+    def _restore_random_state(self, states: generators.States) -> None:
+        self._generators.restore(states)
         self._load_random_state()
 
 
-def _plain(batch: Any) -> Any:
-    """In the types that `weights_only` admits."""
+def _as_builtins(batch: Any) -> Any:
+    """In the types that `weights_only` can load."""
     if isinstance(batch, Mapping):
-        return {key: _plain(value) for key, value in batch.items()}
+        return {key: _as_builtins(value) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
-        return [_plain(value) for value in batch]
+        return [_as_builtins(value) for value in batch]
     return batch.detach().to("cpu", copy=True) if isinstance(batch, torch.Tensor) else batch

@@ -14,7 +14,8 @@ from ...core.batching import Batching, Split
 from ...core.log import logger
 from ...core.manifest import Manifest
 from ...engine.engine import Start
-from ...state.data.dealer import Dealer
+from ...state.data.batch_sampler import ElasticBatchSampler
+from ...upstream import accelerate_api
 from .. import transformers_api
 from ..resume import progress
 
@@ -33,7 +34,7 @@ class Resize(TrainerCallback):
         self.own_draws: Callable[[], None] | None = None  # gives this rank its generators back, once an order is drawn
         self._before: Batching | None = None
         self._saved: Manifest | None = None
-        self._dealer: Dealer | None = None
+        self._dealer: ElasticBatchSampler | None = None
         self._length: int | None = None
         self._scheduler: Any = None
 
@@ -58,8 +59,8 @@ class Resize(TrainerCallback):
     def plan(self, loader: Any, *, is_a_shard: bool, borrow: Callable[[str, Any], None]) -> None:
         """Once the loader is built, and before anything counts steps."""
         args, before, saved = self._trainer.args, self._before, self._saved
-        sampler = transformers_api.row_sampler(loader, self._given.rows)
-        has_rows = sampler is not None or transformers_api.dispatches_a_stream(loader, self._given.rows)
+        sampler = accelerate_api.row_sampler(loader, self._given.rows)
+        has_rows = sampler is not None or accelerate_api.dispatches_a_stream(loader, self._given.rows)
         is_plain = is_a_shard or (has_rows and not args.ignore_data_skip and not args.auto_find_batch_size)
         self.can_deal = is_plain and transformers_api.RUNS_EPOCHS_APART
         if not (before and self.batching):
@@ -71,7 +72,7 @@ class Resize(TrainerCallback):
         batching = before.for_job(self._given, self._step, self._length, new_max_steps=is_recounted)
         self.is_new = bool(saved) and (batching.now != before.now)
         if not self.can_deal:
-            if batching.now.batch != before.now.batch or not transformers_api.accumulates_freely(loader, args):
+            if batching.now.batch != before.now.batch or not accelerate_api.accumulates_freely(loader, args):
                 return
             batching = replace(Batching.of(batching.now), meant=batching.meant)
         self.batching, self.keeps_the_place, self.counts_rows = batching, True, self.can_deal
@@ -81,9 +82,11 @@ class Resize(TrainerCallback):
             self._goal = batching.goal(args.max_steps, args.num_train_epochs, self._length)
             self._last_step = max(self._step, batching.step_at(self._goal, self._length))
         if self._length and sampler is not None:
-            self._dealer = Dealer(sampler, self._length, self._given.rows, *transformers_api.share_of(loader))
+            self._dealer = ElasticBatchSampler(
+                sampler, self._length, self._given.rows, *accelerate_api.share_of(loader)
+            )
             self._dealer.start = batching.begins_at(batching.position(self._step, self._length).epoch)
-            transformers_api.use_batch_sampler(loader, self._dealer)
+            accelerate_api.use_batch_sampler(loader, self._dealer)
         if self._run.host.rank == 0 and (batching.now != before.now or (before.since and not self.counts_rows)):
             self._announce(before, batching)
 

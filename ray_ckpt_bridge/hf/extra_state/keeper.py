@@ -18,7 +18,7 @@ from ...core.units import some
 from ...engine.engine import Start
 from ...state import models, objects, optimizer_loading
 from ...state.tracking import changes, files, graph, slices, tensors
-from ...state.tracking.restorer import Restoring
+from ...state.tracking.restorer import Restorer
 from ...store.transfer.local_disk import disk_errors
 from ...upstream import fsdp_api
 from .. import transformers_api
@@ -42,10 +42,10 @@ class Keeper(TrainerCallback):
 
     def __init__(self, trainer: Any, named: Mapping[str, Any], group: Group, *, is_elastic: bool = False) -> None:
         self._trainer, self._named, self._group, self._is_elastic = trainer, named, group, is_elastic
-        self._saved: files.Saved | None = None  # until the resume is complete
+        self._saved: files.SavedRecords | None = None  # until the resume is complete
         self._said: set[str] = set()
         self._context = graph.Context(self._warn_of_cost)
-        self._changes = changes.Changes(self._walk(), self._context)
+        self._changes = changes.ChangeTracker(self._walk(), self._context)
         self._is_in_epoch = self._has_checked = self._has_begun = self._lacked_state = False
         self.adapter_is_whole = True  # whether PEFT's own files hold every weight that is trained, as it is
         self.has_files = False  # at the latest save
@@ -54,7 +54,7 @@ class Keeper(TrainerCallback):
         is_sliced = models.is_adapted(trainer.model) and layout in (*layouts.FSDP, *layouts.ZERO)
         self._slices = slices.Slices(keeps_trained=layout in layouts.FSDP) if is_sliced else None
 
-    def _walk(self, saved: files.Saved | None = None) -> changes.Nodes:
+    def _walk(self, saved: files.SavedRecords | None = None) -> changes.Nodes:
         """With the paths that `saved` has."""
         is_older = saved is not None and not saved.facts.get("is_compact")
         context = graph.Context(is_compact=False) if is_older else self._context
@@ -81,7 +81,7 @@ class Keeper(TrainerCallback):
             self._slices.begin(self._trainer.model)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._changes.watch.look()
+        self._changes.watcher.sample()
 
     on_step_end = on_step_begin
 
@@ -205,7 +205,7 @@ class Keeper(TrainerCallback):
         _require(folder, [graph.text(path[1:]) for path in missed])
         # Which weights are trained comes back later: the optimizer must first be built over the same ones.
         entries = {path: {**entry, "trained": nodes[path].value.requires_grad} for path, entry in entries.items()}
-        Restoring(nodes, entries, saved.read, self._trainer.args.device).run()
+        Restorer(nodes, entries, saved.read, self._trainer.args.device).run()
         return True
 
     def load_slices(self, folder: Path) -> bool:
@@ -235,8 +235,12 @@ class Keeper(TrainerCallback):
             logger.info("PEFT saves this adapter in a form for inference, in which the best model is loaded.")
         return self.adapter_is_whole
 
-    def _open(self, folder: Path) -> files.Saved | None:
-        return files.Saved(folder, self._group.rank, self._group.size) if files.Saved.exists(folder) else None
+    def _open(self, folder: Path) -> files.SavedRecords | None:
+        return (
+            files.SavedRecords(folder, self._group.rank, self._group.size)
+            if files.SavedRecords.exists(folder)
+            else None
+        )
 
     def set_up(self, folder: Path | None, start: Start | None) -> None:
         """After the other callbacks' `on_train_begin`, which may create what is restored into."""
@@ -247,7 +251,7 @@ class Keeper(TrainerCallback):
             self._saved, self.adapter_is_whole = saved, saved.facts["adapter_is_whole"]
             self._restore(saved)
             is_resized = saved.facts["world_size"] != self._group.size
-            if is_resized and self._group.rank == 0 and (own := saved.own_to_ranks()):
+            if is_resized and self._group.rank == 0 and (own := saved.differing_between_ranks()):
                 self._warn(f"Each worker had its own {some(own)}. A new rank gets rank 0's, {_DIFFERS}")
         elif not (start and layouts.EXTRA_STATE in start.manifest.state):
             self._lacked_state = True
@@ -260,14 +264,14 @@ class Keeper(TrainerCallback):
                     f"{_DIFFERS} Build it the same way each time, or name it in prepare_trainer(state=...)."
                 )
 
-    def _restore(self, saved: files.Saved) -> None:
+    def _restore(self, saved: files.SavedRecords) -> None:
         facts, entries = saved.facts, dict(saved.entries)
         is_same_job = (facts["world_size"], facts["max_steps"]) == (self._group.size, self._trainer.state.max_steps)
         # What on_train_begin works out from the job, such as a total or a rank, stays as it is now.
         for path in self._changes.settings.keys() & entries.keys():
             if entries[path].get("setting") and not is_same_job:
                 del entries[path]
-        restoring = Restoring(self._walk(saved), entries, saved.read, self._trainer.args.device)
+        restoring = Restorer(self._walk(saved), entries, saved.read, self._trainer.args.device)
         with keeping_random_state(), torch.no_grad():
             restoring.run()
         self._changes.restored(entries, restoring.done)

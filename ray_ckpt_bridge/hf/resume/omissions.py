@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from ...core.log import logger
-from ...state.randomness import device_random, new_ranks
+from ...state import devices
+from ...state.random_state import RandomState, seed_new_rank
 from ...upstream.patching import patched
 from .. import transformers_api
 
@@ -26,8 +27,8 @@ def save(trainer: Any, folder: Path) -> None:
     file = folder / transformers_api.random_state_name(trainer.args)
     if not file.is_file():  # weights only
         return
-    if own := device_random.capture():
-        torch.save({**transformers_api.read_random_state(file), KEY: own}, file)
+    if own := RandomState.capture().accelerators:
+        transformers_api.add_to_random_state(file, {KEY: own})
     if (scaler := transformers_api.unsaved_scaler(trainer)) and trainer.args.should_save:
         torch.save(scaler.state_dict(), folder / SCALER)
 
@@ -51,7 +52,7 @@ def load_random_state(trainer: Any, folder: Path, load: Callable[[str], None]) -
             Path(renamed, name).symlink_to(file.absolute())
             load(str(folder) if file.name == name else renamed)
     elif rank and transformers_api.saved_random_state(folder, 0):
-        new_ranks.reseed(rank, trainer.state.global_step)
+        seed_new_rank(rank, trainer.state.global_step)
     else:
         logger.warning(f"{folder} has no {name}, so dropout will differ from an uninterrupted run's.")
         load(str(folder))
@@ -62,11 +63,11 @@ def loading_random_state(file: Path) -> Iterator[None]:
     """Around the Trainer's own loading of this rank's file. One without our record is left to the Trainer."""
     own = transformers_api.read_random_state(file).get(KEY, {}) if file.is_file() else {}
     with transformers_api.reading_random_state(), ExitStack() as patches:
-        for kind, module in device_random.available():
+        for kind, module in devices.available():
             if kind in own and hasattr(module.random, "set_rng_state_all"):
                 patches.enter_context(patched(module.random, set_rng_state_all=_for_present_devices(module)))
         yield
-    device_random.restore(own)
+    RandomState({}, own).restore()
 
 
 def _for_present_devices(module: Any) -> Callable[[list[Any]], None]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ...store.transfer.download import Spans
-from ...upstream import serialization_api
+from ...upstream import dcp_api
 
 
 def spans(folder: Path, indexes: Iterable[str], saved_size: int, ranks: Collection[int], size: int) -> Spans:
@@ -21,7 +21,7 @@ def spans(folder: Path, indexes: Iterable[str], saved_size: int, ranks: Collecti
     found: Spans = {}
     for index in indexes:
         try:
-            pieces = serialization_api.stored_pieces(folder / index)
+            pieces = dcp_api.stored_pieces(folder / index)
         except pickle.UnpicklingError:
             continue
         if not all(

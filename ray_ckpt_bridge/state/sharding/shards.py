@@ -16,7 +16,7 @@ from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from ...store.transfer.local_disk import disk_errors, require_room
 from ...store.transfer.remote import Progress, no_progress
-from ...upstream import deepspeed_api, serialization_api
+from ...upstream import dcp_api, deepspeed_api, serialization_api
 from ..models import without_shared_memory
 
 _SHARDS = ".ray-ckpt-shards"
@@ -90,5 +90,5 @@ def _merge(shards: Path, inside: str) -> dict[str, Any]:
         )
     if inside:
         prefix = "model." if inside in (layouts.FSDP_WEIGHTS, layouts.LIGHTNING_FILE) else ""
-        return serialization_api.read_sharded(shards / inside, prefix)
+        return dcp_api.read_sharded(shards / inside, prefix)
     return deepspeed_api.merge(shards)

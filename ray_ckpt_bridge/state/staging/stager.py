@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from ...core.plan import lasting_name
-from ...upstream import archive_api, dcp_api
+from ...upstream import dcp_api, serialization_api
 from ...upstream.patching import patched
 from .buffers import Buffer, NoRoom, can_hold
 
@@ -27,7 +27,7 @@ class Staged:
     """One rank's part of one save, by paths within its folder."""
 
     files: dict[str, Callable[[Path], None]] = field(default_factory=dict)  # each writes its file to a given place
-    shards: dict[str, dcp_api.LateShards] = field(default_factory=dict)
+    shards: dict[str, dcp_api.DeferredShardWriter] = field(default_factory=dict)
     weights: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)  # of the safetensors among the files
     copies: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)  # of host memory, by its address
 
@@ -112,10 +112,10 @@ class Stager:
         if path and (args or options not in ({}, {"_use_new_zipfile_serialization": True})):
             self._explain("torch.save is asked for another format than its usual one")
         elif path:
-            records, storages = archive_api.records_of(obj)
+            records, storages = serialization_api.records_of(obj)
             if (copies := self._copy(path, [*storages.values()])) is not None:
                 self.staged.files[path] = partial(
-                    archive_api.write_records, records, dict(zip(storages, copies, strict=True))
+                    serialization_api.write_records, records, dict(zip(storages, copies, strict=True))
                 )
                 return
         real(obj, f, *args, **options)
@@ -133,6 +133,6 @@ class Stager:
         writer = dcp_api.plain_shard_writer(options)
         if not (writer and (path := within(writer.path, ".metadata"))):
             return real(state_dict, **options)
-        late = self.staged.shards[path] = dcp_api.LateShards(writer, partial(self._copy, path))
+        late = self.staged.shards[path] = dcp_api.DeferredShardWriter(writer, partial(self._copy, path))
         with late.standing_in() as stand_in:
             return real(state_dict, **{**options, "storage_writer": stand_in})

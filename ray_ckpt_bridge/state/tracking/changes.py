@@ -13,8 +13,7 @@ import torch
 import xxhash
 
 from ...upstream import fsdp_api
-from .. import objects
-from ..randomness import generators
+from .. import generators, objects
 from . import arrays, classes, clocks, graph, tables, tensors, values
 from .graph import (
     ALIAS,
@@ -34,7 +33,7 @@ from .graph import (
     Path,
     below,
 )
-from .watch import Watch
+from .watch import AttributeWatcher
 
 Nodes = dict[Path, Node]
 Entries = dict[Path, dict[str, Any]]
@@ -56,7 +55,7 @@ class Record:
     refused: list[str] = field(default_factory=list)  # what is surely state, and a resume could not build again
 
 
-class Changes:
+class ChangeTracker:
     """Call `begin`, let the objects set themselves up, call `set_up`, and then `record` at every save."""
 
     def __init__(self, nodes: Nodes, context: graph.Context) -> None:
@@ -64,7 +63,7 @@ class Changes:
         self._built, self._context = {path: _shape(node) for path, node in nodes.items()}, context
         self.always: set[Path] = set()  # such as what an earlier attempt changed
         self.settings: dict[Path, Any] = {}  # the marks of the plain values that the set-up gave
-        self.watch = Watch()
+        self.watcher = AttributeWatcher()
 
     def begin(self, nodes: Nodes, wrapped: Path) -> None:
         """What is below `wrapped` has been taken apart for distribution since it was built."""
@@ -75,8 +74,8 @@ class Changes:
         self._marks = {path: _mark(path, node) for path, node in nodes.items()}
         self._writes = {path: _writes(node) for path, node in nodes.items() if node.kind == TENSOR}
         holders = {path: node for path, node in nodes.items() if len(path) == 1 and node.kind in (OBJECT, CONTAINER)}
-        self.watch.roots = {path: node.value for path, node in holders.items()}
-        self.watch.look(is_training=False)
+        self.watcher.roots = {path: node.value for path, node in holders.items()}
+        self.watcher.sample(is_training=False)
 
     def set_up(self, nodes: Nodes) -> None:
         self._shapes = {path: _shape(node) for path, node in nodes.items()}  # what a resume will find
@@ -90,21 +89,21 @@ class Changes:
                 self.always.add(path)
             elif node.kind == OPAQUE and isinstance(node.value, dict | set) and "" not in path:
                 self.always.add(path)  # its keys are objects, so it is not looked into, and the log must name it
-        self.watch.look(is_training=False)
+        self.watcher.sample(is_training=False)
 
     def restored(self, entries: Entries, done: dict[Path, Any]) -> None:
         """`done` is what a resume has made of these entries."""
         self.always |= entries.keys()
         for path in entries.keys() & done.keys():
             if (entry := entries[path])["kind"] == CLOCK:
-                self.watch.restored(path, done[path], clocks.Reading(entry["clock"], entry["ahead"]))
+                self.watcher.restored(path, done[path], clocks.Reading(entry["clock"], entry["ahead"]))
             elif type(done[path]) in (int, float):
-                self.watch.restored(path, done[path], None)
-        self.watch.look(is_training=False)
+                self.watcher.restored(path, done[path], None)
+        self.watcher.sample(is_training=False)
 
     def record(self, nodes: Nodes, wanted: Callable[[Path, Node], bool], agree: Callable[..., Any]) -> Record:
         """All ranks call it. `wanted` adds what has not changed."""
-        self.watch.look()
+        self.watcher.sample()
         marks = {path: _mark(path, node) for path, node in nodes.items()}
         changed = {
             path
@@ -150,7 +149,7 @@ class Changes:
             elif not (isinstance(node.value, torch.Tensor) or is_in_a_state_dict):
                 record.left_out[OBJECTS].add(_name(path))
             return {"kind": OPAQUE} if is_in_a_state_dict else None
-        if node.kind == PLAIN and (reading := self.watch.reading(path, node.value)):
+        if node.kind == PLAIN and (reading := self.watcher.reading(path, node.value)):
             record.left_out[CLOCKS].add(_name(path))
             return {"kind": CLOCK, **clocks.entry(reading, node.value)}
         if path not in self.settings or self.settings[path] != mark or is_in_a_state_dict:
@@ -201,7 +200,7 @@ class Changes:
             elif not isinstance(nodes[top].value, torch.Tensor):
                 record.left_out[CREDENTIALS if graph.is_a_credential(top, held[0].value) else OBJECTS].add(_name(top))
             for flag in ((*top[:-1], key) for key in nodes[top[:-1]].keys or ()):
-                if flag in changed and type(nodes[flag].value) is bool and self.watch.may_stand_for(flag, top[-1]):
+                if flag in changed and type(nodes[flag].value) is bool and self.watcher.may_stand_for(flag, top[-1]):
                     dropped.add(flag)
                     record.left_out[FLAGS].add(_name(flag))
         return dropped | {path for path in changed if _is_a_flag_of_transformers(nodes, path)}
@@ -294,7 +293,7 @@ def _can_be_made(node: Node) -> bool:
         return type(node.value).__new__ is object.__new__ or type(node.value).__name__ == "SimpleNamespace"
     if node.kind == TENSOR:
         return not fsdp_api.shard_kind(node.value)
-    return node.kind != OPAQUE and (node.kind != STATEFUL or generators.is_one(node.value))
+    return node.kind != OPAQUE and (node.kind != STATEFUL or generators.is_generator(node.value))
 
 
 def _shape(node: Node) -> tuple[str, type | None]:

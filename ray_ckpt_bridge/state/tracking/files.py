@@ -51,7 +51,7 @@ def write(folder: Path, rank: int, record: Record, facts: dict[str, Any], places
     return bool(is_needed)
 
 
-class Saved:
+class SavedRecords:
     """What one rank reads. A rank that the save did not have takes rank 0's place."""
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:
@@ -106,7 +106,7 @@ class Saved:
         with safe_open(self.folder / name, "pt") as weights:
             return weights.get_tensor(inner)
 
-    def own_to_ranks(self) -> list[str]:
+    def differing_between_ranks(self) -> list[str]:
         """What differed between the ranks that saved, shards apart."""
         first, others = self.facts["entries"], (self._file(rank) for rank in range(1, self.facts["world_size"]))
         return sorted(

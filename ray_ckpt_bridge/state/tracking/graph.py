@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...core.secrets import credentials
 from ...upstream import fsdp_api, torch_api
-from .. import objects
-from ..randomness import generators
+from .. import generators, objects
 from . import arrays, classes, tables, tensors, values
 
 Path = tuple[Any, ...]
@@ -167,7 +166,7 @@ class Walk:
 
     def _is_late(self, path: Path, value: Any) -> bool:
         known = self._context.stateful
-        return known is not None and known.get(path) is not type(value) and not generators.is_one(value)
+        return known is not None and known.get(path) is not type(value) and not generators.is_generator(value)
 
     def _table(self, path: Path, value: Any) -> Node | None:
         if known := self._context.constant.get(id(value)):
@@ -215,7 +214,7 @@ class Walk:
         if isinstance(value, type | DataLoader | Dataset | Sampler) or classes.package(type(value)) == "datasets":
             return OPAQUE
         # By its class, as a proxy may answer for any name.
-        if generators.is_one(value) or objects.has_state_dict(type(value)):
+        if generators.is_generator(value) or objects.has_state_dict(type(value)):
             return STATEFUL
         return OBJECT if classes.belongs(type(value), packages) else OPAQUE
 

@@ -2,7 +2,6 @@
 
 import copy
 import enum
-import random
 from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
@@ -14,7 +13,7 @@ import numpy
 import torch
 
 from ...upstream import fsdp_api
-from .. import objects, optimizer_loading
+from .. import generators, objects, optimizer_loading
 from . import arrays, classes, clocks, graph, tables, values
 from .changes import CLOCK, Entries, Nodes
 from .graph import (
@@ -35,15 +34,14 @@ from .graph import (
 )
 
 _ABSENT: Any = object()
-_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
-_COMMON = {classes.name_of(kind): kind for kind in (*classes.FACTORIES.values(), tuple, *_GENERATORS)}
+_COMMON = {classes.name_of(kind): kind for kind in (*classes.FACTORIES.values(), tuple, *generators.TYPES)}
 
 
 class Unfit(Exception):
     """The job has no place for something that was saved."""
 
 
-class Restoring:
+class Restorer:
     def __init__(self, nodes: Nodes, entries: Entries, read: Callable[[Path, Any], torch.Tensor], device: Any) -> None:
         """`read` gives the saved tensor of a path, and is told of the live one."""
         self._nodes, self._entries, self._read, self._device = nodes, entries, read, device
@@ -178,7 +176,7 @@ class Restoring:
 
     def _stateful(self, path: Path, entry: dict[str, Any], now: Any) -> Any:
         if not _is_of(entry, now):
-            kind = _class(entry, now, _GENERATORS.__contains__)
+            kind = _class(entry, now, generators.TYPES.__contains__)
             made = {numpy.random.Generator: numpy.random.default_rng}.get(kind, kind)
             now = made() if entry["host"] else made(self._device)
         inner = (*path, "")
@@ -218,7 +216,7 @@ class Restoring:
         return entry is None or any(self._lacks_more((*path, key)) for key in entry.get("keys") or ())
 
 
-class _Copying(Restoring):
+class _Copying(Restorer):
     """Builds the argument of a `load_state_dict`, which shares nothing with the live state but what is not stored."""
 
     live: dict[Path, Any]

@@ -14,7 +14,7 @@ from ...upstream import deepspeed_api, fsdp_api
 from ...upstream.fsdp_api import Slice
 from . import tensors
 from .changes import Record
-from .files import Saved
+from .files import SavedRecords
 
 
 class Slices:
@@ -55,7 +55,7 @@ class Slices:
             record.slices[name] = {"key": key, "start": own.start, "total": own.total, "trained": own.is_trained}
 
     @torch.no_grad()
-    def load(self, model: Any, saved: Saved, *, with_flags: bool = False) -> list[str]:
+    def load(self, model: Any, saved: SavedRecords, *, with_flags: bool = False) -> list[str]:
         """Returns the stored weights that the model lacks. `with_flags` also restores which of them are trained."""
         fsdp_api.drop_gathered(model)
         found = _of(model)

@@ -27,7 +27,7 @@ class _Seen(NamedTuple):
     made: frozenset[Any] = frozenset()  # for a boolean: the attributes that got an object when it changed
 
 
-class Watch:
+class AttributeWatcher:
     def __init__(self) -> None:
         self.roots: Mapping[Path, Any] = {}
         self._seen: dict[Path, dict[Any, _Seen]] = {}
@@ -46,7 +46,7 @@ class Watch:
                     known.add(id(child))
                     waiting.append(((*path, key), child))
 
-    def look(self, *, is_training: bool = True) -> None:
+    def sample(self, *, is_training: bool = True) -> None:
         """What the set-up and a resume assign all at once says nothing of what belongs together."""
         since, self._time, before, self._seen = self._time, time.monotonic(), self._seen, {}
         readings = {each.sign: each.reading for seen in before.values() for each in seen.values() if each.reading}

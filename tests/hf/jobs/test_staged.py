@@ -19,7 +19,7 @@ from ray_ckpt_bridge.cluster.disks.disk import Disk
 from ray_ckpt_bridge.cluster.disks.post import Post
 from ray_ckpt_bridge.engine import engine
 from ray_ckpt_bridge.hf.readers import is_large
-from ray_ckpt_bridge.upstream import archive_api
+from ray_ckpt_bridge.upstream import serialization_api
 from tests.needs import need_programs
 
 
@@ -165,7 +165,7 @@ def test_whoever_reads_the_folder_right_after_a_save_finds_it_whole(job):
 def test_a_failure_and_a_kill_in_the_late_write_cost_only_that_save(job):
     def work():
         note_uninterrupted(build)
-        write = archive_api.write_records
+        write = serialization_api.write_records
 
         def faulty(records, storages, to):
             if "checkpoint-8" in str(to):
@@ -176,7 +176,7 @@ def test_a_failure_and_a_kill_in_the_late_write_cost_only_that_save(job):
                     die()
             write(records, storages, to)
 
-        with patch.object(archive_api, "write_records", faulty):
+        with patch.object(serialization_api, "write_records", faulty):
             train(build())
 
     done = job.run(work, max_failures=2)

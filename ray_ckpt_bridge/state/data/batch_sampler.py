@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 
-class Dealer:
+class ElasticBatchSampler:
     def __init__(self, sampler: Any, length: int, batch_size: int, rank: int, size: int) -> None:
         """An epoch has `length` rows: those of the sampler, cut short or filled up with its first."""
         self.sampler, self.batch_size, self.num_processes = sampler, batch_size, size  # Accelerate reads these

@@ -1,1 +1,0 @@
-"""Random generators, wherever they hang."""
