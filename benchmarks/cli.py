@@ -18,8 +18,8 @@ from harness.s3 import AWS_ENV, S3Server
 from ray_ckpt_bridge.core import manifest as manifests
 from ray_ckpt_bridge.core import names
 from ray_ckpt_bridge.core.manifest import FileEntry, Manifest, block_size_for
-from ray_ckpt_bridge.store.records import snapshot
-from ray_ckpt_bridge.store.records.snapshot import Snapshot
+from ray_ckpt_bridge.store.records import ray_list
+from ray_ckpt_bridge.store.records.ray_list import RayList
 
 TARGETS = {"help": 0.5, "ls": 3.0}  # seconds
 # What DDP on 8 ranks saves of a model with 125M parameters. Sizes decide how many hashes a manifest has.
@@ -76,7 +76,7 @@ def _fill(server: S3Server, prefix: str, count: int) -> None:
         )
         commits.append((str(names.SaveName(claim, number, step)), manifest))
     objects = {f"{name}/{names.MANIFEST}": manifests.dumps(manifest) for name, manifest in commits}
-    objects |= {snapshot.FILE: Snapshot.of(commits).dumps(), f"{names.ATTEMPTS}/{claim}": b"."}
+    objects |= {ray_list.FILE: RayList.of(commits).dumps(), f"{names.ATTEMPTS}/{claim}": b"."}
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda key: server.write(f"{prefix}/{key}", objects[key]), objects))
 

@@ -8,7 +8,8 @@ from ..core import names
 from ..core.errors import CheckpointNotFoundError, StorageError
 from ..core.units import some
 from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore, is_run
+from ..store.checkpoints import CheckpointStore
+from ..store.run_folder import is_run
 from ..store.selection import choice
 from ..store.selection.selector import Selector
 from . import output

@@ -16,12 +16,12 @@ from ..core.names import Claim, SaveName
 from ..core.units import human_size
 from ..store import probe
 from ..store.backends import location
-from ..store.checkpoints import CheckpointStore, patience_for
+from ..store.checkpoints import CheckpointStore
 from ..store.installed import installed_versions
 from ..store.records import claims
-from ..store.records.heartbeat import Heart
+from ..store.records.heartbeat import HeartbeatWriter
 from ..store.transfer.remote import Remote
-from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
+from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier, socket_timeout_for
 from ..upstream import tcpstore_api
 from . import ending
 from .group import Group
@@ -84,7 +84,7 @@ class Run:
         self._requests: dict[str, tuple[str, int]] = {}
         self._conversations, self._saves = count(), count(1)
         self._translate: bool | None = None
-        self._heart: Heart | None = None
+        self._heart: HeartbeatWriter | None = None
         self._backend = location.opener(host.filesystem, host.path)
         # Ray prints every library's INFO lines, and this one would come from each rank, several times.
         credentials_log = logging.getLogger("botocore.credentials")
@@ -144,7 +144,7 @@ class Run:
             if group:
                 group.pulse()
 
-        return Remote(self._backend(patience_for(timeout), translate), Retrier(timeout, on_retry))
+        return Remote(self._backend(socket_timeout_for(timeout), translate), Retrier(timeout, on_retry))
 
     def show_life(self, state: str | None) -> None:
         """Rank 0 tells the store how the job stands, from now on. With None it falls silent."""
@@ -154,7 +154,7 @@ class Run:
         elif state and self._heart:
             self._heart.set(state)
         elif state and self.host.rank == 0:
-            self._heart = Heart(self._remote(QUICK_TIMEOUT, self._translate is not False, None))
+            self._heart = HeartbeatWriter(self._remote(QUICK_TIMEOUT, self._translate is not False, None))
 
     def next_name(self, step: int) -> str:
         return str(SaveName(self.claim, next(self._saves), step))
@@ -179,7 +179,7 @@ class Run:
 
     def check_claim(self) -> None:
         """Raise if the run was taken over. A store that does not answer at once is no reason to stop."""
-        backend = self._backend(patience_for(QUICK_TIMEOUT), self._translate is not False)
+        backend = self._backend(socket_timeout_for(QUICK_TIMEOUT), self._translate is not False)
         with suppress(StorageError):
             claims.check(Remote(backend, Retrier(0)), self.claim)
 

@@ -78,10 +78,6 @@ class Manifest:
 
     origin: dict[str, Any] = field(default_factory=dict)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that an earlier release pickled lacks the later fields."""
-        vars(self).update(vars(Manifest(0)), **state)
-
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.files)

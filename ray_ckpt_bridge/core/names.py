@@ -11,6 +11,7 @@ MANIFEST = "manifest.json"
 ATTEMPTS = "attempts"
 EXPORTS = "exports"
 KEPT = "kept"
+SUBFOLDERS = (KEPT, EXPORTS)  # each holds <name>/<checkpoint>, which Ray's retention never deletes
 HEARTBEAT = ".heartbeat"
 DEFAULT_FOLDER = "checkpoint"
 OUTRANKED = ".outranked"  # the suffix of an empty file beside a copied-in checkpoint that later saves go before

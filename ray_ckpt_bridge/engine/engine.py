@@ -143,7 +143,7 @@ class Engine:
             self.background = Background(run, self.group, self.disk)
         self._triggers = Triggers(run.host, self.group, self.background, options.save_every)
         self.check = ResumeCheck(run, self.group, self.background, state.probe, raises=options.on_divergence == "raise")
-        self.stager, self._sender = Stager(self._explain), Sender(apart=self._in_background)
+        self.stager, self._sender = Stager(self._explain), Sender(in_subprocess=self._in_background)
         self._may_stage, self._has_explained = options.staged and self._in_background, False
         self._stages: bool | None = None  # whether this save does, once the ranks have agreed
         self.weights = WeightCheck(run, self.group, state.modules, state.optimizers)

@@ -17,8 +17,9 @@ from ..core.log import logger
 from ..state import model_folder, models, stored_weights
 from ..store import arguments, cache, catalog
 from ..store.catalog import StoredCheckpoint
-from ..store.checkpoints import CheckpointStore, is_run
+from ..store.checkpoints import CheckpointStore
 from ..store.installed import installed_versions
+from ..store.run_folder import is_run
 from ..store.selection.choice import Choice, exactly
 from ..store.selection.selector import Selector
 from ..store.transfer.download import locked

@@ -16,7 +16,7 @@ from pathlib import Path
 from ..core import names
 from ..core.log import logger
 from .catalog import StoredCheckpoint
-from .checkpoints import CheckpointStore
+from .run_folder import RunFolder
 from .transfer.download import locked
 
 LOCK = ".ray-ckpt-restoring"
@@ -31,12 +31,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def home(store: CheckpointStore) -> Path:
+def home(store: RunFolder) -> Path:
     root = os.environ.get("RAY_CKPT_CACHE", "").strip() or "~/.cache/ray-ckpt"
     return Path(root).expanduser().absolute() / digest(store.run.uri)
 
 
-def folder_for(store: CheckpointStore, found: StoredCheckpoint, weights_only: bool) -> Path:
+def folder_for(store: RunFolder, found: StoredCheckpoint, weights_only: bool) -> Path:
     """Other contents get another folder, also where a name in the store is used again."""
     return home(store) / f"{found.folder or names.DEFAULT_FOLDER}-{digest(found.contents.time, weights_only)[:8]}"
 

@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any, Literal
 
 from ..core import layouts, names, scores
 from ..core import manifest as manifests
-from ..core.errors import DamagedCheckpointError
+from ..core.errors import CheckpointNotFoundError, DamagedCheckpointError
 from ..core.manifest import FileEntry, Manifest, block_size_for
 from ..core.units import some
 from .backends import temporary
@@ -77,6 +77,15 @@ class StoredCheckpoint:
         if not self.usable or self.manifest is None:
             raise DamagedCheckpointError(self.problem or f"{self.uri} is {self.status}")
         return self.manifest
+
+    def require_usable(self) -> "StoredCheckpoint":
+        """This checkpoint, for a caller that is about to read it. An incomplete one is "not found", not damage."""
+        if self.status == "incomplete":
+            raise self.never_committed()
+        return replace(self, manifest=self.contents)
+
+    def never_committed(self) -> CheckpointNotFoundError:
+        return CheckpointNotFoundError(f"{self.problem}. Choose another checkpoint; `ray-ckpt ls` shows them.")
 
 
 def newest_first(children: Collection[str], listed: Collection[str] | None) -> list[str]:

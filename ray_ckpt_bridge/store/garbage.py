@@ -11,10 +11,8 @@ from ..core.errors import StorageError
 from . import catalog
 from .backends import temporary
 from .backends.backend import OpenUpload, Stat, join
-from .records import claims, commit, snapshot
+from .records import claims, commit, ray_list
 from .transfer.remote import Remote
-
-_SHELVES = (names.KEPT, names.EXPORTS)
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ def find(run: Remote, quick: bool = False) -> Garbage:
     stored = {} if quick else {path: stat for path, stat in run.walk("").items() if temporary.is_temporary(path)}
     if not (attempts or stored):
         return Garbage()
-    known = snapshot.read(run)  # if it is unreadable, garbage cannot be told from damage: that raises
+    known = ray_list.read(run)  # if it is unreadable, garbage cannot be told from damage: that raises
     listed = set(known.names if known else ())
     abandoned = {path for path, stat in stored.items() if temporary.is_abandoned(path, stat)}
 
@@ -121,4 +119,4 @@ def _has_our_name(folder: str) -> bool:
 
 def _folder_of(key: str) -> str:
     parts = key.split("/")
-    return "/".join(parts[: 3 if parts[0] in _SHELVES else 1])
+    return "/".join(parts[: 3 if parts[0] in names.SUBFOLDERS else 1])

@@ -9,9 +9,8 @@ from ..core.errors import BridgeError, StorageError
 from ..core.log import logger
 from .backends import location
 from .backends.backend import Backend, Transient
-from .checkpoints import patience_for
 from .transfer.remote import Remote
-from .transfer.retry import QUICK_TIMEOUT, Retrier
+from .transfer.retry import QUICK_TIMEOUT, Retrier, socket_timeout_for
 
 PREFIX = ".ray-ckpt-probe-"
 
@@ -40,9 +39,9 @@ def probe(backend: Backend, also: Callable[[str], None] = lambda key: None) -> N
 
 def check_filesystem(filesystem: Any, path: str) -> bool:
     """Probe the place that Ray was given. Returns whether our S3 client may stand in for its filesystem."""
-    patience = patience_for(QUICK_TIMEOUT)
-    ours = location.from_filesystem(filesystem, path, patience)
-    theirs = Remote(location.from_filesystem(filesystem, path, patience, translate=False), Retrier(QUICK_TIMEOUT))
+    socket_timeout = socket_timeout_for(QUICK_TIMEOUT)
+    ours = location.from_filesystem(filesystem, path, socket_timeout)
+    theirs = Remote(location.from_filesystem(filesystem, path, socket_timeout, translate=False), Retrier(QUICK_TIMEOUT))
     if ours.parts is None:
         probe(ours)
         return False

@@ -1,31 +1,25 @@
 """Removing checkpoints, kept copies, exports or a whole run: a plan, and an order that can be cut short anywhere."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from ..core import layouts, names
 from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
 from ..core.units import some
-from . import catalog, garbage, upkeep
+from . import catalog, garbage, repair
 from .backends.backend import join
 from .catalog import StoredCheckpoint
-from .records import heartbeat, snapshot
+from .records import heartbeat, ray_list
+from .run_folder import RunFolder
 from .selection import choice, history, ranking
 from .selection.selector import Selector
 from .transfer.remote import Progress, Remote
 
-if TYPE_CHECKING:
-    from .checkpoints import CheckpointStore
-
-_BACKUP = re.compile(rf"{re.escape(snapshot.FILE)}\.\d{{8}}T\d{{6}}Z-[0-9a-f]{{6}}\.bak")
-_SHELVES = (names.KEPT, names.EXPORTS)
+_BACKUP = re.compile(rf"{re.escape(ray_list.FILE)}\.\d{{8}}T\d{{6}}Z-[0-9a-f]{{6}}\.bak")
 
 
 @dataclass(frozen=True)
@@ -40,7 +34,7 @@ class Removal:
         return sum(self.folders.values())
 
 
-def plan(store: CheckpointStore, selector: Selector, everything: bool) -> Removal:
+def plan(store: RunFolder, selector: Selector, everything: bool) -> Removal:
     """Nothing is chosen by its rank, such as the newest, so that no second call can remove a second checkpoint."""
     run, inside = store.owner()
     step, stage, kept, export = selector.step, selector.stage, selector.kept, selector.export
@@ -65,11 +59,11 @@ def plan(store: CheckpointStore, selector: Selector, everything: bool) -> Remova
         if not paths:
             raise store.not_found()
     if not inside and kept is None:
-        snapshot.read(run.remote)  # a list that cannot be read cannot be left right
+        ray_list.read(run.remote)  # a list that cannot be read cannot be left right
     return Removal(_sizes(run.remote, paths), warnings=_consequences(run, paths))
 
 
-def _of_step(run: CheckpointStore, step: int, stage: int | None) -> list[str]:
+def _of_step(run: RunFolder, step: int, stage: int | None) -> list[str]:
     """Every save of that step: it may have been trained twice, and an earlier removal may have left a part."""
     live = run.list()
     line = history.merged(live, run.kept())
@@ -89,22 +83,20 @@ def _of_step(run: CheckpointStore, step: int, stage: int | None) -> list[str]:
     raise CheckpointNotFoundError(f"{run.uri} has no checkpoint of step {step}{where}. {hint}")
 
 
-def _whole_run(run: CheckpointStore) -> Removal:
+def _whole_run(run: RunFolder) -> Removal:
     """The newest checkpoint goes last: a job that starts on what is left does not go back to an older one."""
     remote, children = run.remote, run.remote.children()
-    reports = None
-    with suppress(DamagedCheckpointError):
-        reports = known.reports if (known := snapshot.read(remote)) else None
+    reports = known.reports if (known := ray_list.read_if_intact(remote)) else None
     live = [name for name in catalog.newest_first(children, reports)[::-1] if name in children]
-    shelved = [path for shelf in _SHELVES for path in catalog.folders_below(remote, shelf)]
-    files = [name for name in children if name in (snapshot.FILE, names.HEARTBEAT) or _BACKUP.fullmatch(name)]
+    shelved = [path for shelf in names.SUBFOLDERS for path in catalog.folders_below(remote, shelf)]
+    files = [name for name in children if name in (ray_list.FILE, names.HEARTBEAT) or _BACKUP.fullmatch(name)]
     claims = [join(names.ATTEMPTS, name) for name in remote.children(names.ATTEMPTS) if names.parse_claims([name])]
     files += claims + [name for name in children if name == names.RAY_MARKER]
-    if not (live or claims or snapshot.FILE in files or (children == files and files)):
+    if not (live or claims or ray_list.FILE in files or (children == files and files)):
         raise run.not_found()  # Train V1 puts Ray's marker beside folders of trials
 
     known_paths = {*live, *shelved, *files}
-    below = {shelf: [join(shelf, path) for path in remote.walk(shelf)] for shelf in (*_SHELVES, names.ATTEMPTS)}
+    below = {shelf: [join(shelf, path) for path in remote.walk(shelf)] for shelf in (*names.SUBFOLDERS, names.ATTEMPTS)}
     entries = [path for name in children for path in below.get(name, [name])]
     markers = [path for path in entries if path.endswith(names.OUTRANKED) and _is_marker(path)]
     left = [path for path in entries if not {path, "/".join(path.split("/")[:3])} & {*known_paths, *markers}]
@@ -119,7 +111,7 @@ def _sizes(run: Remote, paths: Sequence[str]) -> dict[str, int]:
     return {path: 0 if _link(run, path) else sum(stat.size for stat in run.walk(path).values()) for path in paths}
 
 
-def _consequences(run: CheckpointStore, paths: Sequence[str]) -> list[str]:
+def _consequences(run: RunFolder, paths: Sequence[str]) -> list[str]:
     live, kept = run.list(), run.kept()
     before = [found for found in history.current(live, kept) if found.usable]
     rest = [[found for found in each if found.name not in paths] for each in (live, kept)]
@@ -147,22 +139,22 @@ def carry_out(run: Remote, removal: Removal, force: bool, progress: Progress) ->
     if not force:
         heartbeat.refuse_if_live(run)
     waiting = dict(removal.folders)
-    if snapshot.FILE in removal.files:
+    if ray_list.FILE in removal.files:
         for path in [path for path in waiting if not names.is_checkpoint(posixpath.basename(path))]:
             _delete(run, path)  # only the list says that this is a checkpoint
             progress(waiting.pop(path))
-        run.delete(snapshot.FILE)
+        run.delete(ray_list.FILE)
     else:
-        known = snapshot.read(run) if any("/" not in path for path in waiting) else None
+        known = ray_list.read(run) if any("/" not in path for path in waiting) else None
         if known and waiting.keys() & set(known.names):
-            run.write(snapshot.FILE, known.without(waiting).dumps())
+            run.write(ray_list.FILE, known.without(waiting).dumps())
     for path, size in waiting.items():
         _delete(run, path)
         progress(size)
     for path in removal.files:
         run.delete(path)
     if not removal.files and any("/" not in path for path in waiting):
-        upkeep.unlist_deleted(run)
+        repair.unlist_deleted(run)
     parents = {posixpath.dirname(path) for path in [*removal.folders, *removal.files]}
     for folder in sorted({*parents, *map(posixpath.dirname, parents)}, reverse=True):
         if folder or removal.files:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.core.names import SaveName
 from ray_ckpt_bridge.store.records import claims
-from ray_ckpt_bridge.store.records.heartbeat import Heart
+from ray_ckpt_bridge.store.records.heartbeat import HeartbeatWriter
 from tests.store import saving
 
 COMMAND = [sys.executable, "-m", "ray_ckpt_bridge.cli"]
@@ -119,7 +119,7 @@ def on_a_terminal(*arguments, stdout=None):
 @contextmanager
 def living(run):
     """A job's heart beats in the run, and says at the end that the job has ended."""
-    heart = Heart(run.remote)
+    heart = HeartbeatWriter(run.remote)
     try:
         yield heart
     finally:

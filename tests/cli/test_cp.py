@@ -1,7 +1,7 @@
 import os
 
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.store.records import snapshot
+from ray_ckpt_bridge.store.records import ray_list
 from ray_ckpt_bridge.store.selection.choice import Choice
 from tests.cli.runs import Run, killed_at, living
 from tests.store.saving import BLOCK, trainer_files
@@ -93,7 +93,7 @@ def test_an_old_copy_put_back_does_not_shorten_rays_list(cli, run, tmp_path):
     run.tell_ray(first, second := run.save(2))
     run.flip_a_bit(first)
     assert cli("cp", tmp_path / "copy", run.uri).code == cli("verify", run.uri).code == 0
-    assert snapshot.read(run.remote).names == [first, second]
+    assert ray_list.read(run.remote).names == [first, second]
 
 
 def test_damage_is_an_error_after_the_rest_is_copied(cli, run, tmp_path):

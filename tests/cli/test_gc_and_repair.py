@@ -1,6 +1,6 @@
 import pytest
 
-from ray_ckpt_bridge.store.records import commit, snapshot
+from ray_ckpt_bridge.store.records import commit, ray_list
 from tests.store.saving import BLOCK
 
 
@@ -49,18 +49,18 @@ def test_repair_plans_first_and_keeps_the_old_list(cli, any_run):
     assert any_run.contents() == before
 
     done = cli("repair", any_run.uri, "--yes", "--json").json
-    assert done["applied"] and snapshot.read(any_run.remote).names == done["listed"] == [good]
-    assert any_run.contents()[done["backup"].rpartition("/")[2]] == before[snapshot.FILE]
+    assert done["applied"] and ray_list.read(any_run.remote).names == done["listed"] == [good]
+    assert any_run.contents()[done["backup"].rpartition("/")[2]] == before[ray_list.FILE]
     assert "needs no repair" in cli("repair", any_run.uri).err
 
 
 def test_repair_rebuilds_an_unreadable_list(cli, run):
     names = [run.save(1), run.save(2)]
-    run.remote.write(snapshot.FILE, b"{")
+    run.remote.write(ray_list.FILE, b"{")
     cli("gc", run.uri, "--yes").fails(1, "ray-ckpt repair")
     code, out, _ = cli("repair", run.uri, "--yes")
     assert code == 0 and "unreadable" in out
-    assert snapshot.read(run.remote).names == names
+    assert ray_list.read(run.remote).names == names
 
 
 def test_repair_mends_a_run_of_rays_own_callback(cli, s3_run):
@@ -68,7 +68,7 @@ def test_repair_mends_a_run_of_rays_own_callback(cli, s3_run):
     s3_run.tell_ray(kept, lost)
     s3_run.remote.delete_folder(lost)
     assert cli("repair", s3_run.uri, "--yes").code == 0
-    assert snapshot.read(s3_run.remote).names == [kept]
+    assert ray_list.read(s3_run.remote).names == [kept]
 
 
 @pytest.mark.parametrize("command", ["gc", "repair"])

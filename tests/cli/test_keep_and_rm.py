@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from ray_ckpt_bridge.store.records import heartbeat, snapshot
+from ray_ckpt_bridge.store.records import heartbeat, ray_list
 from tests.cli.runs import Run, killed_at, living
 from tests.store.saving import BLOCK, read_tree, trainer_files
 
@@ -28,7 +28,7 @@ def test_a_kept_checkpoint_is_listed_verified_pulled_and_removed(cli, run, tmp_p
     run.flip_a_bit(kept["name"])
     assert [row["status"] for row in cli("verify", run.uri, "--json").json] == ["damaged", "ok"]
     assert cli("rm", run.uri, "--kept", "early", "-y").code == 0
-    assert run.remote.children() == [".heartbeat", "attempts", second, snapshot.FILE]
+    assert run.remote.children() == [".heartbeat", "attempts", second, ray_list.FILE]
 
 
 def test_stages_are_shown_and_chosen(cli, run):
@@ -44,7 +44,7 @@ def test_stages_are_shown_and_chosen(cli, run):
     assert cli("keep", run.uri, "--json").json["kept"] == "stage-1-step-8"
 
     assert "ends stage 0" in cli("rm", run.uri, "--step", 8, "--stage", 0, "-y").err
-    assert snapshot.read(run.remote).names == [names[0], *names[2:]]
+    assert ray_list.read(run.remote).names == [names[0], *names[2:]]
 
 
 def test_rm_shows_its_plan_and_says_what_the_run_will_miss(cli, run):
@@ -152,4 +152,4 @@ def test_a_killed_rm_leaves_no_damage_and_is_finished_by_the_next(cli, s3, prefi
     assert [row["status"] for row in cli("verify", s3_run.uri, "--json").json][-2:] == ["incomplete", "ok"]
 
     assert cli("rm", s3_run.uri, *what, "--yes").code == 0
-    assert s3_run.remote.children() == ([] if "--all" in what else ["attempts", *names[::2], snapshot.FILE])
+    assert s3_run.remote.children() == ([] if "--all" in what else ["attempts", *names[::2], ray_list.FILE])

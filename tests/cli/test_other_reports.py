@@ -4,7 +4,7 @@ import pytest
 
 from ray_ckpt_bridge import CheckpointStore, ResumeError, restore
 from ray_ckpt_bridge.core.manifest import Manifest
-from ray_ckpt_bridge.store.records import snapshot
+from ray_ckpt_bridge.store.records import ray_list
 from ray_ckpt_bridge.store.selection.choice import Choice
 from tests.store.saving import read_tree
 
@@ -17,7 +17,7 @@ def report(run, folders, files, metrics=None):
         for path, data in content.items():
             run.remote.write(f"{name}/{path}", data)
     told = [(name, Manifest(0, metrics=each)) for name, each in zip(folders, metrics or [{}, {}], strict=True)]
-    run.remote.write(snapshot.FILE, snapshot.Snapshot.of(told).dumps())
+    run.remote.write(ray_list.FILE, ray_list.RayList.of(told).dumps())
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_one_that_ray_does_not_list_may_be_unfinished(cli, run):
     report(run, DATED, {"model.pt": b"w"})
     run.tell_ray(DATED[0])
     assert [row["status"] for row in cli("ls", run.uri, "--json").json] == ["unverified", "incomplete"]
-    run.remote.delete(snapshot.FILE)
+    run.remote.delete(ray_list.FILE)
     assert [row["status"] for row in cli("ls", run.uri, "--json").json] == ["incomplete", "incomplete"]
 
 

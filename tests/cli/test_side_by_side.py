@@ -8,7 +8,7 @@ import pytest
 
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError
 from ray_ckpt_bridge.store.backends.filesystem import FilesystemBackend
-from ray_ckpt_bridge.store.records import claims, snapshot
+from ray_ckpt_bridge.store.records import claims, ray_list
 from tests.cli.runs import Run
 
 
@@ -53,10 +53,10 @@ def test_a_late_write_puts_no_deleted_folder_back_on_rays_list(late, cli, s3_run
     backup = CheckpointStore(cli("cp", s3_run.uri, tmp_path / "backup").out.strip())
     s3_run.flip_a_bit(names[1])
     calls = {"rm": lambda: slow.remove(2), "repair": slow.repair, "cp": lambda: backup.copy(slow)}
-    with held_at(proxy.hold("PUT", lambda path: path.endswith(snapshot.FILE)), calls[late]) as other:
+    with held_at(proxy.hold("PUT", lambda path: path.endswith(ray_list.FILE)), calls[late]) as other:
         assert cli("rm", s3_run.uri, "--step", 1, "--yes").code == 0
     other.result()
-    assert snapshot.read(s3_run.remote).names == names[1 if late == "cp" else 2 :]
+    assert ray_list.read(s3_run.remote).names == names[1 if late == "cp" else 2 :]
 
 
 def test_the_rm_that_ends_last_mends_the_list_and_says_so(cli, s3_run, slow, proxy, caplog):
@@ -66,7 +66,7 @@ def test_the_rm_that_ends_last_mends_the_list_and_says_so(cli, s3_run, slow, pro
         s3_run.tell_ray(names[0], names[2])  # as a second rm does that read the list before the first wrote
         s3_run.remote.delete_folder(names[1])
     first.result()
-    assert snapshot.read(s3_run.remote).names == names[2:]
+    assert ray_list.read(s3_run.remote).names == names[2:]
     assert f"Took {names[0]} off Ray's list" in caplog.text
 
 
@@ -128,7 +128,7 @@ def test_of_two_copies_in_step_one_wins(kind, tmp_path, monkeypatch):
 def test_two_checkpoints_of_one_run_may_be_copied_at_once(cli, run, s3_run, slow, proxy):
     run.tell_ray(run.save(1), run.save(2))
     store = CheckpointStore(run.uri)
-    with held_at(proxy.hold("PUT", snapshot.FILE), lambda: store.copy(slow, store.get(1))) as call:
+    with held_at(proxy.hold("PUT", ray_list.FILE), lambda: store.copy(slow, store.get(1))) as call:
         assert cli("cp", run.uri, s3_run.uri, "--step", 2).code == 0
     call.result()
     assert s3_run.contents() == run.contents()

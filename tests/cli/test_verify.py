@@ -1,7 +1,7 @@
 import pytest
 
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.store.records import snapshot
+from ray_ckpt_bridge.store.records import ray_list
 
 
 def statuses(outcome):
@@ -52,10 +52,10 @@ def test_a_folder_that_ray_lists_and_the_store_lacks_is_damage(cli, any_run):
 
 def test_an_unreadable_snapshot_is_damage(cli, run):
     run.save(1)
-    run.remote.write(snapshot.FILE, b"{")
+    run.remote.write(ray_list.FILE, b"{")
     outcome = cli("verify", run.uri, "--json")
     assert statuses(outcome) == (1, ["ok", "damaged"])
-    assert snapshot.FILE in outcome.err
+    assert ray_list.FILE in outcome.err
 
 
 @pytest.mark.parametrize("half_way", [False, True])

@@ -29,22 +29,22 @@ def fsspec_s3(port, **options):
 
 
 @cache  # a client is slow to build
-def _bucket(kind, s3, port, patience):
+def _bucket(kind, s3, port, socket_timeout):
     if kind == "boto3":
-        return location.from_uri(s3.uri("", port), patience)
+        return location.from_uri(s3.uri("", port), socket_timeout)
     filesystem = arrow_s3(port) if kind.startswith("arrow") else fsspec_s3(port)
-    return location.from_filesystem(filesystem, BUCKET, patience, translate="as-is" not in kind)
+    return location.from_filesystem(filesystem, BUCKET, socket_timeout, translate="as-is" not in kind)
 
 
-def open_run(kind, s3, folder=None, *, port=None, prefix=None, timeout=30, patience=30):
+def open_run(kind, s3, folder=None, *, port=None, prefix=None, timeout=30, socket_timeout=30):
     """An empty run on one kind of backend."""
     prefix = prefix or f"{s3.new_prefix()}/run"
     if kind == "path":
-        backend = location.from_uri(folder / prefix, patience)
+        backend = location.from_uri(folder / prefix, socket_timeout)
     elif kind == "fsspec-local":
-        backend = location.from_filesystem(LocalFileSystem(), str(folder / prefix), patience)
+        backend = location.from_filesystem(LocalFileSystem(), str(folder / prefix), socket_timeout)
     else:
-        backend = _bucket(kind, s3, port or s3.port, patience).at(f"{BUCKET}/{prefix}")
+        backend = _bucket(kind, s3, port or s3.port, socket_timeout).at(f"{BUCKET}/{prefix}")
     return Remote(backend, Retrier(timeout))
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ray_ckpt_bridge.core.manifest import MIB, Manifest
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store.records import claims, commit, snapshot
-from ray_ckpt_bridge.store.records.snapshot import Snapshot
+from ray_ckpt_bridge.store.records import claims, commit, ray_list
+from ray_ckpt_bridge.store.records.ray_list import RayList
 from ray_ckpt_bridge.store.transfer.upload import upload
 
 BLOCK = 5 * MIB
@@ -56,4 +56,4 @@ def save(run, scratch, files=None, *, claim=None, number=1, step=1, parent_folde
 
 def tell_ray(run, folders):
     """Write the snapshot of a controller that has heard of these folders."""
-    run.write(snapshot.FILE, Snapshot.of([(name, Manifest(0)) for name in folders]).dumps())
+    run.write(ray_list.FILE, RayList.of([(name, Manifest(0)) for name in folders]).dumps())

@@ -21,7 +21,7 @@ from ray_ckpt_bridge import (
 from ray_ckpt_bridge.core import names
 from ray_ckpt_bridge.store import removal
 from ray_ckpt_bridge.store.backends.backend import Missing, Stat, Transient, join
-from ray_ckpt_bridge.store.records import claims, snapshot
+from ray_ckpt_bridge.store.records import claims, ray_list
 from ray_ckpt_bridge.store.selection.choice import Choice
 from ray_ckpt_bridge.store.transfer.remote import Remote
 from ray_ckpt_bridge.store.transfer.retry import Retrier
@@ -196,7 +196,7 @@ class Run(RuleBasedStateMachine):
     @precondition(lambda self: self.listed and not self.harmed and self.whole())
     @rule(is_lost=st.booleans())
     def lose_the_snapshot_and_repair(self, is_lost):
-        self.run.delete(snapshot.FILE) if is_lost else self.run.write(snapshot.FILE, b"{")
+        self.run.delete(ray_list.FILE) if is_lost else self.run.write(ray_list.FILE, b"{")
         self.resume(None)
         self.store.repair()
         self.listed = self.store.listed_by_ray()
@@ -273,7 +273,7 @@ class Run(RuleBasedStateMachine):
         doomed = {key for key in before if key.startswith(prefix) and f"_step{step:08d}_" in key}
         self.listed = [name for name in self.listed if "kept" in choice or names.parse(name).step != step]
         assert self.listed == (self.store.listed_by_ray() or [])
-        assert {key for key in before if self.objects.get(key) != before[key]} - {f"run/{snapshot.FILE}"} == doomed
+        assert {key for key in before if self.objects.get(key) != before[key]} - {f"run/{ray_list.FILE}"} == doomed
         self.promised -= {key.split("/")[1] for key in doomed}
         self.harmed -= {key.split("/")[1] for key in doomed}
         self.kept -= {"/".join(key.split("/")[:4]) for key in doomed}

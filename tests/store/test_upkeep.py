@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, DamagedCheckpointError
 from ray_ckpt_bridge.core.manifest import Manifest
 from ray_ckpt_bridge.core.names import SaveName
-from ray_ckpt_bridge.store import upkeep
-from ray_ckpt_bridge.store.records import claims, commit, snapshot
-from ray_ckpt_bridge.store.records.snapshot import Snapshot
+from ray_ckpt_bridge.store.records import claims, commit, ray_list
+from ray_ckpt_bridge.store.records.ray_list import RayList
+from ray_ckpt_bridge.store.repair import apply_repair
 from tests.core.fuzzing import SEEDED, mutations
 from tests.needs import need
 from tests.store.saving import BLOCK, read_tree, save, tell_ray
@@ -21,7 +21,7 @@ from tests.store.saving import BLOCK, read_tree, save, tell_ray
 
 def ranked(*scores):
     ranking = {"key": "loss", "mode": "min"}
-    return Snapshot.of([(f"c{n}", Manifest(n, metrics={"loss": x}, ranking=ranking)) for n, x in enumerate(scores)])
+    return RayList.of([(f"c{n}", Manifest(n, metrics={"loss": x}, ranking=ranking)) for n, x in enumerate(scores)])
 
 
 def test_only_what_a_superseded_attempt_abandoned_is_garbage(run, store, tmp_path):
@@ -43,7 +43,7 @@ def test_nothing_is_collected_while_rays_list_is_unreadable(run, store):
     name = SaveName(claims.take(run, "aaaa"), 1, 1)
     run.write(f"{name}/checkpoint/x", b"1")
     claims.take(run, "aaaa")
-    run.write(snapshot.FILE, b"{")
+    run.write(ray_list.FILE, b"{")
     with pytest.raises(DamagedCheckpointError, match="ray-ckpt repair"):
         store.collect_garbage()
     assert run.walk(str(name))
@@ -76,7 +76,7 @@ def test_repair_takes_lost_and_damaged_checkpoints_off_the_list(run, store, tmp_
     repair = store.repair()
     assert set(repair.dropped) == {flipped, broken, gone}
     assert store.listed_by_ray() == ["users own", good]
-    assert Path(repair.backup).read_bytes() == before.pop(snapshot.FILE)
+    assert Path(repair.backup).read_bytes() == before.pop(ray_list.FILE)
     assert before.items() <= read_tree(run.uri()).items()
     assert not store.repair()
 
@@ -86,13 +86,13 @@ def test_repair_rebuilds_the_list_from_the_intact_commits(data, reason, run, sto
     names = [save(run, tmp_path, step=step) for step in range(3)]
     run.delete(f"{names.pop()}/checkpoint/optimizer.pt")
     if data is not None:
-        run.write(snapshot.FILE, data)
+        run.write(ray_list.FILE, data)
     assert (store.repair().rebuilt, store.listed_by_ray()) == (reason, names)
 
 
 def test_repair_never_turns_a_broken_run_into_a_fresh_one(run, store):
     assert not store.repair()
-    run.write(snapshot.FILE, b"{")
+    run.write(ray_list.FILE, b"{")
     with pytest.raises(DamagedCheckpointError, match="no intact commit"):
         store.repair()
 
@@ -113,7 +113,7 @@ def test_ray_reads_what_we_write_and_we_read_what_ray_writes():
     whole = ranked(1.0, math.inf, math.nan)
     for ours in (whole, whole.without(["c2"]), whole.without(whole.names)):
         state = State.model_validate(json.loads(ours.dumps()))
-        assert Snapshot.parse(state.model_dump_json().encode(), "s").names == ours.names
+        assert RayList.parse(state.model_dump_json().encode(), "s").names == ours.names
         assert json.loads(ours.dumps()).keys() == State.model_fields.keys() - {"ray_version"}
 
 
@@ -129,12 +129,12 @@ BUSY |= {
 @given(mutations(BUSY).map(lambda body: json.dumps(body).encode()) | st.binary(max_size=20), st.integers(0, 2))
 def test_any_snapshot_is_refused_or_can_be_mended(data, count):
     try:
-        found = Snapshot.parse(data, "there")
+        found = RayList.parse(data, "there")
     except DamagedCheckpointError as error:
         assert "there, is unusable" in str(error)
         return
     gone = found.names[:count]
-    assert Snapshot.parse(found.without(gone).dumps(), "s").names == [name for name in found.names if name not in gone]
+    assert RayList.parse(found.without(gone).dumps(), "s").names == [name for name in found.names if name not in gone]
 
 
 @pytest.mark.parametrize("moment", ["children", "verify"])
@@ -163,10 +163,10 @@ def test_a_repair_never_replaces_a_newer_list(was, run, store, tmp_path):
     if was == "listed":
         tell_ray(run, [good, lost])
     elif was == "unreadable":
-        run.write(snapshot.FILE, b"{")
+        run.write(ray_list.FILE, b"{")
     plan = store.repair(dry_run=True)
     tell_ray(run, [good, lost, save(run, tmp_path, step=3)])
     before = read_tree(run.uri())
     with pytest.raises(ConfigurationError, match="Stop the job"):
-        upkeep.apply_repair(run, plan)
+        apply_repair(run, plan)
     assert read_tree(run.uri()) == before

@@ -11,7 +11,8 @@ from ...core.errors import DamagedCheckpointError, UnsupportedFormatError
 from ...core.manifest import Manifest
 from ...core.units import human_size, some
 from ...store.catalog import StoredCheckpoint
-from ...store.checkpoints import CheckpointStore, is_run
+from ...store.checkpoints import CheckpointStore
+from ...store.run_folder import is_run
 from ...store.selection import choice, history, ranking
 from .. import facts, output, places
 from ..exits import Exit

@@ -1,8 +1,8 @@
 """`ray-ckpt repair`: show a plan, and carry out that very plan if asked."""
 
-from ...store import upkeep
 from ...store.checkpoints import CheckpointStore
 from ...store.records import heartbeat
+from ...store.repair import apply_repair
 from .. import bars, output, places
 from ..exits import Exit
 
@@ -13,7 +13,7 @@ def repair(store: CheckpointStore, *, yes: bool, quick: bool, force: bool, as_js
         heartbeat.refuse_if_live(run.remote)
     with bars.bar("Verifying", 0 if quick else _bytes_to_verify(run)) as progress:
         plan = run.repair(dry_run=True, quick=quick, progress=progress)
-    listed = plan.mended.names if plan.mended else run.listed_by_ray() or []
+    listed = plan.new_list.names if plan.new_list else run.listed_by_ray() or []
     if plan and not as_json:
         rows = [["drop", name, reason] for name, reason in plan.dropped.items()]
         if plan.rebuilt:
@@ -23,7 +23,7 @@ def repair(store: CheckpointStore, *, yes: bool, quick: bool, force: bool, as_js
     if not plan:
         output.note(f"{run.uri} needs no repair.")
     elif yes:
-        plan = upkeep.apply_repair(run.remote, plan)
+        plan = apply_repair(run.remote, plan)
         kept = f" The old list is kept as {plan.backup}." if plan.backup else ""
         output.note(f"Ray's list now has {output.count(len(listed), 'checkpoint')}.{kept}")
     else:

@@ -8,7 +8,7 @@ from ...core.errors import DamagedCheckpointError
 from ...core.units import human_size
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
-from ...store.records import snapshot
+from ...store.records import ray_list
 from ...store.selection import choice, history
 from ...store.selection.selector import Selector
 from ...store.transfer.remote import Progress
@@ -36,7 +36,7 @@ def verify(store: CheckpointStore, selector: Selector, *, quick: bool, as_json: 
             versions = store.export(name)
             targets += [_Target(versions, found, name) for found in versions.list()]
     if all(target.found.status == "incomplete" for target in targets):  # success would say that something is good
-        raise choice.never_finished(targets[-1].found if targets else store.get(step, stage=stage))
+        raise (targets[-1].found if targets else store.get(step, stage=stage)).never_committed()
 
     total = 0 if quick else sum(target.found.contents.size for target in targets if target.found.usable)
     with bars.bar("Verifying", total) as progress:
@@ -78,10 +78,10 @@ def _was_deleted(store: CheckpointStore, found: StoredCheckpoint, listed: Collec
 def _check_snapshot(store: CheckpointStore) -> list[dict[str, Any]]:
     """Ray does not start with an unreadable list, and without it a lost checkpoint goes unseen."""
     try:
-        snapshot.read(store.remote)
+        ray_list.read(store.remote)
     except DamagedCheckpointError as error:
-        uri = store.remote.uri(snapshot.FILE)
-        identity = {"step": None, "name": snapshot.FILE, "uri": uri, "export": None, "size": None}
+        uri = store.remote.uri(ray_list.FILE)
+        identity = {"step": None, "name": ray_list.FILE, "uri": uri, "export": None, "size": None}
         identity |= {"stage": None, "kept": None}
         return [identity | {"status": "damaged", "problems": [str(error)]}]
     return []

@@ -16,7 +16,7 @@ from ...core.errors import DamagedCheckpointError
 from ...core.manifest import Manifest
 from ...core.names import order
 from ...store.checkpoints import CheckpointStore
-from ...store.records import snapshot
+from ...store.records import ray_list
 
 _started = count()
 
@@ -42,10 +42,10 @@ class LocalHost(Host):
         if self.rank == 0:
             store = CheckpointStore(self.path, self.filesystem)
             names = sorted({*self.listed(store), name} & {*store.remote.children()}, key=order)
-            store.remote.write(snapshot.FILE, snapshot.Snapshot.of([(each, Manifest(0)) for each in names]).dumps())
+            store.remote.write(ray_list.FILE, ray_list.RayList.of([(each, Manifest(0)) for each in names]).dumps())
 
     def forget(self, names: list[str]) -> None:
         remote = CheckpointStore(self.path, self.filesystem).remote
         with suppress(DamagedCheckpointError):
-            if known := snapshot.read(remote):
-                remote.write(snapshot.FILE, known.without(names).dumps())
+            if known := ray_list.read(remote):
+                remote.write(ray_list.FILE, known.without(names).dumps())

@@ -15,9 +15,8 @@ from ...core import names
 from ...store.backends import location
 from ...store.backends.backend import Missing
 from ...store.backends.filesystem import FilesystemBackend
-from ...store.checkpoints import patience_for
 from ...store.transfer.remote import Remote
-from ...store.transfer.retry import Retrier
+from ...store.transfer.retry import Retrier, socket_timeout_for
 from ...store.transfer.upload import upload
 
 
@@ -35,7 +34,7 @@ class PatientHandler(arrow.FileSystemHandler):
     @cached_property
     def _remote(self) -> Remote:
         backend = location.opener(self.bridged_filesystem, "", probed=True)(
-            patience_for(self._timeout), self._translate
+            socket_timeout_for(self._timeout), self._translate
         )
         return Remote(backend, Retrier(self._timeout))
 

@@ -15,11 +15,12 @@ from ...core.errors import ConfigurationError
 from ...core.log import logger
 from ...core.secrets import redaction
 from ...core.units import Duration, seconds
-from ...store import probe, upkeep
+from ...store import probe
 from ...store.backends import location
-from ...store.checkpoints import CheckpointStore, patience_for
+from ...store.checkpoints import CheckpointStore
+from ...store.repair import apply_repair, plan_repair
 from ...store.transfer.remote import Remote
-from ...store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier
+from ...store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier, socket_timeout_for
 from ..hosts import ray_api
 from .retrying_fs import PatientHandler
 from .watcher import Watcher
@@ -58,7 +59,7 @@ def prepare_run(run_config: Any, *, timeout: Duration = DEFAULT_TIMEOUT) -> Any:
 
 
 def _open_run(filesystem: arrow.FileSystem, path: str, translate: bool, timeout: float) -> Remote:
-    backend = location.from_filesystem(filesystem, path, patience_for(QUICK_TIMEOUT), translate=translate)
+    backend = location.from_filesystem(filesystem, path, socket_timeout_for(QUICK_TIMEOUT), translate=translate)
     return Remote(backend, Retrier(timeout))
 
 
@@ -92,7 +93,7 @@ def _open(place: redaction.Place) -> tuple[arrow.FileSystem, str]:
 
 
 def _mend(store: CheckpointStore) -> None:
-    repair = upkeep.apply_repair(store.remote, upkeep.plan_repair(store.remote, store.list, None))
+    repair = apply_repair(store.remote, plan_repair(store.remote, store.list, None))
     kept = f" The old list is kept as {repair.backup}." if repair.backup else ""
     if repair.rebuilt:
         logger.warning(f"Rebuilt Ray's list of checkpoints in {store.uri}, as {repair.rebuilt}.{kept}")

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ...core.errors import BridgeError
 from ...store.records import claims
-from ...store.records.heartbeat import Heart
+from ...store.records.heartbeat import HeartbeatWriter
 from ...store.transfer.remote import Remote
 from ..hosts.ray_api import Workers
 from . import resizing
@@ -14,14 +14,14 @@ from . import resizing
 class Watcher:
     def __init__(self, open_run: Callable[[], Remote], timeout: float) -> None:
         self._open_run, self._timeout = open_run, timeout
-        self._heart: Heart | None = None
+        self._heart: HeartbeatWriter | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Watcher, (self._open_run, self._timeout)
 
     def began(self, run_id: str) -> None:
         self._run, self._run_id = self._open_run(), run_id
-        self._heart = Heart(self._run)
+        self._heart = HeartbeatWriter(self._run)
 
     def before_a_resize(self, workers: Workers) -> None:
         resizing.wait_for_a_save(workers, self._timeout)

@@ -25,17 +25,19 @@ _IGNORED = {"allow_bucket_creation", "allow_bucket_deletion", "allow_delayed_ope
 
 
 def opener(filesystem: Any, path: str, *, probed: bool = False) -> Callable[[float, bool], Backend]:
-    """Backends for one place, by patience and `translate`. Once one has worked, all wait for credentials."""
+    """Backends for one place, by socket_timeout and `translate`. Once one has worked, all wait for credentials."""
     worked = Event()
     if probed:
         worked.set()
     return cache(
-        lambda patience, translate: from_filesystem(filesystem, path, patience, translate=translate, worked=worked)
+        lambda socket_timeout, translate: from_filesystem(
+            filesystem, path, socket_timeout, translate=translate, worked=worked
+        )
     )
 
 
 def from_filesystem(
-    filesystem: Any, path: str, patience: float, *, translate: bool = True, worked: Event | None = None
+    filesystem: Any, path: str, socket_timeout: float, *, translate: bool = True, worked: Event | None = None
 ) -> Backend:
     """The backend for a `pyarrow.fs` or fsspec filesystem: our S3 client wherever that does the same."""
     from pyarrow import fs as arrow
@@ -62,14 +64,14 @@ def from_filesystem(
         if not base:
             redaction.parse(f"s3://{path}")
     if translate and (settings := s3_settings(filesystem)):
-        return S3Backend(S3Connection(settings, patience, worked), path)
+        return S3Backend(S3Connection(settings, socket_timeout, worked), path)
     if type(getattr(filesystem, "handler", None)) is arrow.FSSpecHandler:
-        return FsspecBackend(without_retries(filesystem, patience), path, base)
+        return FsspecBackend(without_retries(filesystem, socket_timeout), path, base)
     return FilesystemBackend(filesystem, path, base)
 
 
 def from_uri(
-    uri: str | os.PathLike[str], patience: float, endpoint_url: str | None = None, profile: str | None = None
+    uri: str | os.PathLike[str], socket_timeout: float, endpoint_url: str | None = None, profile: str | None = None
 ) -> Backend:
     text = os.fspath(uri).strip()
     if not text or len(text) > MAX_URI or "\0" in text:
@@ -78,13 +80,13 @@ def from_uri(
         )
     place = parse(text)
     if place.scheme == "s3":
-        return _from_s3_uri(place, patience, endpoint_url, profile)
+        return _from_s3_uri(place, socket_timeout, endpoint_url, profile)
 
     from pyarrow import fs as arrow
 
     if place.scheme in ("", "file"):
         path = unquote(place.rest) if place.scheme else os.path.expanduser(text)
-        return from_filesystem(arrow.LocalFileSystem(), os.path.abspath(path), patience)
+        return from_filesystem(arrow.LocalFileSystem(), os.path.abspath(path), socket_timeout)
     # Neither library's error is passed on, as both quote the whole URI.
     opened = None
     with suppress(ValueError, OSError, ImportError):
@@ -97,14 +99,16 @@ def from_uri(
             f"Cannot open this {place.scheme}:// URI: neither pyarrow nor fsspec has a filesystem for it. Use an "
             "s3:// URI or a path, or pass the filesystem."
         )
-    return from_filesystem(opened[0], opened[1], patience)
+    return from_filesystem(opened[0], opened[1], socket_timeout)
 
 
 def parse(text: str) -> redaction.Place:
     return redaction.parse(text, exists=os.path.lexists(text))
 
 
-def _from_s3_uri(place: redaction.Place, patience: float, endpoint_url: str | None, profile: str | None) -> Backend:
+def _from_s3_uri(
+    place: redaction.Place, socket_timeout: float, endpoint_url: str | None, profile: str | None
+) -> Backend:
     from .s3 import S3Backend, S3Connection
     from .s3_client import S3Settings
 
@@ -134,4 +138,4 @@ def _from_s3_uri(place: redaction.Place, patience: float, endpoint_url: str | No
         raise ConfigurationError(  # the option may be a piece of a secret
             f"The URI of s3://{bucket} has an unknown option{meant}. It may have endpoint_override, scheme and region."
         )
-    return S3Backend(S3Connection(settings, patience), join(bucket, *folders))
+    return S3Backend(S3Connection(settings, socket_timeout), join(bucket, *folders))

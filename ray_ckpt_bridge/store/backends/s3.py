@@ -84,10 +84,10 @@ class S3Connection:
     wait out and no mistake, so connections with the same settings share it.
     """
 
-    def __init__(self, settings: S3Settings, patience: float, worked: threading.Event | None = None) -> None:
+    def __init__(self, settings: S3Settings, socket_timeout: float, worked: threading.Event | None = None) -> None:
         check_endpoint(settings.endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"))
         self.settings = settings
-        self.patience = patience
+        self.socket_timeout = socket_timeout
         self.worked = worked or threading.Event()
         self.needs_md5 = False
         self._lock = threading.Lock()
@@ -96,7 +96,7 @@ class S3Connection:
     def client(self) -> Any:
         with self._lock:
             if self._client is None:
-                self._client = connect(self.settings, self.patience)
+                self._client = connect(self.settings, self.socket_timeout)
             return self._client
 
     @property

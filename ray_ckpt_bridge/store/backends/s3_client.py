@@ -37,13 +37,13 @@ class RefreshFailed(Exception):
     """The source of the credentials gave none. Its own error is the cause, and says nothing about the store."""
 
 
-def connect(settings: S3Settings, patience: float) -> Any:
-    """A new client, with credentials looked up anew. `patience` is how long a socket may stay silent."""
+def connect(settings: S3Settings, socket_timeout: float) -> Any:
+    """A new client, with credentials looked up anew. `socket_timeout` is how long a socket may stay silent."""
     jitter.isolate_libraries()
     no_retries = Config(retries={"mode": "standard", "total_max_attempts": 1})
     core = botocore.session.Session(profile=settings.profile)
     core.register_component("data_loader", _models)
-    timeouts = {"connect_timeout": min(patience, 10), "read_timeout": patience}
+    timeouts = {"connect_timeout": min(socket_timeout, 10), "read_timeout": socket_timeout}
     for_credentials = Config(**timeouts, proxies=settings.config.get("proxies"))
     core.set_default_client_config(for_credentials.merge(no_retries))
     session = boto3.Session(botocore_session=core, region_name=settings.region, **settings.keys)

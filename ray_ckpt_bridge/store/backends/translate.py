@@ -40,7 +40,7 @@ def s3_settings(filesystem: arrow.FileSystem) -> S3Settings | None:
     return None if s3fs is None else _from_s3fs(dict(s3fs.storage_options))
 
 
-def without_retries(filesystem: arrow.FileSystem, patience: float) -> arrow.FileSystem:
+def without_retries(filesystem: arrow.FileSystem, socket_timeout: float) -> arrow.FileSystem:
     """An s3fs filesystem again, with every option, but leaving retries to us. Any other comes back unchanged.
 
     Its own retries take minutes to give up.
@@ -49,7 +49,7 @@ def without_retries(filesystem: arrow.FileSystem, patience: float) -> arrow.File
     if s3fs is None:
         return filesystem
     config = {
-        "read_timeout": patience,
+        "read_timeout": socket_timeout,
         **(s3fs.storage_options.get("config_kwargs") or {}),
         "retries": {"mode": "standard", "total_max_attempts": 1},
     }

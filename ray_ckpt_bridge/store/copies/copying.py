@@ -1,13 +1,9 @@
 """Copying a run, or one checkpoint with all that its resume needs, to another run's place."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from ...core import names
 from ...core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
@@ -16,14 +12,12 @@ from .. import catalog
 from ..backends import temporary
 from ..backends.backend import join
 from ..catalog import StoredCheckpoint
-from ..records import claims, heartbeat, snapshot
+from ..records import claims, heartbeat, ray_list
+from ..run_folder import RunFolder
 from ..selection import history, ranking
 from ..transfer.copy import in_one_store
 from ..transfer.remote import Progress, Remote
 from . import contention, keeping, replica
-
-if TYPE_CHECKING:
-    from ..checkpoints import CheckpointStore
 
 Plan = dict[str, StoredCheckpoint]  # what goes to each path below the destination, in the order of copying
 _ROUNDS = 3  # of catching up with a live job whose retention is quicker than the copy
@@ -39,7 +33,7 @@ class Copy:
     left: list[str] = field(default_factory=list)  # what lies in the run, and is no checkpoint or record of it
 
 
-def plan(run: CheckpointStore, one: StoredCheckpoint | None) -> Plan:
+def plan(run: RunFolder, one: StoredCheckpoint | None) -> Plan:
     """`one` is named by its path below the run. The newest goes first: retention comes for it last."""
     if one is None:
         exports = catalog.inspect_all(run.remote, catalog.folders_below(run.remote, names.EXPORTS)[::-1], ())
@@ -50,7 +44,7 @@ def plan(run: CheckpointStore, one: StoredCheckpoint | None) -> Plan:
     return {one.folder: one, **dict(_needed_by(run, one))}
 
 
-def _needed_by(run: CheckpointStore, one: StoredCheckpoint) -> Iterator[tuple[str, StoredCheckpoint]]:
+def _needed_by(run: RunFolder, one: StoredCheckpoint) -> Iterator[tuple[str, StoredCheckpoint]]:
     """Its best checkpoint, and the last and best of each earlier stage, through which a restart passes."""
     line = [found for found in history.merged(run.list(), run.kept()) if found.usable]
     line = [found for found in line if names.order(found.name) < names.order(one.name)]
@@ -68,11 +62,9 @@ def _needed_by(run: CheckpointStore, one: StoredCheckpoint) -> Iterator[tuple[st
                 break
 
 
-def copy(
-    run: CheckpointStore, one: StoredCheckpoint | None, to: CheckpointStore, quick: bool, progress: Progress
-) -> Copy:
+def copy(run: RunFolder, one: StoredCheckpoint | None, to: RunFolder, quick: bool, progress: Progress) -> Copy:
     source, target = run.remote, to.remote
-    known = snapshot.read(source)
+    known = ray_list.read(source)
     todo = plan(run, one)
     if not todo:
         raise run.not_found()
@@ -97,7 +89,7 @@ def copy(
                 result.deleted.append(path)
         if len(result.deleted) == missed:
             break
-        known, settled = snapshot.read(source), {*result.copied, *result.present, *result.deleted, *damage}
+        known, settled = ray_list.read(source), {*result.copied, *result.present, *result.deleted, *damage}
         todo = {path: found for path, found in plan(run, None).items() if path not in settled}
 
     done = {*result.copied, *result.present}
@@ -149,7 +141,7 @@ def _missing_claims(source: Remote, target: Remote) -> list[str]:
     return [join(names.ATTEMPTS, str(claim)) for claim in sorted(missing)]
 
 
-def _copy_records(source: Remote, target: Remote, done: set[str], known: snapshot.Snapshot | None) -> None:
+def _copy_records(source: Remote, target: Remote, done: set[str], known: ray_list.RayList | None) -> None:
     """Attempts that began during the copy, and then Ray's list, of the folders that are there."""
     for parent in {posixpath.dirname(path) for path in done}:
         for name in source.children(parent):
@@ -159,9 +151,7 @@ def _copy_records(source: Remote, target: Remote, done: set[str], known: snapsho
         target.write(key, b"")
     if known is None:
         return
-    theirs: list[str] = []
-    with suppress(DamagedCheckpointError):
-        theirs = there.names if (there := snapshot.read(target)) else []
+    theirs = there.names if (there := ray_list.read_if_intact(target)) else []
     if max(map(names.order, theirs), default=names.order("")) > max(map(names.order, ["", *known.names])):
         return  # an old copy is being put back into a run that has gone further
     whole, written = done.union(theirs), set[str]()
@@ -170,11 +160,11 @@ def _copy_records(source: Remote, target: Remote, done: set[str], known: snapsho
         wanted = {name for name in present if name in whole or names.MANIFEST in target.children(name)}
         if wanted == written:
             return
-        target.write(snapshot.FILE, known.without(set(known.names) - wanted).dumps())
+        target.write(ray_list.FILE, known.without(set(known.names) - wanted).dumps())
         written = wanted
 
 
-def _refuse_within_a_run(run: CheckpointStore, to: CheckpointStore) -> None:
+def _refuse_within_a_run(run: RunFolder, to: RunFolder) -> None:
     source, target = run.remote, to.remote
     first, second = (os.path.realpath(uri) if os.path.isabs(uri) else uri for uri in (run.uri, to.remote.uri()))
     if f"{second}/".startswith(f"{first}/") and (in_one_store(source, target) or not source.backend.parts):
@@ -210,7 +200,7 @@ def _refuse_another_run(source: Remote, target: Remote, paths: Collection[str], 
 
 def _strangers(children: list[str], known: set[str]) -> list[str]:
     def is_ours(name: str) -> bool:
-        is_record = name in _OURS or name.startswith((".", snapshot.FILE))
+        is_record = name in _OURS or name.startswith((".", ray_list.FILE))
         return is_record or name in known or names.is_checkpoint(name.removesuffix(names.OUTRANKED))
 
     return [name for name in children if not is_ours(name)]

@@ -1,11 +1,8 @@
 """Kept checkpoints: copies below `kept/<name>/`, where Ray's retention does not reach."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ...core import names
 from ...core.errors import ConfigurationError, DamagedCheckpointError
@@ -14,16 +11,14 @@ from ...core.manifest import Manifest
 from .. import catalog
 from ..backends.backend import join
 from ..catalog import StoredCheckpoint
+from ..run_folder import RunFolder
 from ..selection import history, ranking
 from ..transfer.remote import Progress
 from . import contention, replica
 
-if TYPE_CHECKING:
-    from ..checkpoints import CheckpointStore
-
 
 def keep(
-    run: CheckpointStore, found: StoredCheckpoint, name: str | None, quick: bool, progress: Progress
+    run: RunFolder, found: StoredCheckpoint, name: str | None, quick: bool, progress: Progress
 ) -> StoredCheckpoint:
     """A name that the user gives stands for one checkpoint. A step's name also takes that step trained again."""
     if found.status == "unverified" or not names.is_checkpoint(found.folder):
@@ -64,7 +59,7 @@ def step_name(manifest: Manifest) -> str:
     return f"stage-{manifest.stage}-step-{manifest.step}" if manifest.stage else f"step-{manifest.step}"
 
 
-def keep_milestone(store: CheckpointStore, name: str, every: int, pulse: Progress) -> None:
+def keep_milestone(store: RunFolder, name: str, every: int, pulse: Progress) -> None:
     """Keep this commit if it is the first at or past a multiple of `every` steps."""
     found = catalog.inspect(store.remote, name, ())
     if found.status != "committed" or found.kept or found.contents.step // every <= _step_before(store, found) // every:
@@ -77,7 +72,7 @@ def keep_milestone(store: CheckpointStore, name: str, every: int, pulse: Progres
         logger.warning(f"Did not keep {found.label}: {error}")
 
 
-def _step_before(store: CheckpointStore, found: StoredCheckpoint) -> int:
+def _step_before(store: RunFolder, found: StoredCheckpoint) -> int:
     manifest = found.contents
     if manifest.parent is None:
         start = manifest.origin.get("start")
@@ -88,9 +83,7 @@ def _step_before(store: CheckpointStore, found: StoredCheckpoint) -> int:
     return max((step for step in earlier if step is not None and step < manifest.step), default=0)
 
 
-def close_stage(
-    store: CheckpointStore, stage: int, pulse: Progress, forget: Callable[[list[str]], None] | None
-) -> None:
+def close_stage(store: RunFolder, stage: int, pulse: Progress, forget: Callable[[list[str]], None] | None) -> None:
     """Keep a finished stage's last and best checkpoints. With `forget`, its others then leave Ray's list and the store.
 
     Their scores would crowd out those of the next stage. Copies are read back only where the originals are to go.
@@ -134,9 +127,7 @@ def stage_name(stage: int, role: str) -> str:
     return f"stage-{stage}-{role}"
 
 
-def _copy(
-    run: CheckpointStore, found: StoredCheckpoint, name: str, quick: bool, progress: Progress
-) -> StoredCheckpoint:
+def _copy(run: RunFolder, found: StoredCheckpoint, name: str, quick: bool, progress: Progress) -> StoredCheckpoint:
     path = join(names.KEPT, name, found.folder)
     replica.make(run.remote, found, run.remote, path, quick, progress)
     return replace(found, name=path, uri=run.remote.uri(path))

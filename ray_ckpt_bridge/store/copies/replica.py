@@ -4,7 +4,7 @@ import json
 import posixpath
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from ...core import layouts, names
 from ...core import manifest as manifests
@@ -14,7 +14,7 @@ from .. import garbage
 from ..backends import temporary
 from ..backends.backend import join
 from ..catalog import StoredCheckpoint
-from ..records import commit, snapshot
+from ..records import commit, ray_list
 from ..transfer import download
 from ..transfer.copy import copy_files, goes_in_parts
 from ..transfer.remote import Progress, Remote
@@ -172,6 +172,4 @@ def _copy_records(source: Remote, found: StoredCheckpoint, target: Remote, path:
 
 
 def _is_listed(run: Remote, name: str) -> bool:
-    with suppress(DamagedCheckpointError):
-        return bool((known := snapshot.read(run)) and name in known.names)
-    return False
+    return bool((known := ray_list.read_if_intact(run)) and name in known.names)

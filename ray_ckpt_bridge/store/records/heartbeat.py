@@ -15,7 +15,7 @@ PERIOD = 15.0
 _MISSED = 4  # beats, after which a job is taken to be gone
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
     time: float
     state: str  # "running"; "idle" once training has returned, so that silence means the end; or "ended"
 
@@ -28,7 +28,7 @@ class Beat(NamedTuple):
         return self.state != "ended" and self.age < _MISSED * PERIOD
 
 
-class Heart:
+class HeartbeatWriter:
     """A failed write is left to the next."""
 
     def __init__(self, run: Remote) -> None:
@@ -47,16 +47,16 @@ class Heart:
                 self._state = state or self._state
                 if state == "ended":
                     self.stop()
-                self._run.write(names.HEARTBEAT, json.dumps(Beat(time.time(), self._state)._asdict()).encode())
+                self._run.write(names.HEARTBEAT, json.dumps(Heartbeat(time.time(), self._state)._asdict()).encode())
 
     def stop(self) -> None:
         self._stopped.set()
 
 
-def read(run: Remote) -> Beat | None:
+def read(run: Remote) -> Heartbeat | None:
     with suppress(ValueError, TypeError, KeyError):
         beat = json.loads(run.read(names.HEARTBEAT, 1000) or b"")
-        return Beat(float(beat["time"]), str(beat["state"]))
+        return Heartbeat(float(beat["time"]), str(beat["state"]))
     return None
 
 

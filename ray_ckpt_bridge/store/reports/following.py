@@ -1,10 +1,7 @@
 """Watching a run from outside: each commit once, until the run ends."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ...core import names
 from ...core.errors import StorageError
@@ -12,12 +9,10 @@ from ...core.log import logger
 from .. import catalog
 from ..catalog import StoredCheckpoint
 from ..records import heartbeat
-
-if TYPE_CHECKING:
-    from ..checkpoints import CheckpointStore
+from ..run_folder import RunFolder
 
 
-def follow(run: CheckpointStore, every: float, patience: float) -> Iterator[StoredCheckpoint]:
+def follow(run: RunFolder, every: float, patience: float) -> Iterator[StoredCheckpoint]:
     watch, failing_since = _Watch(run), None
     while True:
         try:
@@ -43,11 +38,11 @@ def follow(run: CheckpointStore, every: float, patience: float) -> Iterator[Stor
 
 
 class _Watch:
-    def __init__(self, run: CheckpointStore) -> None:
+    def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._seen: set[str] = set()  # folders, and names below kept/ that need no second look
         self._warned: set[str] = set()
-        self._beat: heartbeat.Beat | None = None
+        self._beat: heartbeat.Heartbeat | None = None
         self._sign: float | None = None
         self.is_finished = False
 
@@ -70,7 +65,7 @@ class _Watch:
         self.is_finished = in_order[-1].contents.finished if in_order else self.is_finished
         return in_order
 
-    def silence(self, beat: heartbeat.Beat | None, has_news: bool) -> float:
+    def silence(self, beat: heartbeat.Heartbeat | None, has_news: bool) -> float:
         """Seconds since the last sign of life. Only the first look depends on the job's clock."""
         now = time.monotonic()
         if self._sign is None:

@@ -1,10 +1,7 @@
 """Which checkpoint: the newest, a step's, the best, those to resume from, and those that Ray has yet to hear of."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from ...core import layouts, names
 from ...core.errors import CheckpointNotFoundError, DamagedCheckpointError, ResumeError
@@ -13,11 +10,9 @@ from ...core.units import some
 from .. import catalog
 from ..catalog import StoredCheckpoint
 from ..records import claims
+from ..run_folder import RunFolder
 from . import history, ranking
 from .selector import Selector
-
-if TYPE_CHECKING:
-    from ..checkpoints import CheckpointStore
 
 Warn = Callable[[str], None]
 MAX_CATCH_UP = 10  # each report can cost Ray's polling interval of 2 s
@@ -28,7 +23,7 @@ class Choice:
 
     def __init__(
         self,
-        store: CheckpointStore,
+        store: RunFolder,
         listed: list[str] | None = None,
         *,
         stage: int | None = None,
@@ -180,7 +175,7 @@ def _can_go_on(found: StoredCheckpoint) -> bool:
     return found.contents.resumable or (found.contents.finished and layouts.is_replicated(found.contents.layout))
 
 
-def latest(store: CheckpointStore, warn: Warn = logger.warning) -> StoredCheckpoint | None:
+def latest(store: RunFolder, warn: Warn = logger.warning) -> StoredCheckpoint | None:
     passed: list[StoredCheckpoint] = []
 
     def then_kept() -> Iterator[StoredCheckpoint]:
@@ -203,7 +198,7 @@ def latest(store: CheckpointStore, warn: Warn = logger.warning) -> StoredCheckpo
     return None
 
 
-def get(store: CheckpointStore, selector: Selector, warn: Warn = logger.warning) -> StoredCheckpoint:
+def get(store: RunFolder, selector: Selector, warn: Warn = logger.warning) -> StoredCheckpoint:
     """A step's checkpoint may be damaged or incomplete. An older one of that step would be another model.
 
     For an export, `store` is that export's versions.
@@ -233,7 +228,7 @@ def get(store: CheckpointStore, selector: Selector, warn: Warn = logger.warning)
             return found
     usable = [found for found in checkpoints if found.usable]
     if not usable:
-        raise never_finished(checkpoints[0]) if checkpoints else store.not_found()
+        raise checkpoints[0].never_committed() if checkpoints else store.not_found()
     wanted = f"checkpoint of step {step}" + ("" if stage is None else f" in stage {stage}")
     if best:
         named = usable[0].contents.best_step
@@ -243,7 +238,7 @@ def get(store: CheckpointStore, selector: Selector, warn: Warn = logger.warning)
     raise CheckpointNotFoundError(f"{store.uri} has no {wanted}. {hint}")
 
 
-def in_stage(store: CheckpointStore, checkpoints: Sequence[StoredCheckpoint], stage: int) -> list[StoredCheckpoint]:
+def in_stage(store: RunFolder, checkpoints: Sequence[StoredCheckpoint], stage: int) -> list[StoredCheckpoint]:
     """Of a listing; an error if none is."""
     if checkpoints and not (found := history.of_stage(checkpoints, stage)):
         known = sorted({each.stage for each in checkpoints if each.stage is not None})
@@ -251,7 +246,7 @@ def in_stage(store: CheckpointStore, checkpoints: Sequence[StoredCheckpoint], st
     return found if checkpoints else []
 
 
-def kept_as(store: CheckpointStore, name: str) -> list[StoredCheckpoint]:
+def kept_as(store: RunFolder, name: str) -> list[StoredCheckpoint]:
     """The copies under one name, oldest first; an error if there are none."""
     if copies := catalog.kept(store.remote, name):
         return copies
@@ -264,18 +259,9 @@ def kept_as(store: CheckpointStore, name: str) -> list[StoredCheckpoint]:
     raise CheckpointNotFoundError(f"{store.remote.uri()} keeps nothing as {name!r}. {have}")
 
 
-def exactly(store: CheckpointStore, selector: Selector, warn: Warn = logger.warning) -> StoredCheckpoint:
+def exactly(store: RunFolder, selector: Selector, warn: Warn = logger.warning) -> StoredCheckpoint:
     """As `get`, for one that is about to be read: it is usable."""
-    found = get(store, selector, warn)
-    if found.status == "incomplete":
-        raise never_finished(found)
-    if not found.usable:
-        raise DamagedCheckpointError(str(found.problem))
-    return found
-
-
-def never_finished(found: StoredCheckpoint) -> CheckpointNotFoundError:
-    return CheckpointNotFoundError(f"{found.problem}. Choose another checkpoint; `ray-ckpt ls` shows them.")
+    return get(store, selector, warn).require_usable()
 
 
 def latest_of(checkpoints: Sequence[StoredCheckpoint]) -> StoredCheckpoint | None:

@@ -1,20 +1,15 @@
 """Which checkpoint is the best, which may take its place, and where a copy of it lies."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from ...core import names, scores
 from ...core.errors import ConfigurationError, DamagedCheckpointError
 from ...core.manifest import Manifest
 from .. import catalog
 from ..catalog import StoredCheckpoint
+from ..run_folder import RunFolder
 from . import history
-
-if TYPE_CHECKING:
-    from ..checkpoints import CheckpointStore
 
 
 def best_of(
@@ -64,7 +59,7 @@ def _damaged_in_stage(newest_first: Iterable[StoredCheckpoint], stage: int) -> I
 
 
 def best_candidates(
-    store: CheckpointStore, newest: Manifest, name: str | None, metric: str, mode: str
+    store: RunFolder, newest: Manifest, name: str | None, metric: str, mode: str
 ) -> list[StoredCheckpoint]:
     """`newest` and what it descends from in its stage, by their own score for `metric`: the best first.
 
@@ -88,7 +83,7 @@ def best_candidates(
     return _ranked(line, metric, mode)
 
 
-def locate(store: CheckpointStore, step: int, name: str | None, stage: int | None) -> list[StoredCheckpoint]:
+def locate(store: RunFolder, step: int, name: str | None, stage: int | None) -> list[StoredCheckpoint]:
     """The checkpoint saved as `name`, which may be damaged, and then its kept copies.
 
     With no name, it is the newest usable one of a step.

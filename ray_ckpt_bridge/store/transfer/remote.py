@@ -10,7 +10,7 @@ from threading import Event
 from typing import TypeVar
 
 from ...core import names
-from ...core.errors import DamagedCheckpointError
+from ...core.errors import DamagedCheckpointError, StorageError
 from ..backends.backend import Backend, Missing, Stat, join
 from .retry import Retrier
 
@@ -30,11 +30,25 @@ class Remote:
     def uri(self, key: str = "") -> str:
         return self.backend.uri(key)
 
+    def at(self, path: str) -> "Remote":
+        """Another folder of the same store, by its full path (for S3, `bucket/prefix`)."""
+        return Remote(self.backend.at(path), self.retry)
+
     def below(self, folder: str) -> "Remote":
-        return Remote(self.backend.at(join(self.backend.root, folder)), self.retry)
+        return self.at(join(self.backend.root, folder))
 
     def children(self, folder: str = "") -> list[str]:
         return self.retry(f"list {self.uri(folder)}", lambda: self.backend.children(folder))
+
+    def children_if_allowed(self, on_refusal: Callable[[str], None] = lambda message: None) -> list[str]:
+        """Empty if the store refuses, as it does outside the prefix that a role is limited to. An outage raises."""
+        try:
+            return self.children()
+        except StorageError as error:
+            if error.code == "unreachable":
+                raise
+            on_refusal(str(error))
+            return []
 
     def walk(self, folder: str) -> dict[str, Stat]:
         return self.retry(f"list {self.uri(folder)}", lambda: self.backend.walk(folder))
@@ -80,7 +94,7 @@ class Remote:
             with suppress(OSError):
                 os.rmdir(self.uri(folder))
         elif self.backend.parts and parent and not self.children(folder):
-            Remote(self.backend.at(parent), self.retry).delete(f"{name}/")  # Arrow's marker of a folder
+            self.at(parent).delete(f"{name}/")  # Arrow's marker of a folder
 
 
 def in_parallel(call: Callable[[T], None], items: Iterable[T], workers: int, stop: Event) -> None:

@@ -21,6 +21,11 @@ _jitter = random.Random()
 _pause = threading.Event.wait
 
 
+def socket_timeout_for(timeout: float) -> float:
+    """How long one socket may stay silent before its request is retried, given the `Retrier`'s timeout."""
+    return min(60.0, max(2.0, timeout / 2))
+
+
 class Retrier:
     """Repeats a storage call through passing faults, for `timeout` seconds from its first failure.
 

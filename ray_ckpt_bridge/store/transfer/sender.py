@@ -28,18 +28,18 @@ LARGE = 32 * MIB  # less is sent before a process could have started
 
 
 class Sender:
-    def __init__(self, *, apart: bool) -> None:
-        self._apart, self._reuse = apart, Reuse()
+    def __init__(self, *, in_subprocess: bool) -> None:
+        self._in_subprocess, self._reuse = in_subprocess, Reuse()
         self._process: subprocess.Popen[bytes] | None = None
 
     def send(
         self, remote: Remote, source: Path, sizes: Mapping[str, int], rank: int, progress: Progress
     ) -> list[FileEntry]:
-        if self._apart and isinstance(remote.backend, S3Backend) and sum(sizes.values()) >= LARGE:
+        if self._in_subprocess and isinstance(remote.backend, S3Backend) and sum(sizes.values()) >= LARGE:
             try:
-                return self._send_apart(remote, remote.backend, (source, dict(sizes), rank), progress)
+                return self._send_in_subprocess(remote, remote.backend, (source, dict(sizes), rank), progress)
             except (EOFError, OSError, pickle.PicklingError, TypeError, AttributeError) as error:
-                if self._apart:
+                if self._in_subprocess:
                     logger.warning(
                         f"The upload process failed ({type(error).__name__}), so this worker uploads by itself."
                     )
@@ -51,7 +51,9 @@ class Sender:
                 raise
         return upload(remote, source, sizes, rank, progress, self._reuse)
 
-    def _send_apart(self, remote: Remote, backend: S3Backend, files: Any, progress: Progress) -> list[FileEntry]:
+    def _send_in_subprocess(
+        self, remote: Remote, backend: S3Backend, files: Any, progress: Progress
+    ) -> list[FileEntry]:
         """Settings and credentials go through the socket, and never into a command line or a file."""
         if self._process is None:
             ours, theirs = socket.socketpair()
@@ -61,7 +63,7 @@ class Sender:
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", __name__, str(os.getpid())], stdin=theirs.fileno(), env=env
                 )
-        store = backend.connection.settings, backend.connection.patience
+        store = backend.connection.settings, backend.connection.socket_timeout
         self._line.send((dict(os.environ), store, backend.root, remote.retry.timeout, files, self._reuse))
         while True:
             kind, value = self._line.recv()
@@ -76,7 +78,7 @@ class Sender:
                 return entries
 
     def close(self) -> None:
-        process, self._process, self._apart = self._process, None, False
+        process, self._process, self._in_subprocess = self._process, None, False
         if process:
             process.terminate()  # on which it aborts its open uploads
             with suppress(subprocess.TimeoutExpired):
@@ -105,7 +107,7 @@ class _Service:
         while True:
             environment, store, root, timeout, (source, sizes, rank), reuse = self._line.recv()
             os.environ.update(environment)
-            if not self._connection or (self._connection.settings, self._connection.patience) != store:
+            if not self._connection or (self._connection.settings, self._connection.socket_timeout) != store:
                 self._connection = S3Connection(*store)
                 self._connection.worked.set()  # in the worker
             remote = Remote(S3Backend(self._connection, root), Retrier(timeout, lambda: self._say("retry")))

@@ -11,11 +11,10 @@ from harness.s3 import BUCKET, KEY, SECRET, free_port
 from ray_ckpt_bridge import BridgeError, CheckpointStore, StorageError
 from ray_ckpt_bridge.store.backends import location
 from ray_ckpt_bridge.store.backends.backend import Transient
-from ray_ckpt_bridge.store.checkpoints import patience_for
 from ray_ckpt_bridge.store.probe import check_filesystem, probe
 from ray_ckpt_bridge.store.records import claims
 from ray_ckpt_bridge.store.transfer.remote import Remote
-from ray_ckpt_bridge.store.transfer.retry import QUICK_TIMEOUT, Retrier
+from ray_ckpt_bridge.store.transfer.retry import QUICK_TIMEOUT, Retrier, socket_timeout_for
 from ray_ckpt_bridge.store.transfer.upload import upload
 from tests.store.conftest import arrow_s3, fsspec_s3, open_run
 from tests.store.saving import BLOCK, noise, read_tree, save, tell_ray, trainer_files, write_tree
@@ -64,7 +63,7 @@ def test_a_filesystem_used_as_it_is_outlasts_faults_too(kind, fault, s3, proxy, 
 
 
 def test_a_stalled_request_is_tried_again(s3, proxy, tmp_path):
-    run = open_run("boto3", s3, port=proxy.port, patience=0.5)
+    run = open_run("boto3", s3, port=proxy.port, socket_timeout=0.5)
     rules = [proxy.inject("stall", method, "optimizer.pt") for method in ("PUT", "GET")]
     save(run, tmp_path)
     store = CheckpointStore.over(run)
@@ -201,7 +200,7 @@ class Hanging:
     def __getattr__(self, name):
         def request(*arguments):
             if name != "uri" and self._hangs(name):
-                self._clock.now += patience_for(QUICK_TIMEOUT)
+                self._clock.now += socket_timeout_for(QUICK_TIMEOUT)
                 raise Transient("timed out")
             return getattr(self._backend, name)(*arguments)
 

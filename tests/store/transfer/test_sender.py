@@ -20,7 +20,7 @@ DATA = random.Random(0).randbytes(3 * BLOCK + 100)
 
 class Saves:
     def __init__(self, run, proxy, folder, apart):
-        self.run, self.proxy, self.folder, self.sender, self.count = run, proxy, folder, Sender(apart=apart), 0
+        self.run, self.proxy, self.folder, self.sender, self.count = run, proxy, folder, Sender(in_subprocess=apart), 0
 
     def save(self, progress=lambda size: None):
         """Change the second block, upload, verify, and return how many whole blocks were sent."""
@@ -109,7 +109,7 @@ from pathlib import Path
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.store.transfer import sender
 sender.LARGE = 0
-kept = sender.Sender(apart=True)
+kept = sender.Sender(in_subprocess=True)
 kept.send(CheckpointStore(sys.argv[1]).remote, Path(), {"file": 1}, 0, lambda size: None)
 if os.fork():  # as for a loader's worker, which holds the socket open
     print(flush=True)

@@ -1,22 +1,17 @@
 """Looking after a run's folder: mending Ray's list, and saying why a place has no checkpoint."""
 
-import os
-import posixpath
-import re
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ..core import names
-from ..core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, StorageError
+from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
 from ..core.units import some
 from .catalog import StoredCheckpoint
-from .garbage import Garbage  # noqa: F401  pickles of release 0.1.0 name it here
-from .records import snapshot
-from .records.snapshot import Snapshot
+from .records import ray_list
+from .records.ray_list import RayList
 from .transfer.remote import Remote
 
 
@@ -24,12 +19,12 @@ from .transfer.remote import Remote
 class Repair:
     dropped: dict[str, str] = field(default_factory=dict)  # the reason, by the name that leaves Ray's list
     rebuilt: str | None = None  # why the list is made anew from the manifests
-    mended: Snapshot | None = None
+    new_list: RayList | None = None
     backup: str | None = None  # where the old list was copied
     seen: bytes | None = field(default=None, repr=False)  # the list that the plan was made from
 
     def __bool__(self) -> bool:
-        return self.mended is not None
+        return self.new_list is not None
 
 
 def unlist_deleted(run: Remote) -> None:
@@ -37,13 +32,13 @@ def unlist_deleted(run: Remote) -> None:
 
     Each does this after its last write and its last deletion, so whichever ends last leaves the list right.
     """
-    while (known := snapshot.read(run)) and (lost := _lost(run, known)):
-        if (now := snapshot.read(run)) and (lost := sorted(set(lost).intersection(now.names))):
-            run.write(snapshot.FILE, now.without(lost).dumps())
+    while (known := ray_list.read(run)) and (lost := _lost(run, known)):
+        if (now := ray_list.read(run)) and (lost := sorted(set(lost).intersection(now.names))):
+            run.write(ray_list.FILE, now.without(lost).dumps())
             logger.warning(f"Took {some(lost)} off Ray's list too: deleted by another command, or lost earlier.")
 
 
-def _lost(run: Remote, known: Snapshot) -> list[str]:
+def _lost(run: Remote, known: RayList) -> list[str]:
     present = set(run.children())
     return [name for name in known.names if name not in present and not run.children(name)]
 
@@ -56,7 +51,7 @@ def plan_repair(
     """With no `verify`, mend only what keeps Ray from starting: lost folders, and a lost or broken list."""
     seen = _stored_list(run)
     try:
-        known, broken = snapshot.read(run), False
+        known, broken = ray_list.read(run), False
     except DamagedCheckpointError:
         known, broken = None, True
 
@@ -67,71 +62,46 @@ def plan_repair(
                 is_trainers = found.usable or found.status == "damaged"  # not some other report of the user's
                 if found.name in known.names and is_trainers and (problems := verify(found)):
                     dropped.setdefault(found.name, problems[0])
-        if dropped and (now := snapshot.read(run)):  # retention takes a name off the list before it deletes
+        if dropped and (now := ray_list.read(run)):  # retention takes a name off the list before it deletes
             dropped = {name: reason for name, reason in dropped.items() if name in now.names}
-        return Repair(dropped, mended=known.without(dropped), seen=seen) if dropped else Repair()
+        return Repair(dropped, new_list=known.without(dropped), seen=seen) if dropped else Repair()
 
     found_all = [found for found in checkpoints() if found.name and not names.is_numbered(found.name)]
     good = [found for found in found_all if found.usable and not (verify and verify(found))]
     # Without Ray's word for it, a folder of its own callback may be an upload that never finished.
     good = [found for found in good if found.status == "committed"]
     if good:
-        mended = Snapshot.of([(found.name, found.contents) for found in good])
-        return Repair(rebuilt="it is unreadable" if broken else "it is missing", mended=mended, seen=seen)
+        new_list = RayList.of([(found.name, found.contents) for found in good])
+        return Repair(rebuilt="it is unreadable" if broken else "it is missing", new_list=new_list, seen=seen)
     if broken:
         raise DamagedCheckpointError(
-            f"{run.uri(snapshot.FILE)} is unreadable, and the run has no intact commit to rebuild it from. Use "
+            f"{run.uri(ray_list.FILE)} is unreadable, and the run has no intact commit to rebuild it from. Use "
             "a new run name, with resume_from_checkpoint set to a checkpoint that you trust."
         )
     return Repair()
 
 
 def apply_repair(run: Remote, plan: Repair) -> Repair:
-    if plan.mended is None:
+    if plan.new_list is None:
         return plan
     _refuse_if_changed(run, plan)
-    if (old := run.read(snapshot.FILE, snapshot.MAX_BYTES)) is not None:
-        backup = f"{snapshot.FILE}.{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}.bak"
+    if (old := run.read(ray_list.FILE, ray_list.MAX_BYTES)) is not None:
+        backup = f"{ray_list.FILE}.{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}.bak"
         run.write(backup, old)
         plan = replace(plan, backup=run.uri(backup))
         _refuse_if_changed(run, plan)
-    run.write(snapshot.FILE, plan.mended.dumps())  # type: ignore[union-attr]
+    run.write(ray_list.FILE, plan.new_list.dumps())  # type: ignore[union-attr]
     unlist_deleted(run)
     return plan
 
 
 def _stored_list(run: Remote) -> bytes:
-    return run.read(snapshot.FILE, snapshot.MAX_BYTES) or b""
+    return run.read(ray_list.FILE, ray_list.MAX_BYTES) or b""
 
 
 def _refuse_if_changed(run: Remote, plan: Repair) -> None:
     if plan.seen is not None and plan.seen != _stored_list(run):
         raise ConfigurationError(
-            f"{run.uri(snapshot.FILE)} changed meanwhile, so a job is running there, and it was left as it is. "
+            f"{run.uri(ray_list.FILE)} changed meanwhile, so a job is running there, and it was left as it is. "
             "Stop the job, then try again."
         )
-
-
-def describe_absence(place: Remote, typed: str = "") -> CheckpointNotFoundError:
-    """`typed` is how the user named the place."""
-    children = place.children()
-    if names.ATTEMPTS in children or any(map(names.is_checkpoint, children)):
-        return CheckpointNotFoundError(f"{place.uri()} has no committed checkpoint yet.")
-    if children:
-        return CheckpointNotFoundError(
-            f"{place.uri()} has no checkpoint. A run is <storage_path>/<run name>; here are: {some(children)}."
-        )
-    hint = "Check the path: a run is <storage_path>/<run name>."
-    parent, last = posixpath.split(place.backend.root)
-    first = re.match(r"(\w[\w.-]*)/", typed)
-    if step := re.fullmatch(r"checkpoint-(\d+)", last):
-        hint = f"That is the Trainer's local name: name the run, and pass step={step[1]} or --step {step[1]}."
-    elif first and not os.path.exists(first[1]):
-        hint = f"It was read as a local path. Ray's paths have no scheme: if {first[1]} is a bucket, put s3:// first."
-    elif parent:
-        with suppress(StorageError):  # a role may be limited to the run's own prefix
-            if beside := Remote(place.backend.at(parent), place.retry).children():
-                hint = f"Beside it: {some(beside)}."
-    if re.search(r"%[0-9A-Fa-f]{2}|\s$", place.backend.root):
-        hint += " A name is read as it is written: %20 is no space, and a space at its end counts."
-    return CheckpointNotFoundError(f"Nothing is stored at {place.uri()}. {hint}")

@@ -22,12 +22,12 @@ _NAME_LISTS = (
 )
 
 
-class Snapshot:
+class RayList:
     def __init__(self, body: dict[str, Any]) -> None:
         self._body = body
 
     @classmethod
-    def parse(cls, data: bytes, where: str) -> "Snapshot":
+    def parse(cls, data: bytes, where: str) -> "RayList":
         try:
             if len(data) > MAX_BYTES:
                 raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
@@ -40,8 +40,8 @@ class Snapshot:
         return cls(body)
 
     @classmethod
-    def of(cls, commits: Sequence[tuple[str, Manifest]]) -> "Snapshot":
-        """The snapshot that Ray would have written, had these been reported in this order."""
+    def of(cls, commits: Sequence[tuple[str, Manifest]]) -> "RayList":
+        """The list that Ray would have written, had these been reported in this order."""
         results = [{"version": 0, _NAME: name, "metrics": scores.for_ray(manifest)} for name, manifest in commits]
         ranking = commits[-1][1].ranking
 
@@ -71,7 +71,7 @@ class Snapshot:
         pairs = sorted(zip(self._body.get(_INDICES, range(len(results))), results, strict=True), key=lambda p: p[0])
         return {result[_NAME]: result["metrics"] for _, result in pairs}
 
-    def without(self, gone: Collection[str]) -> "Snapshot":
+    def without(self, gone: Collection[str]) -> "RayList":
         body, gone = dict(self._body), set(gone)
         for results, parallel in ((_RESULTS, _INDICES), (_PENDING, _SPECS)):
             kept = [index for index, result in enumerate(body.get(results, ())) if result[_NAME] not in gone]
@@ -83,14 +83,22 @@ class Snapshot:
             indices = body.get(_INDICES, range(len(body[_RESULTS])))
             ordered = sorted(zip(indices, body[_RESULTS], strict=True), key=lambda pair: pair[0])
             body[_LATEST] = ordered[-1][1] if ordered else None
-        return Snapshot(body)
+        return RayList(body)
 
     def dumps(self) -> bytes:
         return json.dumps(self._body).encode()
 
 
-def read(run: Remote) -> Snapshot | None:
-    return run.load(FILE, MAX_BYTES, Snapshot.parse)
+def read(run: Remote) -> RayList | None:
+    return run.load(FILE, MAX_BYTES, RayList.parse)
+
+
+def read_if_intact(run: Remote) -> RayList | None:
+    """As `read`, but an unreadable list counts as absent."""
+    try:
+        return read(run)
+    except DamagedCheckpointError:
+        return None
 
 
 def _validate(body: Any) -> None:
