@@ -25,11 +25,13 @@ from torch.distributed import TCPStore
 from harness.s3 import free_port
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.cluster.disks import fetch, ship
-from ray_ckpt_bridge.cluster.hosts.host import Worker
+from ray_ckpt_bridge.cluster.hosts.host import Host
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.core import layouts, names
 from ray_ckpt_bridge.core.manifest import FileEntry, Manifest, block_size_for
-from ray_ckpt_bridge.engine.engine import Engine, Options
+from ray_ckpt_bridge.engine.engine import Engine
+from ray_ckpt_bridge.engine.options import Options
+from ray_ckpt_bridge.engine.parts import Job
 from ray_ckpt_bridge.store import catalog
 from ray_ckpt_bridge.store.catalog import StoredCheckpoint
 from ray_ckpt_bridge.store.records import commit
@@ -43,7 +45,7 @@ SHARED = ["trainer_state.json", "scheduler.pt", "pytorch_model_fsdp_0/.metadata"
 HASHES = [random.Random(seed).randbytes(16).hex() for seed in range(1000)]
 
 
-class Rank(Worker):
+class Rank(Host):
     run_id = run_name = node = "bench"
     neighbours = PER_NODE
 
@@ -57,29 +59,18 @@ class Rank(Worker):
         pass
 
 
-class Shards:
-    reader = layouts.UNKNOWN
+class Shards(Job):
+    reader, how_to_resume = layouts.UNKNOWN, ""
+    modules = optimizers = schedulers = probe = list
 
     def __init__(self, size):
-        self.job = Manifest(0, world_size=size, layout="fsdp-sharded", resumable=True)
+        self.manifest = Manifest(0, world_size=size, layout="fsdp-sharded", resumable=True)
 
-    def notes(self):
+    def rank_notes(self):
         return {"optimizer": 1}
 
-    def describe(self, name):
-        return self.job
-
-    def judge(self, draft, paths):
+    def require_files(self, draft, paths):
         return layouts.require_whole(draft, paths)
-
-    def probe(self):
-        pass
-
-    def size(self):
-        return 0
-
-    def admit(self, saved):
-        pass
 
 
 class Counted:
@@ -127,16 +118,17 @@ def play(ranks, size, port, disks, across):
     def rank(number):
         threading.current_thread().name = str(number)
         run = Run(Rank(number, size, str(disks / "run")))
-        engine = Engine(run, disks / str(number // PER_NODE), Shards(size), Options(False, None, 300, None), keep=1)
+        options, disk = Options(background=False, on_divergence=None), disks / str(number // PER_NODE)
+        engine = Engine(run, run.begin_stage(300), disk, Shards(size), (), options, keep=1)
         for step in range(1, ROUNDS + 1):
             lap.wait()
-            with engine.writing(step) as folder:
+            with engine.writing(step) as save:
                 lap.wait()
-                write(folder, number)
+                write(save.folder, number)
                 lap.wait()
             engine.store(step)
             lap.wait()
-            engine.background.make_way()
+            engine.wait_for_previous_save()
             lap.wait()
             assert engine.resume().manifest.step == step
             lap.wait()

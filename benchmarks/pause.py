@@ -150,7 +150,7 @@ def time_the_rivals(trainer):
 
 
 def wait_for_upload(trainer):
-    while not trainer._session.engine.background.landed:
+    while not trainer._session.engine._background.has_ended:
         time.sleep(0.05)
     time.sleep(2)  # Ray takes one report in 2 s
 

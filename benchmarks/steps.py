@@ -17,7 +17,7 @@ from harness.jobs.job import Job
 from harness.jobs.recipes import build, gpt2, rows
 from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
-from ray_ckpt_bridge.hf.session import PreparedSession
+from ray_ckpt_bridge.hf.prepared_session import PreparedSession
 
 from .pause import MB, Enough, ballast_of, stir, weigh_down
 from .report import summary
@@ -41,7 +41,7 @@ class Phases(TrainerCallback):
         self.phase = None
 
     def play(self):
-        saver = self.trainer._session.engine.background
+        saver = self.trainer._session.engine._background
         weigh_down(self.trainer.optimizer, 600 * MB)
         yield from [None] * 5
         for _ in range(ROUNDS):
@@ -73,7 +73,7 @@ class Phases(TrainerCallback):
 
 def step_job(core):
     def timed_hook(session, *args, **kwargs):
-        pending, began = session.engine.background.pending, time.monotonic()
+        pending, began = session.engine._background.pending, time.monotonic()
         hook(session, *args, **kwargs)
         note("hook, pending" if pending else "hook, idle", time.monotonic() - began)
 

@@ -57,10 +57,6 @@ class Group:
         """What `decision` returns on rank 0, once all have come."""
         return self.agree(purpose, None, lambda _: decision())
 
-    def gather(self, purpose: str, value: Any) -> list[Any]:
-        """All ranks' values on rank 0, and none on the others."""
-        return self.scatter(purpose, value, lambda values: [values, *[[]] * (self.size - 1)])
-
     def first_answer(self, question: str, proposal: Any) -> Any:
         """Whatever the first rank to ask proposed. Waits for no rank to come; the last to ask clears it away."""
         key = f"{self._prefix}asked/{question}"

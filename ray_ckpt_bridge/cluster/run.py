@@ -24,10 +24,10 @@ from ..store.transfer.remote import Remote
 from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier, socket_timeout_for
 from ..upstream import tcpstore_api
 from . import ending
+from .events import Events
 from .group import Group
 from .hosts import ray_api
 from .hosts.host import Host
-from .ray.metrics import Metrics
 
 _current: "Run | None" = None
 _hosted: "list[Run]" = []
@@ -73,7 +73,7 @@ class Run:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.metrics = Metrics(host.run_name)
+        self.events = Events(host.run_name)
         self.timeout = DEFAULT_TIMEOUT
         self.stage = 0  # how many train() calls have ended in this start of the function
         self.is_in_use = False  # by a stage that has not ended
@@ -97,6 +97,26 @@ class Run:
         return Manifest(
             0, world_size=self.host.size, layout=layout, resumable=True, ranking=ranking, versions=versions, **facts
         )
+
+    @property
+    def uri(self) -> str:
+        return self.store(None).uri
+
+    def begin_stage(self, timeout: float) -> Group:
+        """All ranks call it. The stage's engine and its adapter share the group, so that an error ends both's waits."""
+        if self.is_in_use:
+            raise ConfigurationError(
+                "A Checkpointer or a Trainer is still open, and a run has room for one at a time. Close the first, as "
+                "leaving its `with` block does; or name all objects in one `state`."
+            )
+        ending.wait_for_saves()  # of a Checkpointer that was dropped, which may have had the same folder
+        self.timeout = timeout
+        with keeping_random_state():
+            return self.group()
+
+    def end_stage(self) -> None:
+        self.stage, self.is_in_use = self.stage + 1, False
+        self.write_heartbeat("idle" if self.host.goes_on else "ended")
 
     def group(self, *, name: str | None = None, nap: float = 0.002) -> Group:
         """A new conversation. Unless it has a name, all ranks must start theirs in the same order."""
@@ -140,14 +160,14 @@ class Run:
 
     def _remote(self, timeout: float, translate: bool, group: Group | None) -> Remote:
         def on_retry() -> None:
-            self.metrics.retries.inc()
+            self.events.emit("retry")
             if group:
                 group.pulse()
 
         return Remote(self._backend(socket_timeout_for(timeout), translate), Retrier(timeout, on_retry))
 
-    def show_life(self, state: str | None) -> None:
-        """Rank 0 tells the store how the job stands, from now on. With None it falls silent."""
+    def write_heartbeat(self, state: str | None) -> None:
+        """Rank 0 tells the store how the job stands, from now on. None stops the heartbeat."""
         if state is None and self._heart:
             self._heart.stop()
             self._heart = None

@@ -1,4 +1,4 @@
-"""The one save in flight: stored by a thread of its own, and reported at a step that all ranks agree on."""
+"""The pending save: uploaded by a thread of its own, and reported at a step that all ranks agree on."""
 
 import time
 import traceback
@@ -23,7 +23,7 @@ _STALLED = 10.0  # seconds with no byte moved, after which a failed attempt give
 
 
 @dataclass
-class _Flight:
+class _Pending:
     name: str
     paused: float  # seconds, up to the start of the upload
     began: float = field(default_factory=time.monotonic)
@@ -36,46 +36,51 @@ class Background:
 
     def __init__(self, run: Run, group: Group, disk: Disk) -> None:
         self._run, self._group, self._disk = run, group, disk
-        self.group = run.group(nap=0.02)  # the thread's own conversation
+        self.group = run.group(nap=0.02)  # the upload thread's own
         self._uri = run.store(None).remote.uri
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="ray-ckpt-save")
-        self._flight: _Flight | None = None
-        self._tidied: futures.Future[None] | None = None
+        self._pending: _Pending | None = None
+        self._cleanup: futures.Future[None] | None = None
         self._stored: futures.Future[Manifest | None]
         self.duration: float | None = None  # of the last save, from its first write to its commit
 
     @property
     def pending(self) -> bool:
-        return self._flight is not None
+        return self._pending is not None
 
     @property
-    def landed(self) -> bool:
+    def has_ended(self) -> bool:
         """Whether this rank has seen the pending save end, either way. If so, all are about to."""
-        return self._flight is not None and self._flight.stored.done()
+        return self._pending is not None and self._pending.stored.done()
 
-    def make_way(self) -> None:
+    def wait_for_disk(self) -> None:
         """Wait until the disk is free for the next save to be written."""
         self.finish()
-        if self._tidied:
-            futures.wait([self._tidied])
+        if self._cleanup:
+            futures.wait([self._cleanup])
         with self._group.together():
             self._disk.check_owner()
 
     def start(
-        self, name: str, *, upload: Callable[[], Manifest | None], then: Callable[[], None], paused_since: float
+        self,
+        name: str,
+        upload: Callable[[Group], Manifest | None],
+        *,
+        then: Callable[[], None] = lambda: None,
+        paused_since: float | None = None,
     ) -> None:
         """`upload` gives the manifest on rank 0. `then` runs after a commit, and does not hold up its report."""
-        flight = self._flight = _Flight(name, time.monotonic() - paused_since)
+        save = self._pending = _Pending(name, time.monotonic() - paused_since if paused_since else 0)
 
-        def fly() -> Manifest | None:
+        def timed_upload() -> Manifest | None:
             try:
-                return upload()
+                return upload(self.group)
             finally:
-                flight.ended = time.monotonic()
+                save.ended = time.monotonic()
 
-        self._stored = flight.stored = self._thread.submit(fly)
-        self._tidied = self._thread.submit(lambda: self._disk.unpin() if flight.stored.exception() else then())
-        self._tidied.add_done_callback(_log_a_failure)
+        self._stored = save.stored = self._thread.submit(timed_upload)
+        self._cleanup = self._thread.submit(lambda: self._disk.unpin() if save.stored.exception() else then())
+        self._cleanup.add_done_callback(_log_a_failure)
         ending.unreported.append(self)
 
     def after_the_commit(self, work: Callable[[], None]) -> None:
@@ -85,101 +90,101 @@ class Background:
 
     def wait(self) -> None:
         """Until the pending save has ended, either way. Any rank may call it."""
-        if flight := self._flight:
-            futures.wait([flight.stored])
+        if save := self._pending:
+            futures.wait([save.stored])
 
     def finish(self) -> None:
         """Wait for the pending save and tell Ray of it, or raise what kept it from being committed."""
-        flight = self._flight
-        if flight is None:
+        save = self._pending
+        if save is None:
             return
         waiting = time.monotonic()
-        if not futures.wait([flight.stored], timeout=30).done and self._group.rank == 0:
-            logger.warning(f"Training waits for the upload of {self._uri(flight.name)}.")
+        if not futures.wait([save.stored], timeout=30).done and self._group.rank == 0:
+            logger.warning(f"Training waits for the upload of {self._uri(save.name)}.")
         self.wait()
-        self._take_flight()
+        self._take_pending()
         try:
-            flight.stored.result()
+            save.stored.result()
         except BridgeError:
             self._run.check_claim()  # a newer job collects our uploads, and that is then the real cause
             self._disk.check_owner()
             raise
 
         def confirm() -> None:
-            if time.monotonic() - flight.ended > _FRESH:
+            if time.monotonic() - save.ended > _FRESH:
                 self._run.check_claim()
 
-        self._group.decide(f"report {flight.name}", confirm)
-        self._report(flight)
-        self._record(flight, time.monotonic() - waiting)
+        self._group.decide(f"report {save.name}", confirm)
+        self._report(save)
+        self._record(save, time.monotonic() - waiting)
 
     def abandon(self, error: BaseException) -> None:
         """For a rank that is about to raise or exit. No other rank need call it.
 
         A clean exit waits for the pending save, and raises its error. Anything else waits while the save moves.
         """
-        flight = self._take_flight()
+        save = self._take_pending()
         self._thread.shutdown(wait=False)
-        if flight is None:
+        if save is None:
             return
         is_clean = isinstance(error, SystemExit) and not error.code
         try:
             if is_clean:
-                flight.stored.result()
-            elif not flight.stored.done():
-                self._wait_while_it_moves(flight, error)
+                save.stored.result()
+            elif not save.stored.done():
+                self._wait_while_it_moves(save, error)
         finally:
-            if not flight.stored.done():
+            if not save.stored.done():
                 self.group.fail(error)
-                logger.warning(f"{self._uri(flight.name)} was not committed: its upload was given up.")
-            elif failure := flight.stored.exception():
-                logger.warning(f"{self._uri(flight.name)} was not committed: {failure}")
+                logger.warning(f"{self._uri(save.name)} was not committed: its upload was given up.")
+            elif failure := save.stored.exception():
+                logger.warning(f"{self._uri(save.name)} was not committed: {failure}")
             else:
-                self._record(flight, 0)
+                self._record(save, 0)
                 if self._run.host.reports_alone:
-                    self._report(flight)
+                    self._report(save)
 
-    def _wait_while_it_moves(self, flight: _Flight, error: BaseException) -> None:
+    def _wait_while_it_moves(self, save: _Pending, error: BaseException) -> None:
         if isinstance(error, Exception):
             logger.error(
                 f"{type(error).__name__}: {error} [{self.group.origin}]. It is raised once the pending save has "
                 f"ended.\n{''.join(traceback.format_exception(error))}"
             )
         else:
-            logger.info(f"Finishing {self._uri(flight.name)} before the exit. Ctrl-C gives it up.")
+            logger.info(f"Finishing {self._uri(save.name)} before the exit. Ctrl-C gives it up.")
         with suppress(CoordinationError):
             seen = None
             while seen != (seen := (self.group.headway(), marks_of(self._disk.scratch))):
-                if futures.wait([flight.stored], timeout=min(_STALLED, self._run.timeout)).done:
+                if futures.wait([save.stored], timeout=min(_STALLED, self._run.timeout)).done:
                     break
 
-    def _take_flight(self) -> _Flight | None:
-        flight, self._flight = self._flight, None
-        if flight:
+    def _take_pending(self) -> _Pending | None:
+        save, self._pending = self._pending, None
+        if save:
             ending.unreported.remove(self)
-        return flight
+        return save
 
-    def _report(self, flight: _Flight) -> None:
-        manifest = flight.stored.result()  # only rank 0 has it, and Ray keeps only rank 0's metrics
-        self._run.report(flight.name, scores.for_ray(manifest) if manifest else {})
+    def _report(self, save: _Pending) -> None:
+        manifest = save.stored.result()  # only rank 0 has it, and Ray keeps only rank 0's metrics
+        self._run.report(save.name, scores.for_ray(manifest) if manifest else {})
 
     def close(self) -> None:
         self.finish()
         self._thread.shutdown()
 
-    def _record(self, flight: _Flight, waited: float) -> None:
-        paused, uploading = flight.paused + waited, flight.ended - flight.began
-        self.duration = flight.paused + uploading
-        if manifest := flight.stored.result():
-            logger.info(
+    def _record(self, save: _Pending, waited: float) -> None:
+        paused, uploading = save.paused + waited, save.ended - save.began
+        self.duration = save.paused + uploading
+        if manifest := save.stored.result():
+            self._run.events.emit(
+                "saved",
                 f"Saved step {manifest.step}: {human_size(manifest.size)}, paused {paused:.2f} s, "
-                f"uploaded in {uploading:.2f} s, {self._uri(flight.name)}"
+                f"uploaded in {uploading:.2f} s, {self._uri(save.name)}",
+                paused=paused,
+                uploading=uploading,
+                size=manifest.size,
+                committed=manifest.created,
             )
-            metrics = self._run.metrics
-            metrics.pause.observe(paused)
-            metrics.upload.observe(uploading)
-            metrics.bytes.inc(manifest.size)
-            metrics.last_commit.set(manifest.created.timestamp())
 
 
 def _log_a_failure(done: "futures.Future[None]") -> None:

@@ -74,7 +74,9 @@ def export(folder: str | os.PathLike[str], name: str = "model") -> str:
         manifest = upload_and_commit(group, run, where, source, listing, leaders, describe)
     if manifest:
         seconds = time.monotonic() - began
-        logger.info(f"Exported {name}: {human_size(manifest.size)} in {seconds:.2f} s, {remote.uri(where)}")
+        run.events.emit(
+            "exported", f"Exported {name}: {human_size(manifest.size)} in {seconds:.2f} s, {remote.uri(where)}"
+        )
     return remote.uri(where)
 
 

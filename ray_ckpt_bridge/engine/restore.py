@@ -8,9 +8,9 @@ from typing import Any
 
 from ..cluster import ending
 from ..cluster.disks.disk import Signature, find_leaders, ranks_beside
-from ..cluster.disks.fetch import first_intact, for_ranks, on_every_disk
+from ..cluster.disks.fetch import agree_on_first_intact, first_intact, for_ranks, on_every_disk
 from ..cluster.group import Group
-from ..cluster.run import Run, current_run, keeping_random_state, passed_over
+from ..cluster.run import Run, current_run, keeping_random_state
 from ..core import layouts, names, versions
 from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
@@ -67,15 +67,15 @@ class _Request:
         self.to = None if to is None else arguments.local_folder(to)
         self.wanted, self.export = wanted, wanted.export
         self.weights_only, self.overwrite = weights_only, overwrite or to is None
-        self.speaks = True
+        self.is_rank_0 = True
 
     def of_own_run(self, run: Run) -> Path | None:
         group = run.group()
         run.join(group)
-        self.speaks = group.rank == 0
+        self.is_rank_0 = group.rank == 0
         with group.together():
             store = self._narrow(run.store(group))
-            listed = run.host.listed(store) if self.speaks and self.export is None else None
+            listed = run.host.listed(store) if self.is_rank_0 and self.export is None else None
             candidates = self._candidates(store, listed, first_start=run.claim.attempt == 1)
         leaders = find_leaders(group, self.to or cache.home(store))
 
@@ -96,8 +96,8 @@ class _Request:
             group.decide("check the weights", lambda: _refuse_unloadable(found))
             on_every_disk(group, leaders, lambda: download(found))
 
-        found = first_intact(group, leaders, store, candidates, fetch)
-        if found and self.speaks:
+        found = agree_on_first_intact(group, leaders, store, candidates, fetch)
+        if found and self.is_rank_0:
             run.forget(candidates.damage)
         return self._announce(store, found) if found else None
 
@@ -105,29 +105,24 @@ class _Request:
         """No rank waits for another here, as a model is often loaded on some ranks only."""
         store = self._narrow(open_source(source, run))
         group = run.group(name="restore") if run else None
-        self.speaks = not group or group.rank == 0
-        candidates = self._candidates(store, None)
-        while found := candidates.next():
-            try:
-                self._download_once(store, found, group)
-                break
-            except DamagedCheckpointError as error:
-                passed_over.add(found.uri)
-                candidates.reject(found, str(error))
+        self.is_rank_0 = not group or group.rank == 0
+        found = first_intact(self._candidates(store, None), lambda each: self._download_once(store, each, group))
         if run and group:
             # Another rank may have come before a new commit, or have met damage that this one did not.
             request = run.name_a_request(cache.digest(store.uri, self.wanted))
             name = group.first_answer(request, found and found.name)
             if name != (found and found.name):
-                found = None if name is None else catalog.inspect(store.remote, name, [name])
-                if found:
-                    self._download_once(store, found, group)
+                found = (
+                    None
+                    if name is None
+                    else self._download_once(store, catalog.inspect(store.remote, name, [name]), group)
+                )
         if found:
             return self._announce(store, found)
         children = store.remote.children()
         # Train V1 puts Ray's marker beside folders of trials, which may well have checkpoints.
         is_bare = is_run(children) and all(name.startswith((".", "checkpoint_")) for name in children)
-        is_own = run is not None and store.uri == run.store(None).uri
+        is_own = run is not None and store.uri == run.uri
         if store.only or not (is_own or is_bare or names.ATTEMPTS in children):
             raise store.not_found()
         return None
@@ -149,12 +144,12 @@ class _Request:
             with disk_errors(cache.home(store), 0, "restore a checkpoint"):
                 cache.hold(self._folder(store, found))
         origins.remember(self._folder(store, found), found)
-        if self.speaks:
+        if self.is_rank_0:
             verified = "verified" if found.status == "committed" else "unverified, as it has no manifest"
             logger.info(f"Restored {found.label} from {found.uri} to {self._folder(store, found)}: {verified}.")
         return self._folder(store, found)
 
-    def _download_once(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None) -> None:
+    def _download_once(self, store: CheckpointStore, found: StoredCheckpoint, group: Group | None) -> StoredCheckpoint:
         """The first rank on a disk downloads. The others find its note that these very files are good."""
         _refuse_unloadable(found)
         folder = self._folder(store, found)
@@ -171,6 +166,7 @@ class _Request:
                 self._require_finite(store, found)
                 if group:
                     group.note(fact())
+        return found
 
     def _require_finite(self, store: CheckpointStore, found: StoredCheckpoint) -> None:
         """Of the newest or the best. Whoever names a checkpoint may want to see what went wrong in it."""

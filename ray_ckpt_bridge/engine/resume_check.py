@@ -15,7 +15,6 @@ from ..cluster.run import Run
 from ..core import divergence
 from ..core.divergence import Difference, Step
 from ..core.errors import BridgeError, DamagedCheckpointError, ResumeError
-from ..core.log import logger
 from ..core.manifest import MIB
 from ..core.units import some
 from ..state.step_probe import StepProbe
@@ -129,8 +128,7 @@ class ResumeCheck:
 
     def _conclude(self, outcome: str, message: str) -> None:
         if self._group.rank == 0:
-            (logger.warning if outcome == "diverged" else logger.info)(message)
-            self._run.metrics.resume_checks.inc(tags={"outcome": outcome})
+            self._run.events.emit("resume_check", message, warning=outcome == "diverged", outcome=outcome)
 
 
 def _packed(steps: list[Step]) -> bytes:

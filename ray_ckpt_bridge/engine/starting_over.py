@@ -9,27 +9,28 @@ from ..core import layouts, names
 from ..core.errors import ResumeError
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
+from .parts import Job
 
 
-class Floor:
+class LowestStep:
     """The lowest step that a job may save. All ranks call each method."""
 
-    def __init__(self, run: Run, group: Group, layout: str) -> None:
-        self._run, self._group = run, group
+    def __init__(self, run: Run, group: Group, job: Job) -> None:
+        self._run, self._group, self._remedy, layout = run, group, job.how_to_resume, job.manifest.layout
         self._counts_plain = layout == layouts.LOOP or layout in layouts.LIGHTNING
         self._step: int | None = None
 
     def resumed(self) -> None:
         self._step = 0
 
-    def require(self, step: int, remedy: str) -> None:
+    def require(self, step: int) -> None:
         if self._step is None:
             self._step = self._group.decide("look for checkpoints", self._find)
         if step < self._step:
             raise ResumeError(
-                f"This job would save step {step}, though {self._run.store(None).uri} has a checkpoint of step "
-                f"{self._step}. The new saves would take its place. To resume, {remedy}. To start over or roll back, "
-                "use a new run name."
+                f"This job would save step {step}, though {self._run.uri} has a checkpoint of step "
+                f"{self._step}. The new saves would take its place. To resume, {self._remedy}. To start over or roll "
+                "back, use a new run name."
             )
 
     def _find(self) -> int:

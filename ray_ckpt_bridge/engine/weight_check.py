@@ -1,7 +1,6 @@
 """No rank commits, or trains on from, weights that have stopped being finite."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -12,17 +11,24 @@ from ..core.errors import NotFiniteError, ResumeError
 from ..core.manifest import Manifest
 from ..core.units import some
 from ..state import finite
+from .parts import Job, Part, Start, with_state
 
 
-class WeightCheck:
+class WeightCheck(Part):
     """All ranks call each method."""
 
-    def __init__(self, run: Run, group: Group, modules: Callable[[], Any], optimizers: Callable[[], Any]) -> None:
-        self._run, self._group, self._modules, self._optimizers = run, group, modules, optimizers
+    def __init__(self, run: Run, group: Group, job: Job) -> None:
+        self._run, self._group, self._modules, self._optimizers = run, group, job.modules, job.optimizers
         self.baseline = finite.Baseline([], [])
 
     def before_loading(self) -> None:
         self.baseline = finite.Baseline(self._modules(), [])
+
+    def describe(self, draft: Manifest, name: str) -> Manifest:
+        return with_state(draft, {layouts.FINITE: True})
+
+    def load(self, start: Start) -> None:
+        self.before_training(start.manifest)
 
     def before_training(self, loaded: Manifest | bool) -> None:
         """What is not finite now may stay so, unless it was loaded from a checkpoint that was never checked."""

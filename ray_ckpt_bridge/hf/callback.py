@@ -1,6 +1,6 @@
 """The callback that replaces Ray's."""
 
-import time
+from dataclasses import replace
 from typing import Any
 
 from transformers import TrainerCallback
@@ -9,13 +9,10 @@ from ..cluster.run import current_run, warn_outside_ray
 from ..core import names
 from ..core.errors import ConfigurationError
 from ..core.units import Duration
-from ..engine.engine import Options
+from ..engine.options import Options
 from ..store.transfer.retry import DEFAULT_TIMEOUT
-from . import checks, transformers_api
-from .data.order import warn_of_a_lost_shuffle
-from .resume import progress
+from . import checks
 from .session import Session
-from .state import SCALER
 
 
 class RayTrainReportCallback(TrainerCallback):
@@ -32,12 +29,7 @@ class RayTrainReportCallback(TrainerCallback):
     CHECKPOINT_NAME = names.DEFAULT_FOLDER
 
     # On the class, for subclasses that do not call `__init__`.
-    background = True
-    save_every: float | None = None
-    timeout = DEFAULT_TIMEOUT
-    on_divergence: str | None = "warn"
-    staged = True
-    keep_every: int | None = None
+    _options = Options()
     _session: Session | None = None
 
     def __init__(
@@ -50,25 +42,14 @@ class RayTrainReportCallback(TrainerCallback):
         staged: bool = True,
         keep_every: int | None = None,
     ) -> None:
-        options = Options.checked(background, save_every, timeout, on_divergence, staged, keep_every)
-        self.background, self.save_every, self.timeout, self.on_divergence, self.staged, self.keep_every = options
+        self._options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_session"}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not (self._session and self._session.prepared) and (session := self._begin(args, state, kwargs)):
-            group = session.engine.group
-            session.engine.disk.note_leftovers()
-            _follow_the_recipe(session, args, state)
-            if state.global_step:
-                group.decide(
-                    "check the progress", lambda: progress.check_epoch(args, state, kwargs["train_dataloader"])
-                )
-            if 0 < state.global_step < state.max_steps:
-                checks.check_optimizer(group, kwargs["optimizer"], None, f"step {state.global_step}")
-                if group.rank == 0:
-                    warn_of_a_lost_shuffle(kwargs.get("train_dataloader"), state)
+            session.begin_alone(args, state, kwargs["train_dataloader"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
@@ -80,7 +61,7 @@ class RayTrainReportCallback(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
-            session.engine.working_until = time.monotonic()
+            session.engine.pause_begins()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         session = self._session or self._begin(args, state, kwargs)
@@ -90,7 +71,7 @@ class RayTrainReportCallback(TrainerCallback):
             checks.refuse_a_broken_save(kwargs.get("model"), args.world_size)
             session.on_save(args, state, control)
         session.store(self._folder_name(), state, control, kwargs.get("optimizer"))
-        session.bring_the_best(args, state, control)
+        session.fetch_the_best(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
@@ -116,29 +97,10 @@ class RayTrainReportCallback(TrainerCallback):
             warn_outside_ray()
             return None
         self._folder_name()
-        dataset = getattr(kwargs.get("train_dataloader"), "dataset", None)
-        session = self._session = Session(run, args, kwargs.get("model"), dataset, self)
-        session.follow(kwargs.get("model"), kwargs.get("optimizer"), kwargs.get("lr_scheduler"))
-        session.check_settings(args, state, kwargs.get("model"), kwargs.get("optimizer"))
-        session.state.best.take_from_trainer(state)
+        model, dataset = kwargs.get("model"), getattr(kwargs.get("train_dataloader"), "dataset", None)
+        session = self._session = Session(run, args, model, dataset, self._options.timeout)
+        session.start_engine(args, replace(self._options, background=False, on_divergence=None))
+        session.follow(model, kwargs.get("optimizer"), kwargs.get("lr_scheduler"))
+        session.check_settings(args, state, model, kwargs.get("optimizer"))
+        session.job.best.take_from_trainer(state)
         return session
-
-
-def _follow_the_recipe(session: Session, args: Any, state: Any) -> None:
-    """With no prepared Trainer, the user's own code resumes. See from what, and do what the Trainer leaves undone."""
-    engine, saved = session.engine, None
-    if (step := _first_save(args, state)) is not None:
-        engine.refuse_starting_over(step)
-    if state.global_step and (saved := session.find_what_was_loaded(state.global_step, None)):
-        session.apply_new_settings(saved)
-        if (scaler := transformers_api.unsaved_scaler(session.state.optimizer)) and SCALER in saved.state:
-            scaler.load_state_dict(saved.state[SCALER])
-    engine.weights.before_training(saved or state.global_step > 0)
-
-
-def _first_save(args: Any, state: Any) -> int | None:
-    """The latest step at which it may come."""
-    strategy, every = transformers_api.save_strategy(args), transformers_api.interval(args, state, "save_steps")
-    if strategy == "steps":
-        return min((state.global_step // every + 1) * every, max(state.max_steps, state.global_step + 1))
-    return None if strategy == "no" else max(state.max_steps, state.global_step + 1)

@@ -39,9 +39,9 @@ def refuse_a_broken_save(model: Any, world_size: int) -> None:
         )
 
 
-def check_callback_alone(args: Any, state: Any, model: Any, leaders: list[int]) -> None:
+def check_callback_alone(args: Any, state: Any, model: Any, disks: int, ranks: int) -> None:
     """Faults inside the Trainer, which only `prepare_trainer` can reach."""
-    installed, disks = installed_versions(), len(set(leaders))
+    installed = installed_versions()
     is_lossy = versions.LOSES_AN_ADAPTER.applies_to(installed) and fsdp_api.is_fsdp1(model) and models.is_adapted(model)
     if is_lossy and (state.global_step or args.load_best_model_at_end):
         raise ConfigurationError(str(versions.LOSES_AN_ADAPTER))
@@ -56,7 +56,7 @@ def check_callback_alone(args: Any, state: Any, model: Any, leaders: list[int]) 
     if transformers_api.save_strategy(args) != "no":
         if versions.DELETES_OTHER_NODES.applies_to(installed) and disks > 1 and not args.save_on_each_node:
             raise ConfigurationError(str(versions.DELETES_OTHER_NODES))
-        if versions.EVERY_RANK_RENAMES.applies_to(installed) and disks < len(leaders):
+        if versions.EVERY_RANK_RENAMES.applies_to(installed) and disks < ranks:
             raise ConfigurationError(str(versions.EVERY_RANK_RENAMES))
 
 
@@ -84,7 +84,7 @@ def check_settings(args: Any, state: Any, retention: Retention, world_size: int)
         )
 
 
-def check_elastic(args: Any, model: Any, optimizer: Any, worker: Host, *, prepared: bool, keeps_rows: bool) -> None:
+def check_elastic(args: Any, model: Any, optimizer: Any, host: Host, *, prepared: bool, keeps_rows: bool) -> None:
     """For a job that Ray may resize, which must not find out after its first lost node."""
     reason = transformers_api.why_it_cannot_reshard(args, torch_api.innermost(optimizer))
     if not reason and transformers_api.expected_layout(args) in layouts.ZERO:
@@ -92,7 +92,7 @@ def check_elastic(args: Any, model: Any, optimizer: Any, worker: Host, *, prepar
             reason = "ZeRO's shards are converted only under ray_ckpt_bridge.prepare_trainer"
         elif not deepspeed_api.can_convert():
             reason = "this DeepSpeed is too old to convert its shards"
-    if worker.may_be_alone and fsdp_api.fails_alone(model):
+    if host.may_be_alone and fsdp_api.fails_alone(model):
         reason = "FSDP1 fails on one worker where a wrapped layer is frozen, as under LoRA, and FSDP2 does not"
     if reason:
         raise ConfigurationError(

@@ -8,20 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..cluster.hosts.host import Host
 from ..core.manifest import Manifest
-from ..engine.engine import Engine, Start
+from ..engine.engine import Engine
+from ..engine.parts import Start
 from ..state import generators
 from ..state.random_state import RandomState
 from . import transformers_api
+from .job import EVALUATION_IS_DUE, TrainerJob
 from .schedule import is_over
-from .state import EVALUATION_IS_DUE, TrainingState
 
 KEY = "ray_ckpt_bridge_evaluation"  # in each rank's random-state file, where the Trainer ignores it
 
 
 class Evaluation:
-    def __init__(self, trainer: Any, engine: Engine, state: TrainingState) -> None:
-        self._trainer, self._engine, self._state = trainer, engine, state
+    def __init__(self, trainer: Any, host: Host, engine: Engine, job: TrainerJob) -> None:
+        self._trainer, self._host, self._engine, self._job = trainer, host, engine, job
         self.ignore_keys: list[str] | None = None
         self._before: RandomState | None = None  # while one runs
         self._started: list[str | None] = []  # the loaders that had their persistent workers by then
@@ -52,10 +54,10 @@ class Evaluation:
         trainer, now = self._trainer, RandomState.capture(**self._data())
         control = copy.copy(trainer.control)
         self._before.restore(**self._data())
-        self._state.evaluation_is_due = True
+        self._job.evaluation_is_due = True
         trainer._save_checkpoint(trainer.model_wrapped, None)
         trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
-        self._state.evaluation_is_due = False
+        self._job.evaluation_is_due = False
         vars(trainer.control).update(vars(control))
         now.restore(**self._data())
 
@@ -68,25 +70,25 @@ class Evaluation:
 
     # The resume.
 
-    def finish(self, start: Start | None) -> bool:
+    def catch_up(self, start: Start | None) -> bool:
         """Run the evaluation that the checkpoint is still due, once. Says whether it has ended the training."""
-        trainer, state = self._trainer, self._state
+        trainer, job = self._trainer, self._job
         if self._after or not (start and start.manifest.state.get(EVALUATION_IS_DUE)) or trainer.eval_dataset is None:
             return False
         trainer._load_rng_state(str(start.folder))
-        if file := transformers_api.saved_random_state(start.folder, self._engine.group.rank):
+        if file := transformers_api.saved_random_state(start.folder, self._host.rank):
             record = json.loads(transformers_api.read_random_state(file)[KEY])
             RandomState(record["draws"], {}).restore(**self._data())
             transformers_api.keep_from_drawing_seeds(trainer, record["started"])
         trainer._determine_best_metric(trainer._evaluate(None, self.ignore_keys), None)
         self._after, trainer.control.should_save = RandomState.capture(**self._data()), False
 
-        state.trainer_state, state.control = trainer.state, trainer.control
-        state.best.follow(trainer.state)
-        is_ranked = self._engine.run.host.retention.key or trainer.args.metric_for_best_model
+        job.trainer_state, job.control = trainer.state, trainer.control
+        job.best.follow(trainer.state)
+        is_ranked = self._host.retention.key or trainer.args.metric_for_best_model
         if (is_ranked or is_over(trainer.state, trainer.control)) and start.manifest.state[EVALUATION_IS_DUE] is True:
-            self._engine.commit_again(start, lambda name: _scored(start.manifest, state.describe(name)))
-        state.best.point_to(trainer.state)
+            self._engine.store_again(start, lambda now: _scored(start.manifest, now))
+        job.best.point_to(trainer.state)
         return trainer.control.should_training_stop
 
     @property

@@ -1,12 +1,26 @@
 """Who may read a checkpoint's folder as soon as the Trainer has saved. For them, it must be written at once."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from transformers import TrainerCallback
 
 from ..core import layouts
+from ..engine.parts import Save
 from ..state import models
 from . import transformers_api
+
+
+class TrainersStaging:
+    """Calling it gives the block within which a save's large files are staged, if nothing may read them."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self.is_allowed = trainer, False
+
+    def __call__(self, save: Save) -> AbstractContextManager[None]:
+        if not self.is_allowed:
+            return nullcontext()
+        return save.staging.deferring(save.folder, is_large, _obstacle(self._trainer))
 
 
 def is_large(path: str) -> bool:
@@ -15,7 +29,7 @@ def is_large(path: str) -> bool:
     return is_state or layouts.is_weights(path)
 
 
-def obstacle(trainer: Any) -> str | None:
+def _obstacle(trainer: Any) -> str | None:
     if not transformers_api.STAGING_IS_TESTED:
         return "no test covers this Transformers"
     if transformers_api.expected_layout(trainer.args) == layouts.UNKNOWN:

@@ -19,9 +19,9 @@ from ..upstream.patching import patched
 from . import transformers_api
 from .callback import RayTrainReportCallback
 from .extra_state import keeper
+from .prepared_session import NothingToTrain, PreparedSession
 from .resume import callback_state, omissions
 from .schedule import is_over
-from .session import NothingToTrain, PreparedSession
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -116,7 +116,7 @@ class PreparedTrainer(_Base):
             )
         callback = _put_our_callback_last(self)
         callback._folder_name()
-        session = callback._session = self._session = PreparedSession(run, self, callback, self._named_state)
+        session = callback._session = self._session = PreparedSession(run, self, callback._options, self._named_state)
         self._borrowed = {}
         session.evaluation.ignore_keys = args[1] if args[1:] else kwargs.get("ignore_keys_for_eval")
         self.callback_handler.callbacks[:0] = [session.first, session.resize, session.extra]
@@ -196,7 +196,7 @@ class PreparedTrainer(_Base):
         return super()._run_epoch(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (probe := self._session and self._session.engine.check.probe):
+        if not (probe := self._session and self._session.engine.probe()):
             return super().training_step(model, inputs, *args, **kwargs)
         probe.see_batch(inputs)
         probe.see_loss(loss := super().training_step(model, inputs, *args, **kwargs))
@@ -217,7 +217,7 @@ class PreparedTrainer(_Base):
         super()._maybe_log_save_evaluate(*args, **kwargs)
         session.is_between_steps = False
         if is_over(self.state, self.control):
-            session.engine.background.finish()  # so that on_train_end finds whole files
+            session.engine.wait_for_commit()  # so that on_train_end finds whole files
 
     @_seeing_fsdp
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -261,7 +261,7 @@ class PreparedTrainer(_Base):
             else:
                 super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
-    def _loader(self, method: str) -> keeper.Keeper | None:
+    def _loader(self, method: str) -> keeper.ExtraState | None:
         """What loads an adapted model's weights, unless a subclass has a way of its own."""
         return self._session.extra if self._session and not transformers_api.overrides(type(self), method) else None
 
@@ -307,9 +307,9 @@ class PreparedTrainer(_Base):
     @_seeing_fsdp
     def _load_best_model(self) -> None:
         if session := self._session:
-            session.engine.background.make_way()
-            session.state.best.fetch(session.engine)
-            session.state.best.point_to(self.state)
+            session.engine.wait_for_previous_save()
+            session.job.best.fetch(session.engine)
+            session.job.best.point_to(self.state)
             if not self.state.best_model_checkpoint:
                 return
         extra, best = self._loader("_load_best_model"), self.state.best_model_checkpoint

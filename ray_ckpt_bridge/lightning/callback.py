@@ -1,6 +1,7 @@
 """`RayTrainReportCallback` and `prepare_trainer`, as in `ray.train.lightning`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..cluster.run import Run, current_run
 from ..core import layouts
 from ..core.errors import ArgumentTypeError, ConfigurationError
 from ..core.units import Duration
-from ..engine.engine import Options
+from ..engine.options import Options
 from ..state import objects
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from .lightning_api import pl
@@ -42,7 +43,7 @@ class RayTrainReportCallback(pl.Callback):
         staged: bool = True,
         keep_every: int | None = None,
     ) -> None:
-        options = Options.checked(background, save_every, timeout, on_divergence, staged, keep_every)
+        options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)
         mode = "ASYNC" if checkpoint_upload_mode is None else getattr(checkpoint_upload_mode, "name", None)
         if mode not in ("SYNC", "ASYNC"):
             raise ConfigurationError(
@@ -51,7 +52,7 @@ class RayTrainReportCallback(pl.Callback):
             )
         steps = None if every_n_train_steps is None else _count(every_n_train_steps, "every_n_train_steps")
         self._every = Every(_count(checkpoint_frequency, "checkpoint_frequency"), steps)
-        self._options = options._replace(background=background and mode == "ASYNC")
+        self._options = replace(options, background=background and mode == "ASYNC")
         self._validation = validation
         self._named: Mapping[str, Any] = {}
         self._session: Session | None = None
@@ -68,14 +69,14 @@ class RayTrainReportCallback(pl.Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._session:
-            self._session.engine.settings.before_loading()
+            self._session.engine.before_loading()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._session and (probe := self._session.engine.check.probe):
+        if self._session and (probe := self._session.engine.probe()):
             probe.see_batch(batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._session and (probe := self._session.engine.check.probe):
+        if self._session and (probe := self._session.engine.probe()):
             probe.see_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
@@ -91,7 +92,6 @@ class RayTrainReportCallback(pl.Callback):
     def _end(self, error: BaseException | None) -> None:
         session, self._session = self._session, None
         if session:
-            session.engine.run.host.validation = False
             session.end(error)
 
 

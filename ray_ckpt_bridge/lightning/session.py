@@ -14,12 +14,14 @@ from ..cluster.run import Run, keeping_random_state
 from ..core import layouts
 from ..core.log import logger
 from ..core.secrets.redaction import redacted
-from ..engine.engine import Engine, Options, Start
-from ..state import hyperparameters, rank_state
+from ..engine.engine import Engine
+from ..engine.options import Options
+from ..engine.parts import Start
+from ..state import rank_state
 from ..state.gradient_order import Buckets
 from . import hparams, lightning_api
+from .job import LightningJob
 from .place import FitPosition, unpack
-from .state import LightningState
 
 
 class Every(NamedTuple):
@@ -29,19 +31,21 @@ class Every(NamedTuple):
 
 class Session:
     def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any], options: Options, every: Every) -> None:
-        self._trainer, self._every, self._speaks = trainer, every, run.host.rank == 0
-        self._state = LightningState(run, trainer, named)
+        self._run, self._trainer, self._every = run, trainer, every
+        self._job = LightningJob(run, trainer, named)
+        group = self._group = run.begin_stage(options.timeout)
         root = tempfile.gettempdir() if "://" in trainer.default_root_dir else trainer.default_root_dir
-        self.engine = Engine(run, Path(root, "ray-ckpt", run.host.run_name).absolute(), self._state, options, keep=1)
-        self.place, self.logged = FitPosition(trainer, self.engine.group), lightning_api.Logged(trainer)
+        folder = Path(root, "ray-ckpt", run.host.run_name).absolute()
+        self.engine = Engine(run, group, folder, self._job, (), options, keep=1)
+        self.place, self.logged = FitPosition(trainer, group), lightning_api.Logged(trainer)
         self._following = lightning_api.follow(trainer, self)
         self._start: Start | None = None
-        self._saved: dict[str, Any] = {}  # this rank's file, until training has gone on from it
         self._before_validation: dict[str, Any] | None = None  # what this rank would have saved then
         self._step = 0  # after the latest batch
         self._is_due = self._holds_gradients = self._fits = False
 
     def end(self, error: BaseException | None = None) -> None:
+        self._run.host.validation = False
         self._following.close()
         self.place.close()
         if error:
@@ -52,28 +56,28 @@ class Session:
     def resume(self, given: Any = None) -> None:
         """Before the loaders are made, which `configure_optimizers` may ask for."""
         start = self._start = self.engine.resume(given)
-        shards.load(self.engine.run, start.folder if start else None)
+        shards.load(self._run, start.folder if start else None)
         self.place.awaits_resume = bool(start)
 
     def load(self, restore: Callable[..., None], given: Any = None, weights_only: bool | None = None) -> None:
         """`given` is `ckpt_path`. It counts only in a run that has no checkpoint of its own."""
-        if not self._start and self.engine.group.decide("read ckpt_path", lambda: _names_a_run(given)):
+        if not self._start and self._group.decide("read ckpt_path", lambda: _names_a_run(given)):
             self.resume(given)
         if self._start:
             self._load(self._start, restore, weights_only=lightning_api.is_weights_only())
             return
         if not given:
             self.engine.refuse_starting_over(1)
-        if self._speaks:
+        if self._group.rank == 0:
             whence = f"{redacted(given)}, as Lightning alone would" if given else "step 0"
-            logger.info(f"Starting from {whence}: {self.engine.run.store(None).uri} has no checkpoint of ours yet.")
+            logger.info(f"Starting from {whence}: {self._run.uri} has no checkpoint of ours yet.")
         restore(given, weights_only)
 
     def _load(self, start: Start, restore: Callable[..., None], *, weights_only: bool) -> None:
-        rank, saved_by = self.engine.group.rank, start.manifest.world_size
+        rank, saved_by = self._group.rank, start.manifest.world_size
         with lightning_api.naming_a_refusal(start.folder) if weights_only else nullcontext():
-            self._saved = rank_state.read(start.folder, rank, saved_by, weights_only=weights_only)
-            unpack(self._saved["place"], weights_only=weights_only)
+            self._job.saved = rank_state.read(start.folder, rank, saved_by, weights_only=weights_only)
+            unpack(self._job.saved["place"], weights_only=weights_only)
             lightning_api.load(self._trainer, restore, start.folder / layouts.LIGHTNING_FILE, weights_only=weights_only)
 
     def check_sanity(self, check: Callable[[], None]) -> None:
@@ -81,23 +85,22 @@ class Session:
             check()
 
     def train(self, train: Callable[[], None]) -> None:
-        trainer, start, saved, group = self._trainer, self._start, self._saved, self.engine.group
+        trainer, start, saved, group = self._trainer, self._start, self._job.saved, self._group
         self._step = trainer.global_step
         self._buckets = Buckets(trainer.strategy.model, saved.get("order"), resumed=bool(start), rank=group.rank)
         if start:
             lightning_api.go_on(trainer, saved["loops"])
             self.logged.resume(saved["logged"], with_sums=self._is_within_an_epoch() and start.notes is not None)
-            with group.together():
-                self._state.load(start, saved["own"])
-            self.engine.settings.apply_changes(start.manifest.state.get(hyperparameters.KEY, []))
-        self.engine.weights.before_training(start.manifest if start else self._step > 0)
+            self.engine.load(start)
+        else:
+            self.engine.before_training(loaded=self._step > 0)
         if start and lightning_api.is_finished(trainer) and "validation" in saved:
             lightning_api.end_the_last_epoch(trainer)
         elif start and lightning_api.is_finished(trainer):
-            if self._speaks:
+            if self._group.rank == 0:
                 how = "was stopped early" if trainer.should_stop else "has reached its end"
                 logger.info(f"The run {how} at step {self._step}, so no further step is taken.")
-            self._state.put_back_random_state(saved["own"], start.manifest.world_size)
+            self._job.put_back_random_state(saved["own"], start.manifest.world_size)
             lightning_api.end_without_a_step(trainer)
         else:
             train()
@@ -105,28 +108,28 @@ class Session:
         self.engine.close()
 
     def _is_within_an_epoch(self) -> bool:
-        return bool(self._saved and self._saved["place"]["taken"])
+        return bool(self._job.saved and self._job.saved["place"]["taken"])
 
     def begin_epoch(self, begin: Callable[[], None]) -> None:
-        if self._start and self._saved:
-            lightning_api.keep_reloading_in_step(self._trainer, self._saved["loops"])
+        if self._start and self._job.saved:
+            lightning_api.keep_reloading_in_step(self._trainer, self._job.saved["loops"])
             if self._is_within_an_epoch():
                 lightning_api.stay_in_the_epoch(self._trainer)
-            self._fits = self.engine.group.agree("compare the data", self.place.resume(self._saved["place"]), all)
+            self._fits = self._group.agree("compare the data", self.place.resume(self._job.saved["place"]), all)
             self._warn_of_changes(self._start)
             if not self._is_within_an_epoch():
-                self.place.before_the_next_epoch(self._saved["place"], fits=self._fits)
+                self.place.before_the_next_epoch(self._job.saved["place"], fits=self._fits)
                 self._go_on(self._start)
         begin()
 
     def count_from_zero(self, reset: Callable[[], None]) -> None:
-        if not self._saved:
+        if not self._job.saved:
             reset()
 
     def begin_pass(self, begin: Callable[..., None], fetcher: Any) -> None:
-        validation = self._saved.get("validation")
-        if self._start and self._saved:
-            self.place.go_to(self._saved["place"], fits=self._fits)
+        validation = self._job.saved.get("validation")
+        if self._start and self._job.saved:
+            self.place.go_to(self._job.saved["place"], fits=self._fits)
             self._go_on(self._start)
         self.place.begin_pass(partial(begin, fetcher))
         if validation:
@@ -135,20 +138,20 @@ class Session:
 
     def _go_on(self, start: Start) -> None:
         """The generators come last, as all else may draw from them."""
-        saved, job = start.manifest, self._state.job
+        saved, job = start.manifest, self._job.manifest
         is_same = self._fits and (saved.max_steps, saved.arguments) == (job.max_steps, job.arguments)
-        self.engine.check_the_next_steps(start, None if is_same else "the data or the Trainer's settings have changed")
-        self._state.put_back_random_state(self._saved["own"], saved.world_size)
-        self._saved = {}
+        self.engine.check_next_steps(start, None if is_same else "the data or the Trainer's settings have changed")
+        self._job.put_back_random_state(self._job.saved["own"], saved.world_size)
+        self._job.saved = {}
 
     def _warn_of_changes(self, start: Start) -> None:
-        before, now = start.manifest.world_size, self._state.job.world_size
-        if self._speaks and before != now:
+        before, now = start.manifest.world_size, self._job.manifest.world_size
+        if self._group.rank == 0 and before != now:
             logger.warning(
                 f"The checkpoint was saved by {before} workers and this job has {now}. Each keeps its batch size, so "
                 "the rows in a step and the steps in an epoch change, and the result will differ."
             )
-        if self._speaks and self._saved["cut_short"]:
+        if self._group.rank == 0 and self._job.saved["cut_short"]:
             logger.warning("The run had ended within an epoch. The rest of that epoch is left out, as in Lightning.")
 
     # The save.
@@ -157,7 +160,7 @@ class Session:
         end(fetcher)  # with any validation
         trainer, every, before = self._trainer, self._every.steps, self._step
         self._step = trainer.global_step
-        self._state.watch_the_score()
+        self._job.watch_the_score()
         self._is_due |= bool(every and self._step // every > before // every)
         self._holds_gradients = lightning_api.holds_gradients(trainer, self._step != before)
         if not self._holds_gradients:
@@ -171,7 +174,7 @@ class Session:
         epoch = self._trainer.current_epoch
         end()
         self.logged.epoch_ended()
-        self._state.watch_the_score()
+        self._job.watch_the_score()
         self._is_due |= (epoch + 1) % self._every.epochs == 0
         last = lightning_api.is_finished(self._trainer)
         if last or (self._is_due and not self._holds_gradients):
@@ -195,7 +198,7 @@ class Session:
         trainer = self._trainer
         if lightning_api.holds_gradients(trainer, trainer.global_step != self._step):
             return False
-        return self.engine.group.agree("validate", str(trainer.num_val_batches), lambda each: len(set(each)) == 1)
+        return self._group.agree("validate", str(trainer.num_val_batches), lambda each: len(set(each)) == 1)
 
     def end_validation_batch(self) -> None:
         """A preemption notice saves the step as it was before this validation, which a resume then runs first."""
@@ -204,12 +207,12 @@ class Session:
             if lightning_api.is_last_batch(self._trainer):  # no batch of a resume would log them again
                 self._before_validation["logged"]["latest"] |= self.logged.of_the_epoch()
             self._save(self._trainer.current_epoch, between_epochs=False)
-            self._state.put_back_random_state(now, self.engine.group.size)
+            self._job.put_back_random_state(now, self._group.size)
 
     def _rest(self, *, between_epochs: bool, last: bool) -> dict[str, Any]:
         """What Lightning's own file leaves out."""
         return {
-            "own": self._state.own(),
+            "own": self._job.own(),
             "loops": lightning_api.loop_state(self._trainer),
             "logged": self.logged.record(),
             "place": self.place.record(between_epochs=between_epochs),
@@ -219,15 +222,15 @@ class Session:
 
     def _save(self, epoch: int, *, between_epochs: bool, last: bool = False) -> None:
         trainer, engine, self._is_due = self._trainer, self.engine, False
-        with keeping_random_state(), engine.writing(trainer.global_step) as folder:
-            self._state.take_metrics(epoch, finished=last)
+        with keeping_random_state(), engine.writing(trainer.global_step) as save:
+            self._job.take_metrics(epoch, finished=last)
             rest = self._before_validation or self._rest(between_epochs=between_epochs, last=last)
-            rank_state.write(folder, engine.group.rank, rest)
+            rank_state.write(save.folder, self._group.rank, rest)
             obstacle = lightning_api.own_way_of_saving(trainer)
-            staging = nullcontext() if last else engine.staging(folder, layouts.is_lightnings, obstacle)
+            staging = nullcontext() if last else save.staging.deferring(save.folder, layouts.is_lightnings, obstacle)
             with staging, hparams.without_credentials(trainer.strategy):
-                lightning_api.save(trainer, folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
-            self._state.put_back_random_state(rest["own"], engine.group.size)  # a hook may have drawn
+                lightning_api.save(trainer, save.folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
+            self._job.put_back_random_state(rest["own"], self._group.size)  # a hook may have drawn
         engine.store(trainer.global_step, last=last)
 
 

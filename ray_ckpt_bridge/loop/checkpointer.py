@@ -14,11 +14,12 @@ from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
-from ..engine.engine import Engine, Options, Start
-from ..state import hyperparameters
+from ..engine.engine import Engine
+from ..engine.options import Options
+from ..engine.parts import Start
 from ..store import arguments
 from ..store.transfer.retry import DEFAULT_TIMEOUT
-from .state import LoopState
+from .job import LoopJob
 
 
 class Checkpointer:
@@ -41,20 +42,21 @@ class Checkpointer:
         staged: bool = True,
         keep_every: int | None = None,
     ) -> None:
-        options = Options.checked(background, save_every, timeout, on_divergence, staged, keep_every)
+        options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)
         output = arguments.local_folder(folder)
-        run = current_run() or Run(LocalHost(output))
-        self._state = LoopState(run, {} if state is None else state)
-        self._engine: Engine | None = Engine(run, output, self._state, options, keep=1)
+        run = self._run = current_run() or Run(LocalHost(output))
+        group = self._group = run.begin_stage(options.timeout)
+        self._job = LoopJob(run, group, {} if state is None else state)
+        self._engine: Engine | None = Engine(run, group, output, self._job, (), options, keep=1)
         self._step: int | None = None  # of the resume, or of the latest save
         self._dues = 0
         self._restored: Start | None = None
         self._is_restored_in_use = False
         with self._using() as engine:
             run.is_in_use = True
-            self._state.check(engine.group.agree)
-            engine.settings.before_loading()
-            engine.weights.before_training(loaded=False)
+            self._job.check()
+            engine.before_loading()
+            engine.before_training(loaded=False)
 
     @property
     def restored(self) -> str | None:
@@ -70,16 +72,15 @@ class Checkpointer:
         with self._using() as engine:
             if self._step is not None:
                 raise ConfigurationError("resume() comes once, before the first save.")
-            engine.group.agree(f"resume {self._state.names}")
+            self._group.agree(f"resume {self._job.names}")
             if found := engine.resume(start):
-                self._state.load(found)
-                engine.settings.apply_changes(found.manifest.state.get(hyperparameters.KEY, []))
-                engine.weights.before_training(found.manifest)
-                engine.check_the_next_steps(found)
-                self._restored, engine.held = found, found.manifest.step
-            elif engine.group.rank == 0:
-                logger.info(f"Starting from step 0: {engine.run.store(None).uri} has no checkpoint yet.")
-            shards.load(engine.run, found.folder if found else None)
+                engine.load(found)
+                engine.check_next_steps(found)
+                engine.keep_local(found.manifest.step)
+                self._restored = found
+            elif self._group.rank == 0:
+                logger.info(f"Starting from step 0: {self._run.uri} has no checkpoint yet.")
+            shards.load(self._run, found.folder if found else None)
             self._step = found.manifest.step if found else 0
             return self._step
 
@@ -88,7 +89,7 @@ class Checkpointer:
         notice or `save_every` asks for one."""
         with self._using() as engine:
             self._dues += 1
-            self._state.step_ended()
+            self._job.step_ended()
             return engine.due()
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
@@ -101,41 +102,34 @@ class Checkpointer:
         """As `save`, with an empty folder for files that any rank writes. `state` is saved as the block ends."""
         with self._using() as engine:
             step = self._checked(step)
-            self._state.take_metrics(step, {} if metrics is None else metrics)
-            engine.background.finish()
-            engine.group.agree(f"save step {step} of {self._state.names}, having called due() {self._dues} times")
+            self._job.take_metrics({} if metrics is None else metrics)
+            engine.wait_for_commit()
+            self._group.agree(f"save step {step} of {self._job.names}, having called due() {self._dues} times")
             self._free_what_was_loaded(engine)
-            with engine.writing(step) as folder:
-                yield folder
-                with engine.staging(folder, layouts.is_training_state):
-                    self._state.capture(folder, engine.group.agree)
+            with engine.writing(step) as save:
+                yield save.folder
             engine.store(step)
             self._step = step
 
     def _free_what_was_loaded(self, engine: Engine) -> None:
         """Unless the user has asked for that folder, only the user's own files stay in it, once there is a newer."""
-        if (
-            self._restored
-            and engine.held == self._restored.manifest.step != self._step
-            and not self._is_restored_in_use
-        ):
-            engine.background.make_way()
-            engine.disk.remove_part(engine.held, layouts.LOOP_STATE)
+        if self._restored and self._restored.manifest.step != self._step and not self._is_restored_in_use:
+            engine.delete_local(self._restored.manifest.step, layouts.LOOP_STATE)
 
     def wait(self) -> None:
         """Until the save in flight is committed and reported."""
         with self._using() as engine:
-            engine.background.make_way()
+            engine.wait_for_previous_save()
 
     def close(self) -> None:
         """Wait for the save in flight, and end. Leaving the `with` block does this."""
         if self._engine:
             with self._using() as engine:
-                engine.background.finish()
-                engine.group.agree("close the Checkpointer")
+                engine.wait_for_commit()
+                self._group.agree("close the Checkpointer")
                 engine.close()
             self._engine = None
-            self._state.hooks.follow(None)
+            self._job.hooks.follow(None)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -156,11 +150,11 @@ class Checkpointer:
         except BaseException as error:
             self._abandon(error)
             raise
-        self._state.hooks.follow(self._engine.check.probe)
+        self._job.hooks.follow(self._engine.probe())
 
     def _abandon(self, error: BaseException) -> None:
         engine, self._engine = self._engine, None
-        self._state.hooks.follow(None)
+        self._job.hooks.follow(None)
         if engine:
             engine.abandon(error)
 

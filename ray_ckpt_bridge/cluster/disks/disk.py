@@ -95,8 +95,7 @@ class Disk:
         self.pins = self.scratch / "pins"
         if self.leads:
             with group.together(), disk_errors(output, 1 << 12, "write checkpoints"):
-                for scratch in (self.scratch.parent, output / ".ray-ckpt"):  # the second is format 1's
-                    shutil.rmtree(scratch, ignore_errors=True)
+                shutil.rmtree(self.scratch.parent, ignore_errors=True)
                 self._ledger = Ledger(self._private / "steps", run, stage)
                 (self._private / "owner").write_text(self._token)
 

@@ -1,4 +1,4 @@
-"""Bring one checkpoint to every disk, with all ranks agreeing on which. All ranks call each function."""
+"""Bring one checkpoint to every disk, with all ranks agreeing on which."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -26,51 +26,69 @@ T = TypeVar("T")
 
 
 class Candidates(Protocol):
-    """Asked on rank 0 only."""
-
     def next(self) -> StoredCheckpoint | None: ...
     def reject(self, found: StoredCheckpoint, problem: str) -> None: ...
 
 
-def first_intact(
+def first_intact(candidates: Candidates, fetch: Callable[[StoredCheckpoint], T]) -> T | None:
+    """Call `fetch` for one candidate after another, until it meets no damage. This needs no other rank."""
+    while found := candidates.next():
+        try:
+            return fetch(found)
+        except DamagedCheckpointError as error:
+            passed_over.add(found.uri)
+            candidates.reject(found, str(error))
+    return None
+
+
+def agree_on_first_intact(
     group: Group,
     leaders: list[int],
     store: CheckpointStore,
     candidates: Candidates,
     fetch: Callable[[StoredCheckpoint], object],
 ) -> StoredCheckpoint | None:
-    """Call `fetch` for one candidate after another, until no rank meets damage.
+    """As `first_intact`, on all ranks, with rank 0's candidates.
 
     The list of files grows with the checkpoint, so each disk's leader reads it from the store. Other ranks go without.
     """
-    found: StoredCheckpoint | None = None
+    shared = _SharedCandidates(group, candidates)
 
-    def propose() -> dict[str, Any] | None:
-        nonlocal found
-        found = candidates.next()
+    def read_and_fetch(brief: StoredCheckpoint) -> StoredCheckpoint:
+        def read() -> StoredCheckpoint:
+            whole = shared.whole or catalog.inspect(store.remote, brief.name, [brief.name])
+            return replace(whole, manifest=whole.contents)
+
+        fetch(found := on_every_disk(group, leaders, read) or brief)
+        return found
+
+    return first_intact(shared, read_and_fetch)
+
+
+class _SharedCandidates:
+    """Rank 0's, on all ranks, without the parts of a manifest that can be large."""
+
+    def __init__(self, group: Group, candidates: Candidates) -> None:
+        self._group, self._candidates = group, candidates
+        self.whole: StoredCheckpoint | None = None  # on rank 0: the latest candidate
+
+    def next(self) -> StoredCheckpoint | None:
+        if not (fields := self._group.decide("choose a checkpoint", self._propose)):
+            return None
+        return StoredCheckpoint(**{**fields, "manifest": fields["manifest"] and Manifest.from_json(fields["manifest"])})
+
+    def _propose(self) -> dict[str, Any] | None:
+        found = self.whole = self._candidates.next()
         if found is None or found.manifest is None:
             return None if found is None else vars(found)
-        notes = {**found.manifest.state, "ranks": found.manifest.state.get("ranks", [])[:1]}
-        brief = replace(found.manifest, files=[], metrics={}, metric_steps={}, configs={}, state=notes)
+        state = {**found.manifest.state, "ranks": found.manifest.state.get("ranks", [])[:1]}
+        brief = replace(found.manifest, files=[], metrics={}, metric_steps={}, configs={}, state=state)
         return {**vars(found), "manifest": brief.to_json()}
 
-    def read() -> StoredCheckpoint:
-        whole = found or catalog.inspect(store.remote, brief.name, [brief.name])
-        return replace(whole, manifest=whole.contents)
-
-    while fields := group.decide("choose a checkpoint", propose):
-        brief = StoredCheckpoint(
-            **{**fields, "manifest": fields["manifest"] and Manifest.from_json(fields["manifest"])}
-        )
-        try:
-            fetch(chosen := on_every_disk(group, leaders, read) or brief)
-            return chosen
-        except DamagedCheckpointError as error:
-            passed_over.add(brief.uri)
-            if found:
-                with group.together():
-                    candidates.reject(found, str(error))
-    return None
+    def reject(self, found: StoredCheckpoint, problem: str) -> None:
+        if self.whole:
+            with self._group.together():
+                self._candidates.reject(self.whole, problem)
 
 
 def on_every_disk(group: Group, leaders: list[int], work: Callable[[], T]) -> T | None:
@@ -93,7 +111,6 @@ def to_output_folder(
     found: StoredCheckpoint,
     reader: str,
     is_a_fault: Callable[[str, Count], bool],
-    *,
     weights_only: bool,
 ) -> int:
     """Make `checkpoint-N` on every disk hold what its ranks will read. Returns the bytes that this rank fetched."""

@@ -14,9 +14,12 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import get_last_checkpoint
 
+from ...cluster.group import Group
 from ...cluster.ray import shards
+from ...cluster.run import Run
 from ...core.log import logger
-from ...engine.engine import Engine, Start
+from ...core.manifest import Manifest
+from ...engine.parts import Part, Save, Start, with_state
 from ...state import generators
 from ...state.data.shard_reader import ShardReader
 from ...upstream import accelerate_api, dataloader_api
@@ -29,9 +32,9 @@ KEY, PLACE_KEY = "ray_ckpt_bridge", "ray_ckpt_bridge_place"
 _DIFFERS = "so the result will differ from an uninterrupted run's."
 
 
-class DataOrder:
-    def __init__(self, trainer: Any, engine: Engine, resize: Resize) -> None:
-        self._trainer, self._run, self._group, self._resize = trainer, engine.run, engine.group, resize
+class DataOrder(Part):
+    def __init__(self, trainer: Any, run: Run, group: Group, resize: Resize) -> None:
+        self._trainer, self._run, self._group, self._resize = trainer, run, group, resize
         self.folder = ""  # that training resumes from
         self.passes = 0  # that have begun
         self.reader: ShardReader | None = None
@@ -48,7 +51,10 @@ class DataOrder:
         self.folder = get_last_checkpoint(self._trainer.args.output_dir) if folder is True else str(folder)
         self._start = start
 
-    def notes(self) -> dict[str, Any]:
+    def describe(self, draft: Manifest, name: str) -> Manifest:
+        return with_state(draft, {"passes": self.passes})
+
+    def rank_notes(self) -> dict[str, Any]:
         return {"data": self.reader.position()} if self.reader else {}
 
     def read_shard(self, shard: Any) -> Any:
@@ -183,8 +189,8 @@ class DataOrder:
         if self._place:
             self._place.epoch_ended(control)
 
-    def save(self, folder: Path) -> None:
-        file, states = folder / transformers_api.random_state_name(self._trainer.args), self._epoch_start
+    def save(self, save: Save) -> None:
+        file, states = save.folder / transformers_api.random_state_name(self._trainer.args), self._epoch_start
         if states and is_between_epochs(self._trainer.state):
             states = (
                 generators.dump_states(generators.GLOBAL | generators.of_samplers(self._loader))

@@ -13,14 +13,14 @@ from ...cluster.run import Run
 from ...core.batching import Batching, Split
 from ...core.log import logger
 from ...core.manifest import Manifest
-from ...engine.engine import Start
+from ...engine.parts import Part, Start, with_state
 from ...state.data.batch_sampler import ElasticBatchSampler
 from ...upstream import accelerate_api
 from .. import transformers_api
 from ..resume import progress
 
 
-class Resize(TrainerCallback):
+class Resize(TrainerCallback, Part):
     """It is the first of the Trainer's callbacks, so that the others see the right steps and epochs."""
 
     def __init__(self, trainer: Any, run: Run, job: Manifest) -> None:
@@ -107,8 +107,8 @@ class Resize(TrainerCallback):
                 f"{self._last_step}."
             )
 
-    def notes(self) -> dict[str, Any]:
-        return {progress.BATCHING: asdict(self.batching)} if self.batching else {}
+    def describe(self, draft: Manifest, name: str) -> Manifest:
+        return with_state(draft, {progress.BATCHING: asdict(self.batching)}) if self.batching else draft
 
     # What the Trainer would work out from steps, where `counts_rows`.
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from ...cluster.run import keeping_random_state
 from ...core import layouts
 from ...core.errors import ConfigurationError, ResumeError
 from ...core.log import logger
+from ...core.manifest import Manifest
 from ...core.units import some
-from ...engine.engine import Start
+from ...engine.parts import Part, Save, Start, with_state
 from ...state import models, objects, optimizer_loading
 from ...state.tracking import changes, files, graph, slices, tensors
 from ...state.tracking.restorer import Restorer
@@ -37,10 +38,19 @@ def checked(state: Any) -> dict[str, Any]:
     return dict(state)
 
 
-class Keeper(TrainerCallback):
+class ExtraState(TrainerCallback, Part):
     """It is the first of the Trainer's callbacks, to see the others before they set themselves up."""
 
-    def __init__(self, trainer: Any, named: Mapping[str, Any], group: Group, *, is_elastic: bool = False) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        named: Mapping[str, Any],
+        group: Group,
+        staging: Callable[[Save], AbstractContextManager[None]],
+        *,
+        is_elastic: bool,
+    ) -> None:
+        self._staging = staging
         self._trainer, self._named, self._group, self._is_elastic = trainer, named, group, is_elastic
         self._saved: files.SavedRecords | None = None  # until the resume is complete
         self._said: set[str] = set()
@@ -48,7 +58,7 @@ class Keeper(TrainerCallback):
         self._changes = changes.ChangeTracker(self._walk(), self._context)
         self._is_in_epoch = self._has_checked = self._has_begun = self._lacked_state = False
         self.adapter_is_whole = True  # whether PEFT's own files hold every weight that is trained, as it is
-        self.has_files = False  # at the latest save
+        self._has_files = False  # at the latest save
         self._constants: dict[str, str] = {}
         layout = transformers_api.expected_layout(trainer.args)
         is_sliced = models.is_adapted(trainer.model) and layout in (*layouts.FSDP, *layouts.ZERO)
@@ -90,11 +100,18 @@ class Keeper(TrainerCallback):
 
     # The save.
 
-    def notes(self) -> dict[str, Any]:
+    def describe(self, draft: Manifest, name: str) -> Manifest:
+        return with_state(draft, {layouts.EXTRA_STATE: self._has_files})
+
+    def rank_notes(self) -> dict[str, Any]:
         return {"constants": self._constants} if self._constants else {}
 
-    def save(self, folder: Path, staged: files.Weights) -> None:
-        """All ranks call it, after the other callbacks' `on_save`. `staged` are weights that are yet to be written."""
+    def finish(self, save: Save) -> None:
+        with self._staging(save):
+            self._write(save.folder, save.staging.staged.weights)
+
+    def _write(self, folder: Path, staged: files.Weights) -> None:
+        """`staged` are weights that are yet to be written."""
         trainer, group = self._trainer, self._group
         if getattr(trainer.args, "save_only_model", False):
             return
@@ -142,7 +159,7 @@ class Keeper(TrainerCallback):
                 "has_adapter": has_adapter,
                 "adapter_is_whole": self.adapter_is_whole,
             }
-            self.has_files = files.write(folder, group.rank, record, facts, places, agree)
+            self._has_files = files.write(folder, group.rank, record, facts, places, agree)
         self._constants = {name: digest for name, digest in record.constants.items() if not _is_models(name)}
         if group.rank == 0:
             self._name_what_is_left_out(record)

@@ -9,9 +9,10 @@ from typing import Any
 
 from transformers import Trainer
 
+from ...cluster.group import Group
 from ...core import layouts
 from ...core.errors import ConfigurationError
-from ...engine.engine import Engine
+from ...engine.parts import Part, Save
 from ...state import optimizer_loading
 from .. import transformers_api
 
@@ -28,28 +29,29 @@ def owners(trainer: Any) -> list[Any]:
     return [trainer.optimizer, trainer.lr_scheduler]
 
 
-def require(engine: Engine, step: int, prepared: Any) -> None:
-    """All ranks call it, before every `store`. `prepared` is the Trainer, or None under the callback alone.
+class Loadable(Part):
+    """A staged file is checked once it is written, in the background, which is still before the commit."""
 
-    A staged file is checked once it is written, in the background, which is still before the commit.
-    """
-    if engine.group.rank:  # their files, if they write any, are replicas
-        return
-    folder, staged = engine.disk.folder(step), engine.stager.staged.files
-    kind = _calling_trainer() if prepared is None else type(prepared)
-    with engine.group.together():
-        for name in sorted({*staged, *(file.name for file in folder.glob("*"))}):
-            if not any(
-                pattern.fullmatch(name) and not transformers_api.overrides(kind, method)
-                for method, pattern in _FILES.items()
-            ):
-                continue
-            is_owned = prepared is not None and name in layouts.PICKLED_STATE
-            check = partial(_check, step, owners(prepared) if is_owned else [])
-            if name in staged:
-                staged[name] = partial(_write_and_check, staged[name], check)
-            else:
-                check(folder / name)
+    def __init__(self, group: Group, prepared: Any) -> None:
+        """`prepared` is the Trainer, or None under the callback alone."""
+        self._group, self._prepared = group, prepared
+
+    def finish(self, save: Save) -> None:
+        if self._group.rank:  # their files, if they write any, are replicas
+            return
+        prepared, staged = self._prepared, save.staging.staged.files
+        kind = _calling_trainer() if prepared is None else type(prepared)
+        checked = [pattern for method, pattern in _FILES.items() if not transformers_api.overrides(kind, method)]
+        with self._group.together():
+            for name in sorted({*staged, *(file.name for file in save.folder.glob("*"))}):
+                if not any(pattern.fullmatch(name) for pattern in checked):
+                    continue
+                is_owned = prepared is not None and name in layouts.PICKLED_STATE
+                check = partial(_check, save.step, owners(prepared) if is_owned else [])
+                if name in staged:
+                    staged[name] = partial(_write_and_check, staged[name], check)
+                else:
+                    check(save.folder / name)
 
 
 def _calling_trainer() -> type:

@@ -5,19 +5,25 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback
 
-
-def patience_counters(callbacks: list[Any]) -> list[int]:
-    """Older releases of the Trainer save no callback's state, so this goes into the manifest."""
-    return [callback.early_stopping_patience_counter for callback in _early_stoppers(callbacks)]
+from ...core.manifest import Manifest
+from ...engine.parts import Part, Start, with_state
 
 
-def restore_patience(callbacks: list[Any], counters: list[int]) -> None:
-    for callback, counter in zip(_early_stoppers(callbacks), counters, strict=False):
-        callback.early_stopping_patience_counter = counter
+class Patience(Part):
+    """Older releases of the Trainer save no callback's state, so early stopping's goes into the manifest."""
 
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
 
-def _early_stoppers(callbacks: list[Any]) -> list[Any]:
-    return [callback for callback in callbacks if isinstance(callback, EarlyStoppingCallback)]
+    def _callbacks(self) -> list[Any]:
+        return [each for each in self._trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
+
+    def describe(self, draft: Manifest, name: str) -> Manifest:
+        return with_state(draft, {"patience": [each.early_stopping_patience_counter for each in self._callbacks()]})
+
+    def load(self, start: Start) -> None:
+        for callback, counter in zip(self._callbacks(), start.manifest.state.get("patience", []), strict=False):
+            callback.early_stopping_patience_counter = counter
 
 
 def restore_in_place(callbacks: list[Any], saved: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind):
     """FSDP makes its state anew for each save, and the cycle collector is off."""
 
     def measure(control):
-        trainer[0]._session.engine.background.make_way()
+        trainer[0]._session.engine.wait_for_previous_save()
         dist.barrier()
         process = psutil.Process()
         files = [path for path in Path("out").rglob("*") if path.is_file()]

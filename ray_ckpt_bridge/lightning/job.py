@@ -1,4 +1,4 @@
-"""A Lightning Trainer as the engine's `State`."""
+"""A Lightning Trainer as the engine's `Job`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -10,37 +10,39 @@ from ..cluster.run import Run
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.manifest import Manifest
-from ..engine.engine import Start
-from ..state import load_checks, objects, rank_state
-from ..state.given_credentials import GivenCredentials
+from ..engine.parts import Job, Start
+from ..state import load_checks, rank_state
+from ..state.named_objects import NamedObjects
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from . import lightning_api
 
 
-class LightningState:
+class LightningJob(Job):
     how_to_resume = f"pass that checkpoint's {layouts.LIGHTNING_FILE} as ckpt_path"
 
     def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any]) -> None:
-        worker = run.host
-        self._trainer, self._named, self._rank = trainer, named, worker.rank
-        self._credentials = GivenCredentials(named)
+        host = run.host
+        self._trainer, self._rank = trainer, host.rank
+        self._named, self._names = NamedObjects(named), sorted(named)
         self.reader = lightning_api.layout(trainer)
-        self.job = run.job(
+        self.manifest = run.job(
             self.reader,
             folder="",
             max_steps=max(trainer.max_steps, 0),
             versions={"lightning": lightning_api.pl.__version__},
             arguments={"max_epochs": trainer.max_epochs, "precision": str(trainer.precision)},
         )
-        self._draft = self.job
+        self._metrics: dict[str, Any] = {}  # of the latest save
+        self._is_finished = False
+        self.saved: dict[str, Any] = {}  # this rank's file, until training has resumed from it
         self._score: tuple[Any, int | None] = (None, None)  # the metric that ranks checkpoints, and its step
-        if trainer.world_size != worker.size:
+        if trainer.world_size != host.size:
             raise ConfigurationError(
-                f"Lightning sees {trainer.world_size} of the {worker.size} workers. Give the Trainer one of Ray's "
+                f"Lightning sees {trainer.world_size} of the {host.size} workers. Give the Trainer one of Ray's "
                 "strategies, and plugins=[RayLightningEnvironment()]."
             )
-        if worker.is_elastic and self.reader in layouts.LIGHTNING_ZERO:
+        if host.is_elastic and self.reader in layouts.LIGHTNING_ZERO:
             raise ConfigurationError(
                 "Lightning loads DeepSpeed's shards only on the number of workers that saved them, and this job is "
                 "elastic. Give ScalingConfig one number of workers, or use FSDP."
@@ -48,8 +50,8 @@ class LightningState:
 
     def watch_the_score(self) -> None:
         """After each batch and epoch. Lightning keeps a metric until it is logged again."""
-        if self.job.ranking:
-            value = self._trainer.callback_metrics.get(self.job.ranking["key"])
+        if self.manifest.ranking:
+            value = self._trainer.callback_metrics.get(self.manifest.ranking["key"])
             self._score = self._score if value is self._score[0] else (value, self._trainer.global_step)
 
     def take_metrics(self, epoch: int, *, finished: bool) -> None:
@@ -60,45 +62,41 @@ class LightningState:
             if torch.is_tensor(each)
         }
         if self._score[1] != step:  # another step's score must not rank these weights
-            metrics.pop(self.job.ranking.get("key", ""), None)
-        notes = {"named": sorted(self._named)}
-        self._draft = replace(
-            self.job, metrics={**metrics, "epoch": epoch, "step": step}, finished=finished, state=notes
-        )
+            metrics.pop(self.manifest.ranking.get("key", ""), None)
+        self._metrics, self._is_finished = {**metrics, "epoch": epoch, "step": step}, finished
 
     def own(self) -> dict[str, Any]:
         """What this rank holds for itself."""
         return {
-            "named": self._credentials.left_out({name: objects.state_of(each) for name, each in self._named.items()}),
+            "named": self._named.state(),
             "buffers": lightning_api.small_buffers(self._trainer.lightning_module),
             "should_stop": self._trainer.should_stop,
             **rank_state.random_state(),
         }
 
-    def load(self, start: Start, own: dict[str, Any]) -> None:
+    def load(self, start: Start) -> None:
         """After Lightning has loaded its file."""
+        own = self.saved["own"]
         for optimizer, steps in zip(self._trainer.optimizers, (start.notes or {}).get("optimizers", ()), strict=False):
             if load_checks.optimizer_is_lost(optimizer, {"optimizer": steps}):
                 raise ResumeError(f"{start.folder} did not restore the optimizer. Configure it as it was when saved.")
-        states = self._credentials.put_back(own["named"])
-        for name, each in self._named.items():
-            objects.load_into(each, states[name])
+        self._named.load(own["named"])
         for name, each in lightning_api.small_buffers(self._trainer.lightning_module).items():
             if name in own["buffers"] and own["buffers"][name].shape == each.shape:
                 each.data.copy_(own["buffers"][name])
         self._trainer.should_stop = own["should_stop"] and start.source is None  # a new run is meant to train
-        self._score = (self._trainer.callback_metrics.get(self.job.ranking.get("key")), None)
+        self._score = (self._trainer.callback_metrics.get(self.manifest.ranking.get("key")), None)
 
     def put_back_random_state(self, own: dict[str, Any], saved_by: int) -> None:
         rank_state.put_back_random_state(own, self._rank, saved_by, self._trainer.global_step)
 
-    def notes(self) -> dict[str, Any]:
+    def rank_notes(self) -> dict[str, Any]:
         return {"optimizers": [load_checks.optimizer_progress(each) for each in self._trainer.optimizers]}
 
-    def describe(self, name: str) -> Manifest:
-        return self._draft
+    def describe(self, draft: Manifest, name: str) -> Manifest:
+        return replace(draft, metrics=self._metrics, finished=self._is_finished, state={"named": self._names})
 
-    def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
+    def require_files(self, draft: Manifest, paths: Collection[str]) -> Manifest:
         return layouts.require_lightning(draft, paths)
 
     def modules(self) -> list[Any]:
@@ -110,23 +108,20 @@ class LightningState:
     def schedulers(self) -> list[Any]:
         return [each.scheduler for each in self._trainer.lr_scheduler_configs]
 
-    def size(self) -> int:
-        return load_checks.checkpoint_bytes(self._trainer.lightning_module, *self._trainer.optimizers)
-
     def probe(self) -> StepProbe:
         trainer = self._trainer
         return StepProbe([trainer.lightning_module], trainer.optimizers, mixed_precision="16" in str(trainer.precision))
 
     def admit(self, found: StoredCheckpoint) -> None:
         saved = found.contents
-        layouts.refuse_another_layout(saved, self.job, found.uri)
-        if saved.state["named"] != sorted(self._named):
+        layouts.refuse_another_layout(saved, self.manifest, found.uri)
+        if saved.state["named"] != self._names:
             raise ResumeError(
-                f"{found.uri} holds the state {saved.state['named']}, and this job names {sorted(self._named)}. Name "
+                f"{found.uri} holds the state {saved.state['named']}, and this job names {self._names}. Name "
                 "the same objects in state=."
             )
-        if saved.layout in layouts.LIGHTNING_ZERO and saved.world_size != self.job.world_size:
+        if saved.layout in layouts.LIGHTNING_ZERO and saved.world_size != self.manifest.world_size:
             raise ResumeError(
                 f"{found.uri} holds DeepSpeed's shards for {saved.world_size} workers, which Lightning cannot load on "
-                f"{self.job.world_size}. Run it with num_workers={saved.world_size}."
+                f"{self.manifest.world_size}. Run it with num_workers={saved.world_size}."
             )

@@ -1,8 +1,8 @@
-"""Credentials that named state holds before training, as a dict of arguments may. Each job brings its own."""
+"""The objects that the user names in `state`, of which each rank saves its own."""
 
 import copy
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -13,23 +13,30 @@ from . import objects
 Path = tuple[Any, ...]
 
 
-class GivenCredentials:
-    """What training has changed is stored, whatever its name, as no resumed job could bring it."""
+class NamedObjects:
+    """Credentials that they hold before training, as a dict of arguments may, are not saved: each job brings its own.
+
+    What training has changed is saved, whatever its name, as no resumed job could bring it.
+    """
 
     def __init__(self, named: Mapping[str, Any]) -> None:
+        self._named = named
         texts = dict(_texts(dict(named), (), set()))
         found = credentials.found_in(_nested(texts))
-        self._places = [(path, text, found[text]) for path, text in texts.items() if text in found]
+        self._credentials = [(path, text, found[text]) for path, text in texts.items() if text in found]
 
-    def left_out(self, states: dict[str, Any]) -> dict[str, Any]:
-        for path, text, rest in self._places:
+    def state(self) -> dict[str, Any]:
+        states = {name: objects.state_of(each) for name, each in self._named.items()}
+        for path, text, rest in self._credentials:
             states = _swapped(states, path, text, rest)
         return states
 
-    def put_back(self, states: dict[str, Any]) -> dict[str, Any]:
-        for path, text, rest in self._places:
+    def load(self, states: dict[str, Any], skip: Collection[str] = ()) -> None:
+        for path, text, rest in self._credentials:
             states = _swapped(states, path, rest, text)
-        return states
+        for name, each in self._named.items():
+            if name not in skip:
+                objects.load_into(each, states[name])
 
 
 def _members(value: Any) -> Any:

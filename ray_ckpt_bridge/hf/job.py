@@ -1,14 +1,17 @@
-"""The Trainer as the engine's `State`: what a checkpoint says of it."""
+"""The Trainer as the engine's `Job`: what a checkpoint says of it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from ..cluster.group import Group
 from ..cluster.run import Run
 from ..core import layouts, names, scores
 from ..core.log import logger
 from ..core.manifest import Manifest
-from ..state import load_checks
+from ..engine.parts import Job
+from ..state import load_checks, models
+from ..state.gradient_order import Buckets
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions
@@ -21,7 +24,7 @@ SCALER = "scaler"  # in a manifest's state, where the Trainer does not save it
 EVALUATION_IS_DUE = "evaluation_is_due"  # there too: the step was saved before its evaluation had ended
 
 
-class TrainingState:
+class TrainerJob(Job):
     # As of the latest save. The Trainer replaces these as it goes.
     optimizer: Any
     scheduler: Any
@@ -29,51 +32,55 @@ class TrainingState:
     control: Any
     how_to_resume = "call ray_ckpt_bridge.prepare_trainer(trainer), or pass resume_from_checkpoint=restore()"
 
-    def __init__(self, run: Run, args: Any, model: Any, dataset: Any, *, trainer: type | None) -> None:
+    def __init__(self, run: Run, group: Group, args: Any, model: Any, dataset: Any, *, trainer: type | None) -> None:
         """`trainer` is the prepared Trainer's class, or None under the callback alone."""
-        self.best = Best(args)
+        self.best = Best(run, group, args)
         self.evaluation_is_due = False
+        self.buckets: Buckets | None = None
         self.folder = names.DEFAULT_FOLDER
         self.model, self._mixed_precision = model, bool(args.bf16 or args.fp16)
-        self.shared_notes: Callable[[], dict[str, Any]] = dict  # from rank 0
-        self.rank_notes: Callable[[], dict[str, Any]] = dict
+        self.model_path = models.loaded_from(model)
         self.reader = transformers_api.reader_layout(args)
         self._own_way = transformers_api.saved_its_own_way(trainer) if trainer else set()
         self._stored_as: str | None = None  # the layout of the save before
 
         layout, retention = transformers_api.expected_layout(args), run.host.retention
         resumable = not getattr(args, "save_only_model", False)
-        self.job = Manifest(step=0, world_size=args.world_size, layout=layout, resumable=resumable)
-        self.job = replace(self.job, arguments=fingerprint.arguments(args, dataset))
+        self.manifest = Manifest(step=0, world_size=args.world_size, layout=layout, resumable=resumable)
+        self.manifest = replace(self.manifest, arguments=fingerprint.arguments(args, dataset))
         if run.host.rank == 0:
             ranking = {"key": retention.key, "mode": retention.mode, "guards_best": self.best.is_kept_by(retention)}
-            self.job = replace(
-                self.job,
+            self.manifest = replace(
+                self.manifest,
                 ranking=ranking if retention.key else {},
                 versions=installed_versions(),
                 model=fingerprint.fingerprint(model, sharded=not layouts.is_replicated(layout) and not trainer),
                 configs=fingerprint.configs(model) if layouts.lacks_configs(layout) else {},
             )
 
-    def notes(self) -> dict[str, Any]:
-        return {"optimizer": load_checks.optimizer_progress(self.optimizer), **self.rank_notes()}
+    def rank_notes(self) -> dict[str, Any]:
+        return {"optimizer": load_checks.optimizer_progress(self.optimizer)}
 
-    def describe(self, name: str) -> Manifest:
+    def describe(self, draft: Manifest, name: str) -> Manifest:
         metrics, metric_steps = scores.merge_history(self.trainer_state.log_history)
         scaler = transformers_api.unsaved_scaler(self.optimizer)
-        notes = {SCALER: scaler and scaler.state_dict(), EVALUATION_IS_DUE: self.evaluation_is_due}
+        notes = {
+            SCALER: scaler and scaler.state_dict(),
+            EVALUATION_IS_DUE: self.evaluation_is_due,
+            "gradient_order": self.buckets and self.buckets.order,
+        }
         draft = replace(
-            self.job,
+            draft,
             folder=self.folder,
             finished=is_over(self.trainer_state, self.control) and not self.evaluation_is_due,
             max_steps=self.trainer_state.max_steps,
             metrics=metrics,
             metric_steps=metric_steps,
-            state=self.shared_notes() | {key: each for key, each in notes.items() if each},
+            state={key: each for key, each in notes.items() if each},
         )
         return self.best.noted_in(draft, name, self.trainer_state)
 
-    def judge(self, draft: Manifest, paths: Collection[str]) -> Manifest:
+    def require_files(self, draft: Manifest, paths: Collection[str]) -> Manifest:
         paths = layouts.require_extra_state(draft, paths)
         if self._stored_as == draft.layout != layouts.UNKNOWN:  # the job has shown that it writes the usual files
             return layouts.require_usual(draft, paths)
@@ -102,6 +109,6 @@ class TrainingState:
         return StepProbe([self.model], [self.optimizer], mixed_precision=self._mixed_precision)
 
     def admit(self, saved: StoredCheckpoint) -> None:
-        fingerprint.refuse_another_job(saved.contents, self.job, saved.uri)
+        fingerprint.refuse_another_job(saved.contents, self.manifest, saved.uri)
         if not saved.contents.finished:
-            progress.refuse_other_data(saved.contents, self.job, saved.uri)
+            progress.refuse_other_data(saved.contents, self.manifest, saved.uri)

@@ -1,0 +1,43 @@
+"""What happens in a run. `emit` is its one way to the log and to Ray's Prometheus endpoint."""
+
+import logging
+from typing import Any, Literal
+
+from ray.util.metrics import Counter, Gauge, Histogram
+
+from ..core.log import logger
+
+Kind = Literal["saved", "resumed", "fallback", "resume_check", "retry", "notice", "resize", "exported"]
+_SECONDS = [0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000]
+
+
+class Events:
+    def __init__(self, run_name: str) -> None:
+        def make(kind: type, name: str, description: str, *tags: str, **options: object) -> Any:
+            metric = kind(f"ckpt_{name}", description=description, tag_keys=("run", *tags), **options)  # Ray adds ray_
+            return metric.set_default_tags({"run": run_name})
+
+        self._pause = make(Histogram, "pause_seconds", "Time that training stood still for a save", boundaries=_SECONDS)
+        self._upload = make(Histogram, "upload_seconds", "Time from a save's start to its commit", boundaries=_SECONDS)
+        self._bytes = make(Counter, "saved_bytes", "Bytes of committed checkpoints")
+        self._retries = make(Counter, "retries", "Storage requests that were tried again")
+        self._fallbacks = make(Counter, "fallbacks", "Damaged checkpoints that a resume passed over")
+        self._checks = make(Counter, "resume_checks", "Resumes, by how their first steps repeated", "outcome")
+        self._last_commit = make(Gauge, "last_commit_timestamp_seconds", "Unix time of the newest commit")
+
+    def emit(self, kind: Kind, message: str = "", *, warning: bool = False, **facts: Any) -> None:
+        """Rank 0 calls it, except for a retry, which any rank may make."""
+        if message:
+            logger.log(logging.WARNING if warning else logging.INFO, message)
+        if committed := facts.get("committed"):
+            self._last_commit.set(committed.timestamp())
+        if kind == "saved":
+            self._pause.observe(facts["paused"])
+            self._upload.observe(facts["uploading"])
+            self._bytes.inc(facts["size"])
+        elif kind == "retry":
+            self._retries.inc()
+        elif kind == "fallback":
+            self._fallbacks.inc()
+        elif kind == "resume_check":
+            self._checks.inc(tags={"outcome": facts["outcome"]})

@@ -1,0 +1,42 @@
+"""The options that both callbacks and `Checkpointer` take."""
+
+from dataclasses import dataclass
+
+from ..cluster import ending
+from ..core.errors import ConfigurationError
+from ..core.units import Duration, seconds
+from ..store.transfer.retry import DEFAULT_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Options:
+    background: bool = True
+    save_every: float | None = None  # seconds
+    timeout: float = DEFAULT_TIMEOUT
+    on_divergence: str | None = "warn"  # None where the steps cannot be observed
+    staged: bool = True
+    keep_every: int | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        background: bool,
+        save_every: Duration | None,
+        timeout: Duration,
+        on_divergence: str,
+        staged: bool,
+        keep_every: int | None,
+    ) -> "Options":
+        ending.watch()  # this may be the worker's first call, and its error is not worth a retry
+        for name, value in (("background", background), ("staged", staged)):
+            if not isinstance(value, bool):
+                raise ConfigurationError(f"{name}={value!r:.100} is not understood. Pass True or False.")
+        if keep_every is not None and not (str(keep_every).strip().isdecimal() and (keep_every := int(keep_every))):
+            raise ConfigurationError(
+                f"keep_every={keep_every!r:.100} is not a number of steps. Pass one, such as 5000."
+            )
+        if (reaction := str(on_divergence).strip().lower()) not in ("warn", "raise"):
+            raise ConfigurationError(f'on_divergence={on_divergence!r:.100} is not understood. Pass "warn" or "raise".')
+        # A bare number could be meant as steps, seconds or minutes.
+        every = None if save_every is None else seconds(save_every, "save_every", bare_number=False)
+        return cls(background, every, seconds(timeout, "timeout"), reaction, staged, keep_every)

@@ -1,0 +1,164 @@
+"""The store as a tier: it takes whole saves from the nodes' disks, lists them, and brings them back."""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from datetime import datetime, timezone
+from typing import Any
+
+from ..cluster.disks import fetch, ship
+from ..cluster.disks.disk import Disk, Signature
+from ..cluster.group import Group
+from ..cluster.run import Run
+from ..core import scores
+from ..core.log import logger
+from ..core.manifest import Manifest
+from ..core.units import human_size
+from ..store.backends.backend import join
+from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore
+from ..store.records import commit
+from ..store.selection.choice import Choice
+from ..store.transfer.copy import copy_files
+from ..store.transfer.sender import Sender
+from . import kept_copies, origins
+from .parts import Job, Part, Start, with_state
+from .sources import open_source
+
+# Puts one checkpoint on every disk, and returns the bytes that this rank fetched.
+Bring = Callable[[CheckpointStore, StoredCheckpoint], int]
+
+
+class StoreTier(Part):
+    """All ranks call each method. As a `Part`, it puts a save's place in the run into the manifest."""
+
+    def __init__(
+        self, run: Run, group: Group, disk: Disk, job: Job, *, keep_every: int | None, in_background: bool
+    ) -> None:
+        self._run, self._group, self._disk, self._job = run, group, disk, job
+        self._kept, self._sender = kept_copies.KeptCopies(run, keep_every), Sender(in_subprocess=in_background)
+        self._origin = origins.noted(None, None, job.model_path)
+        self.newest: str | None = None  # the commit that the next one follows
+
+    def close(self, *, has_failed: bool = False) -> None:
+        """After a failure, no other rank need call it."""
+        if self.newest and not has_failed:
+            self._kept.keep_milestones(self._group, self.newest, only_owed=True)
+        self._sender.close()
+
+    # Saving.
+
+    def next_name(self, step: int) -> str:
+        return self._run.host.next_name() or self._run.next_name(step)
+
+    def describe(self, draft: Manifest, name: str) -> Manifest:
+        draft = replace(draft, stage=self._run.stage, parent=self.newest, origin=self._origin)
+        return with_state(draft, {kept_copies.OWED: self._kept.owed}) if self._kept.owed else draft
+
+    def put(
+        self, group: Group, name: str, files: Mapping[str, Signature], describe: Callable[[Collection[str]], Manifest]
+    ) -> Manifest | None:
+        """In the background: upload and commit the disks' pinned files. Rank 0 gets the manifest."""
+        run, disk = self._run, self._disk
+        manifest = ship.upload_and_commit(group, run, name, disk.pins, files, disk.leaders, describe, self._sender.send)
+        self._kept.keep_milestones(group, name)
+        return manifest
+
+    def put_copy(self, group: Group, name: str, start: Start, draft: Manifest) -> Manifest | None:
+        """As `put`, for files that are stored already. A manifest is never rewritten, so this is how one changes."""
+        run, now = self._run, datetime.now(timezone.utc).isoformat(timespec="seconds")
+        remote, manifest = run.store(group).remote, replace(draft, time=now, attempt=run.claim.attempt)
+        source = (start.source.remote if start.source else remote).below(join(start.checkpoint.name, draft.folder))
+
+        def copy() -> None:
+            commit.announce(remote, run.claim, name, draft.folder, {entry.path: entry.size for entry in draft.files})
+            copy_files(source, remote.below(join(name, draft.folder)), draft.files, group.pulse)
+            commit.commit(remote, run.claim, name, manifest)
+
+        group.decide(f"commit {name}", copy)
+        return None if group.rank else manifest
+
+    # Resuming.
+
+    def own_newest(self, bring: Bring) -> Start | None:
+        run, group = self._run, self._group
+        store = run.store(group)
+        self._kept.close_the_last_stage(group)
+        listed = run.host.listed(store) if group.rank == 0 else []
+        first, count = run.claim.attempt == 1, lambda: run.events.emit("fallback")
+        choice = Choice(store, listed, stage=run.stage, to_train=True, first_start=first, on_fallback=count)
+        if start := self._first_intact(store, choice, bring, is_own=True):
+            self._follow(start.checkpoint.folder, start.manifest)
+            self._kept.keep_milestones(group, start.checkpoint.name)  # a kill may have come between commit and copy
+            self._update_the_host(choice, start.checkpoint, [*listed, *filter(None, [run.reported])])
+            self._origin = origins.noted(None, start.manifest, self._job.model_path) if group.rank == 0 else {}
+        return start
+
+    def of_another_run(self, given: Any, bring: Bring) -> Start:
+        store = open_source(given, self._run, self._group)
+        start = self._first_intact(store, Choice(store, to_train=True), bring, is_own=False)
+        if start is None:
+            raise store.not_found()
+        self._origin = origins.noted(start.checkpoint, None, self._job.model_path) if self._group.rank == 0 else {}
+        return replace(start, source=store.run)
+
+    def find_loaded(self, step: int, folder: str | None) -> Manifest | None:
+        """The arguments and state of a checkpoint that the framework has loaded by itself, from `folder` if known."""
+        run = self._run
+
+        def find() -> list[Any] | None:
+            own = (each for each in run.store(self._group).newest_first() if each.usable and not each.plain)
+            parent = None if folder else next((f for f in own if (f.stage, f.step) == (run.stage, step)), None)
+            if not (found := parent or origins.restored(step, folder)):
+                return None
+            state = {key: each for key, each in found.contents.state.items() if key != "ranks"}
+            return [parent and parent.name, found.contents.arguments, state]
+
+        if not (answer := self._group.decide("find the checkpoint that was loaded", find)):
+            return None
+        saved = Manifest(step, arguments=answer[1], state=answer[2])
+        if answer[0]:
+            self._follow(answer[0], saved)
+        return saved
+
+    def _follow(self, name: str, saved: Manifest) -> None:
+        self.newest, self._kept.owed = name, saved.state.get(kept_copies.OWED, [])
+
+    def _first_intact(self, store: CheckpointStore, choice: Choice, bring: Bring, *, is_own: bool) -> Start | None:
+        group, disk, began, fetched = self._group, self._disk, time.monotonic(), []
+        found = fetch.agree_on_first_intact(
+            group, disk.leaders, store, choice, lambda each: fetched.append(bring(store, each))
+        )
+        if not found:
+            return None
+
+        def conclude(counts: list[int]) -> list[Any]:
+            why = "the run's newest intact checkpoint" if is_own else "given, as the run has none of its own"
+            self._run.events.emit(
+                "resumed",
+                f"Resuming from step {found.step}, {found.uri}: {why}. Downloaded {human_size(sum(counts))} to "
+                f"{len(set(disk.leaders))} disk(s) in {time.monotonic() - began:.1f} s.",
+                committed=is_own and found.contents.created,
+            )
+            if found.status == "unverified":
+                logger.warning("That checkpoint has no manifest, so its contents are unverified.")
+            notes = found.contents.state.get("ranks", [])
+            return notes if len(notes) == group.size else [None] * group.size
+
+        step = self._run.step = found.contents.step
+        return Start(disk.folder(step), found, group.scatter("resume", sum(fetched), conclude))
+
+    def _update_the_host(self, choice: Choice, chosen: StoredCheckpoint, known: list[str]) -> None:
+        """Unlist the damaged checkpoints, and report what an earlier attempt committed but did not live to report."""
+        known = [name for name in known if name not in choice.damage]
+        missed: dict[str, dict[str, Any]] = {}
+
+        def find() -> list[str]:
+            self._run.forget(choice.damage)
+            missed.update({found.name: scores.for_ray(found.contents) for found in choice.unreported(chosen, known)})
+            if missed:
+                self._run.check_claim()
+            return list(missed)
+
+        for name in self._group.decide("catch up on reports", find):
+            self._run.report(name, missed.get(name, {}))
