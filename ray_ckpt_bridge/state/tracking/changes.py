@@ -80,15 +80,18 @@ class ChangeTracker:
     def set_up(self, nodes: Nodes) -> None:
         self._shapes = {path: _shape(node) for path, node in nodes.items()}  # what a resume will find
         self._context.stateful = {path: kind for path, (node, kind) in self._shapes.items() if node == STATEFUL}
+        self._options = {path: _option(node.value) for path, node in nodes.items() if node.kind in (CONTAINER, TABLE)}
         self._given = {path: _mark(path, node) for path, node in nodes.items() if node.kind == OPAQUE and "" in path}
         for path, node in nodes.items():
-            if node.kind == TENSOR and self._writes.get(path) != _writes(node):
-                self.always.add(path)  # though its values may be the same: on a resume they would not be
-            elif _is_a_value(node) and (path in self.always or self._marks.get(path) != _mark(path, node)):
-                self.settings[path] = _mark(path, node)
-                self.always.add(path)
-            elif node.kind == OPAQUE and isinstance(node.value, dict | set) and "" not in path:
-                self.always.add(path)  # its keys are objects, so it is not looked into, and the log must name it
+            if node.kind == OPAQUE:
+                if isinstance(node.value, dict | set) and "" not in path:
+                    self.always.add(path)  # its keys are objects, so it is not walked, and the log must name it
+            elif node.kind == TENSOR and self._writes.get(path) != _writes(node):
+                self.always.add(path)  # even with the same values: on a resume, the set-up would write others
+            elif path in self.always or self._marks.get(path) != _mark(path, node):
+                self.always.add(path)  # even if training changes it back: on a resume, the set-up runs again
+                if _is_a_value(node):
+                    self.settings[path] = _mark(path, node)
         self.watcher.sample(is_training=False)
 
     def restored(self, entries: Entries, done: dict[Path, Any]) -> None:
@@ -127,6 +130,8 @@ class ChangeTracker:
         for path, node in nodes.items():
             if path in changed and (entry := self._entry(path, node, marks[path], record)):
                 record.entries[path] = entry
+                if "option" in entry and entry["option"] != self._options.get(path, entry["option"]):
+                    entry["option_changed"] = True  # otherwise the option that the resumed job builds it with applies
         self._note_deletions(nodes, dropped, record)
         _pack_tables(record, nodes)
         return record
@@ -137,7 +142,11 @@ class ChangeTracker:
         gone = [path for path in self._shapes if path not in nodes and path[:-1] in nodes and "" not in path]
         for path in gone:
             holder = nodes[path[:-1]]
-            if _is_a_record(holder) and _shape(holder) == self._shapes[path[:-1]] and path[:-1] not in holders:
+            if (
+                _tracks_deletion(holder, path[-1])
+                and _shape(holder) == self._shapes[path[:-1]]
+                and path[:-1] not in holders
+            ):
                 entry = record.entries.setdefault(path[:-1], _entry(holder, None, record))
                 entry.setdefault("deleted", []).append(path[-1])
 
@@ -216,8 +225,7 @@ def _add_what_is_stored_with(changed: set[Path], nodes: Nodes) -> None:
             if not changed.isdisjoint(whole):
                 changed.update(whole)
         changed |= _sharing_rows(nodes, changed)
-        rows = {path for path in changed if nodes[path].kind in (ROW, TABLE)}
-        changed.update(path for path, node in nodes.items() if rows and node.kind == ALIAS and node.value in rows)
+        changed |= {path for path, node in nodes.items() if node.kind == ALIAS and node.value in changed}
 
 
 def _sharing_rows(nodes: Nodes, some: set[Path]) -> set[Path]:
@@ -263,8 +271,9 @@ def _constants(marks: dict[Path, Any], nodes: Nodes) -> dict[str, str]:
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
-def _is_a_record(node: Node) -> bool:
-    return node.kind == OBJECT and not isinstance(node.value, torch.nn.Module)
+def _tracks_deletion(holder: Node, key: Any) -> bool:
+    """Of a module only its submodules, as sharding and hooks delete and add its other attributes as they work."""
+    return holder.kind == OBJECT and (not isinstance(holder.value, torch.nn.Module) or graph.is_submodule_key(key))
 
 
 def _is_a_value(node: Node) -> bool:
@@ -318,13 +327,13 @@ def _mark(path: Path, node: Node) -> Any:
     if kind == ARRAY:
         return arrays.mark(value)
     if kind == TABLE:
-        return type(value), node.detail.digest
+        return type(value), _option(value), node.detail.digest
     if kind == ROW:  # its table has the digest
         return kind, id(value)
     if kind == VIEW:
         return node.detail
     if kind == CONTAINER:
-        return type(value), node.keys if node.keys is not None else repr(tables.items(value))
+        return type(value), _option(value), node.keys if node.keys is not None else repr(tables.items(value))
     if kind == OPAQUE and graph.is_a_credential(path, value):
         return kind, hash(value)
     if kind == OPAQUE and "" in path:
@@ -368,9 +377,14 @@ def _entry(node: Node, mark: Any, record: Record) -> dict[str, Any]:
     elif kind == STATEFUL:
         entry["host"] = not isinstance(value, torch.Generator) or value.device.type == "cpu"
     elif kind in (CONTAINER, TABLE):
-        factory = getattr(value, "default_factory", None)
         entry["items"] = tables.items(value) if kind == CONTAINER and node.keys is None else None
         if graph.is_keyed_by_parts(value):
             entry["pairs"] = True
-        entry["option"] = getattr(factory, "__name__", None) if factory else getattr(value, "maxlen", None)
+        entry["option"] = _option(value)
     return entry
+
+
+def _option(container: Any) -> Any:
+    """The name of a defaultdict's factory, or a deque's `maxlen`."""
+    factory = getattr(container, "default_factory", None)
+    return getattr(factory, "__name__", None) if factory else getattr(container, "maxlen", None)

@@ -153,7 +153,7 @@ class Walk:
             if kind == OBJECT:
                 packages |= classes.packages_of(type(value))
                 children = {key: each for key, each in children.items() if not self._is_left_alone(key)}
-            if not isinstance(value, torch.nn.Module) and not any(map(_is_a_modules, path)):
+            if not isinstance(value, torch.nn.Module) and not any(map(is_submodule_key, path)):
                 self._charge(path, "values one by one", len(children))
             self.nodes[path] = Node(kind, value, tuple(children))
             for key, child in children.items():
@@ -294,7 +294,7 @@ def _is_immutable(table: Node) -> bool:
     return isinstance(table.value, tuple | frozenset) and not table.detail.parts
 
 
-def _is_a_modules(key: Any) -> bool:
+def is_submodule_key(key: Any) -> bool:
     return isinstance(key, tuple) and key[:1] == ("_modules",)
 
 

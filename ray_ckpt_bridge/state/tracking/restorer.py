@@ -87,7 +87,7 @@ class Restorer:
             return None if now is _ABSENT else now
         if kind == ARRAY and "place" in entry:
             return _mapped(entry, now)
-        if node and node.kind in (ALIAS, OPAQUE, ROW, VIEW) and kind != STATEFUL:
+        if node and node.kind in (ALIAS, OPAQUE, ROW, VIEW) and (kind != STATEFUL or _is_shared_generator(node)):
             now = _ABSENT  # it is another's, such as a view of the weights, and must not be written to
         if kind == PLAIN:
             return values.value_of(entry, self._device)
@@ -98,7 +98,7 @@ class Restorer:
         if kind in (ROW, TABLE):
             self._tables[:] = self._tables or tables.unpacked(self._read(path, None).numpy().tobytes())
             saved = self._tables[entry["index"]]
-            return saved if kind == ROW else _refilled(now if _is_of(entry, now) else _container(entry), saved)
+            return saved if kind == ROW else _refilled(_container(entry, now), saved)
         if kind == WEIGHT:
             if not isinstance(now, torch.Tensor):
                 raise Unfit
@@ -117,9 +117,9 @@ class Restorer:
         if kind == OBJECT:
             self.done[path] = now = now if _is_of(entry, now) else self._made(path, entry)
             for key in entry.get("deleted", ()):
-                getattr(now, "__dict__", {}).pop(key, None)
+                _delete(now, key)
             return self._fill(path, now, None)
-        now = now if _is_of(entry, now) else _container(entry)
+        now = _container(entry, now)
         if entry["items"] is not None:
             return _refilled(now, entry["items"])
         self.done[path] = now
@@ -238,7 +238,18 @@ def _class(entry: dict[str, Any], now: Any, is_allowed: Callable[[type], bool]) 
     return found
 
 
-def _container(entry: dict[str, Any]) -> Any:
+def _is_shared_generator(node: graph.Node) -> bool:
+    return node.kind == ALIAS and generators.is_generator(node.detail)
+
+
+def _container(entry: dict[str, Any], now: Any) -> Any:
+    """`now` if it is of the saved class, or else an empty container of that class."""
+    if _is_of(entry, now):
+        if entry.get("option_changed") and isinstance(now, deque):
+            deque.__init__(now, [*now][: entry["option"]], entry["option"])
+        elif entry.get("option_changed") and isinstance(now, defaultdict):
+            now.default_factory = classes.FACTORIES.get(entry["option"])
+        return now
     kind = _class(entry, None, lambda found: issubclass(found, dict | list | tuple | deque | set | frozenset))
     if issubclass(kind, tuple):
         return torch.Size() if kind is torch.Size else tuple.__new__(kind)
@@ -282,3 +293,10 @@ def _set(holder: Any, key: Any, value: Any) -> None:
         vars(holder)[key[0]][key[1]] = value
     else:
         object.__setattr__(holder, key, value)
+
+
+def _delete(holder: Any, key: Any) -> None:
+    if isinstance(key, tuple):
+        vars(holder)[key[0]].pop(key[1], None)
+    else:
+        getattr(holder, "__dict__", {}).pop(key, None)
