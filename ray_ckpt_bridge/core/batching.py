@@ -1,14 +1,16 @@
-"""A run's progress in rows, which stands whatever the number of workers and the batch."""
+"""A run's progress counted in rows, which holds for any number of workers and any batch size."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 
 class Split(NamedTuple):
-    """How the rows of one step are spread."""
+    """How the rows of one optimizer step are spread."""
 
-    rows: int  # of one forward pass
+    rows: int  # of one replica's forward pass
     accumulation: int
     replicas: int
 
@@ -17,7 +19,7 @@ class Split(NamedTuple):
         return self.rows * self.accumulation * self.replicas
 
     def epoch_rows(self, length: int, *, drop_last: bool) -> int:
-        """An epoch ends with a whole pass on every replica: its first rows fill that, unless it is dropped."""
+        """Each replica gets a whole last batch: the epoch's first rows pad it, unless it is dropped."""
         width = self.rows * self.replicas
         if drop_last:
             return length // width * width
@@ -31,12 +33,12 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Batching:
-    """Each `length` is the rows of an epoch, or None where the data does not say."""
+    """The splits that a run has had. Each `length` is the rows of an epoch, or None for data without a length."""
 
     first: Split  # decides what an epoch holds, and the schedule counts its steps
     meant: Split  # the user's arguments, and the workers that they were first used on
     now: Split
-    counted_in: int  # the batch that the run had when max_steps was set
+    counted_in: int  # the global batch at the time that max_steps was set
     since: int = 0  # the step from which `now` holds
     at: Position = Position(0, 0)  # noqa: RUF009
 
@@ -50,12 +52,12 @@ class Batching:
         return cls(**{**data, **splits, "at": Position(*data["at"])})
 
     def intent(self, given: Split) -> Split:
-        """Arguments that give a worker other rows in a step were changed on purpose, and hold as they stand."""
+        """The split that the user means by `given`. If a worker's rows per step changed, that was on purpose."""
         is_same = given.rows * given.accumulation == self.meant.rows * self.meant.accumulation
         return given._replace(replicas=self.meant.replicas) if is_same else given
 
     def for_job(self, given: Split, step: int, length: int | None, *, new_max_steps: bool) -> "Batching":
-        """From `step` on, with the accumulation that comes nearest to the batch that is meant."""
+        """From `step` on, with the accumulation that comes nearest to the intended global batch."""
         meant = self.intent(given)
         now = given._replace(accumulation=max(1, round(meant.batch / (given.rows * given.replicas))))
         batching = replace(self, meant=meant, counted_in=meant.batch if new_max_steps else self.counted_in)
@@ -83,7 +85,7 @@ class Batching:
         return self.since + _steps(length - rows, batch) + whole + _steps(goal.rows, batch)
 
     def in_first_steps(self, position: Position, length: int | None) -> float:
-        """Where the schedule stands."""
+        """A position in steps of the first split, which are what the learning-rate schedule counts."""
         return position.epoch * _steps(length or 0, self.first.batch) + position.rows / self.first.batch
 
 
@@ -96,3 +98,25 @@ def _after(start: Position, steps: int, batch: int, length: int | None) -> Posit
         return Position(start.epoch, start.rows + steps * batch)
     epochs, within = divmod(steps - rest, _steps(length, batch))
     return Position(start.epoch + 1 + epochs, within * batch)
+
+
+class ElasticBatchSampler:
+    """Splits one order of rows among any number of ranks, from the row `start` on."""
+
+    def __init__(self, sampler: Any, length: int, batch_size: int, rank: int, size: int) -> None:
+        """An epoch has `length` rows: those of the sampler, cut short or padded with its first ones."""
+        self.sampler, self.batch_size, self.num_processes = sampler, batch_size, size  # Accelerate reads these
+        self._length, self._rank = length, rank
+        self.start = 0
+
+    def __len__(self) -> int:
+        return -(-(self._length - self.start) // (self.batch_size * self.num_processes))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """The last batch may be short, but equally so on every rank, as Trainers gather their per-row results."""
+        order, size = list(self.sampler), self.num_processes
+        rows = list(islice(cycle(order), self.start, self._length))
+        rows += islice(cycle(order), -len(rows) % size)
+        for at in range(0, len(rows), self.batch_size * size):
+            share = min(self.batch_size, (len(rows) - at) // size)
+            yield rows[at + self._rank * share : at + (self._rank + 1) * share]

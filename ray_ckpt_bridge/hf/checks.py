@@ -92,7 +92,7 @@ def check_elastic(args: Any, model: Any, optimizer: Any, host: Host, *, prepared
             reason = "ZeRO's shards are converted only under ray_ckpt_bridge.prepare_trainer"
         elif not deepspeed_api.can_convert():
             reason = "this DeepSpeed is too old to convert its shards"
-    if host.may_be_alone and fsdp_api.fails_alone(model):
+    if host.may_be_alone and fsdp_api.fails_on_one_rank(model):
         reason = "FSDP1 fails on one worker where a wrapped layer is frozen, as under LoRA, and FSDP2 does not"
     if reason:
         raise ConfigurationError(

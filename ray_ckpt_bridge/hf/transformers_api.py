@@ -1,4 +1,4 @@
-"""What differs between releases of Transformers and Accelerate. The Trainer's private methods are in `overrides`."""
+"""What differs between releases of Transformers, and its internals. The Trainer's overrides are in `trainer.py`."""
 
 import copy
 import logging
@@ -20,18 +20,18 @@ from ..upstream import accelerate_api
 from ..upstream.patching import patched
 
 _VERSION = Version(transformers.__version__).release
-# These write to `tmp-checkpoint-N` and rename it, unless `checkpoint-N` already holds a file.
-STAGES_SAVES = (4, 36) <= _VERSION < (4, 39)
+# These releases write to `tmp-checkpoint-N` and rename it, unless `checkpoint-N` already holds a file.
+RENAMES_SAVES = (4, 36) <= _VERSION < (4, 39)
 # Before `get_batch_samples`, an accumulation ran on across the end of an epoch, and a resume lost count of it.
 ACCUMULATES_ACROSS_EPOCHS = _VERSION >= (4, 29) and not hasattr(transformers.Trainer, "get_batch_samples")
 # Accelerate's loaders read a batch ahead, so the sampler has made its last draw by an epoch's last step.
 READS_AHEAD = _VERSION >= (4, 31)
 # Accelerate took fp16's scaler over in 4.30, and until 4.49 nothing saved it.
 FORGETS_THE_SCALER = _VERSION >= (4, 30) and not hasattr(transformers.Trainer, "_save_scaler")
-# From here on the Trainer has no other way past the batches that it has trained on than `skip_first_batches`.
+# From here on the Trainer skips trained batches only through `skip_first_batches`.
 SKIPS_IN_ONE_PLACE = hasattr(transformers.Trainer, "get_batch_samples")
 # Earlier, a resume that found no batch left in its epoch stopped training for good.
-ENDS_AN_EMPTY_REST = _VERSION >= (4, 57)
+SURVIVES_AN_EMPTY_EPOCH = _VERSION >= (4, 57)
 # The loop takes the length of each epoch, and the place in it, as arguments of a method.
 RUNS_EPOCHS_APART = all(hasattr(transformers.Trainer, name) for name in ("_run_epoch", "_init_training_state"))
 # An evaluation, the choice of the best model and a save are three methods that other code can call.
@@ -128,7 +128,7 @@ def saved_its_own_way(kind: type) -> set[str]:
 
 
 def saving_methods(trainer: Any, model: Any) -> list[tuple[Any, str]]:
-    """All that run between a save's first write and its end."""
+    """The methods that run between a save's first write and its end."""
     around = ("_maybe_log_save_evaluate", "_save_checkpoint", "_save_scaler", *_SAVING)
     return [*((trainer, method) for method in around), (model, "save_pretrained")]
 
@@ -152,7 +152,7 @@ def converts_on_save(model: Any) -> bool:
 
 
 def unsaved_scaler(holder: Any) -> Any:
-    """The fp16 scaler, if one is in use and the Trainer does not save it. `holder` is it or its optimizer."""
+    """The fp16 scaler, if one is in use and the Trainer does not save it. `holder` is the Trainer or its optimizer."""
     return getattr(getattr(holder, "accelerator", holder), "scaler", None) if FORGETS_THE_SCALER else None
 
 
@@ -216,7 +216,7 @@ def add_to_random_state(file: Path, entries: dict[str, Any]) -> None:
 
 
 def reading_random_state() -> AbstractContextManager[Any]:
-    """Around the Trainer's own reading, which since 4.47 does the same."""
+    """Wraps the Trainer's own reading of the file. Since 4.47 the Trainer allows arrays by itself."""
     return nullcontext() if _VERSION >= (4, 47) else _allowing_arrays()
 
 
@@ -230,37 +230,39 @@ def _allowing_arrays() -> AbstractContextManager[Any]:
 
 @contextmanager
 def writing_in_place(folder: Path, rank: int) -> Iterator[None]:
-    """Keep the Trainer from staging a save under another name, by a marker, and from warning of that marker."""
+    """Keep the Trainer from writing a save under a temporary name, by a marker file, and from warning of that file."""
     marker = folder / f".ray-ckpt-writing-{rank}"
-    if STAGES_SAVES:
+    if RENAMES_SAVES:
         marker.touch()
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_kept(record: logging.LogRecord) -> bool:
         return "already exists and is non-empty" not in str(record.msg)
 
     trainer_log = logging.getLogger("transformers.trainer")
-    trainer_log.addFilter(is_news)
+    trainer_log.addFilter(is_kept)
     try:
         yield
     finally:
-        trainer_log.removeFilter(is_news)
+        trainer_log.removeFilter(is_kept)
         marker.unlink(missing_ok=True)
 
 
 def load_converted(model: Any, folder: str) -> None:
     """Load weights that were converted on save through `from_pretrained`, the only reader that converts back."""
     dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
-    twin, report = type(model).from_pretrained(
+    loaded, report = type(model).from_pretrained(
         folder,
         config=copy.deepcopy(model.config),
         output_loading_info=True,
         **{"dtype" if _VERSION >= (4, 56) else "torch_dtype": dtypes.pop() if len(dtypes) == 1 else torch.float32},
     )
-    invented = set(report["missing_keys"])  # `from_pretrained` fills these at random
-    model.load_state_dict({key: value for key, value in twin.state_dict().items() if key not in invented}, strict=False)
+    missing = set(report["missing_keys"])  # `from_pretrained` fills these at random
+    model.load_state_dict(
+        {key: value for key, value in loaded.state_dict().items() if key not in missing}, strict=False
+    )
 
 
-def pass_on_the_accumulation(trainer: Any, batch: int) -> None:
+def update_deepspeed_batch(trainer: Any, batch: int) -> None:
     """DeepSpeed's configuration was filled in when the arguments were made."""
     if plugin := getattr(trainer.accelerator.state, "deepspeed_plugin", None):
         settings = plugin.hf_ds_config
@@ -271,14 +273,14 @@ def pass_on_the_accumulation(trainer: Any, batch: int) -> None:
 
 
 def persistent_evaluations(trainer: Any) -> list[str | None]:
-    """What to give `get_eval_dataloader` for each loader that the Trainer keeps for its workers."""
+    """The arguments of `get_eval_dataloader` for the loaders that the Trainer keeps for their persistent workers."""
     named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {}
     kept = getattr(trainer, "_eval_dataloaders", {}) if trainer.eval_dataset is not None else {}
     return [name if named else None for name in kept if name in (named or ["eval"])]
 
 
 def keep_from_drawing_seeds(trainer: Any, evaluations: list[str | None]) -> None:
-    """Of `persistent_evaluations`. Their workers were started, by a draw that must not come again."""
+    """For `persistent_evaluations` that began before the save: starting their workers again must draw nothing."""
     for name in evaluations:
         accelerate_api.inner_loader(trainer.get_eval_dataloader(name)).generator = torch.Generator()
 

@@ -62,7 +62,7 @@ class FitPosition:
             loaders=[[getattr(each, p) for p in parts] if isinstance(each, DataLoader) else each for each in loaders]
         )
         self._random_at_pass_start = self._generators.states()
-        if len(loaders) == 1 and dataloader_api.can_follow(loaders[0]) and not objects.has_state_dict(loaders[0]):
+        if len(loaders) == 1 and dataloader_api.can_be_tracked(loaders[0]) and not objects.has_state_dict(loaders[0]):
             self._tracker = LoaderTracker(loaders[0], self._generators, self._claim_pass, self._group.pulse)
 
     def begin_pass(self, begin: Callable[[], None]) -> None:

@@ -1,1 +1,1 @@
-"""Training state as torch holds it, whatever drives the loop."""
+"""Training state as torch holds it, whichever framework runs the loop."""

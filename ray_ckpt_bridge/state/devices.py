@@ -1,4 +1,4 @@
-"""This worker's accelerators, by their places in an order that a restart keeps, as it may change their indexes."""
+"""This worker's accelerators, in an order that a restart keeps, although it may change their indexes."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -31,19 +31,19 @@ def indexes(kind: str) -> list[int]:
 
 
 def order() -> Order:
-    """Without a kind that is not in use, which asking would start."""
+    """Leaves out any kind that is not in use, as asking for its current device would initialize it."""
     return {kind: indexes(kind) for kind, module in available() if getattr(module, "is_initialized", lambda: True)()}
 
 
 def placing(saved: Callable[[], Order]) -> Callable[[str], str]:
-    """From the name of a device at a save to the one that has its place now, or else to the current one.
+    """Maps the name of a device at a save to the device with the same position in `order()` now, or the current one.
 
-    `saved` gives the order at the save. It is asked only if there is a choice.
+    `saved` returns the order at the save. It is called only if there are several devices.
     """
     kinds = dict(available())
     before = saved() if any(module.device_count() > 1 for module in kinds.values()) else {}
 
-    def place(device: str) -> str:
+    def map_device(device: str) -> str:
         kind, _, index = device.partition(":")
         if kind not in kinds:
             return device if kind == "meta" or (kind == "mps" and torch.backends.mps.is_available()) else "cpu"
@@ -52,4 +52,4 @@ def placing(saved: Callable[[], Order]) -> Callable[[str], str]:
         now = indexes(kind)
         return f"{kind}:{dict(zip(before.get(kind, ()), now, strict=False)).get(int(index), now[0])}"
 
-    return place
+    return map_device

@@ -9,7 +9,7 @@ from ..upstream import deepspeed_api, fsdp_api, torch_api
 from . import optimizer_loading
 
 Weights = dict[str, torch.Tensor]  # this rank's values by name, without a shard's padding
-_OF = " of module "
+_MODULE_SUFFIX = " of module "
 
 
 class Count(NamedTuple):
@@ -18,7 +18,7 @@ class Count(NamedTuple):
 
 
 def counts(weights: Weights) -> dict[str, Count]:
-    """Of those that hold any. A sum reads a tensor once and needs no memory; all are launched before one is read."""
+    """Only of the weights that hold any. A sum reads a tensor once and needs no memory; all are launched first."""
     sums = {name: (each.float() if each.element_size() == 1 else each).sum() for name, each in weights.items()}
     found = {}
     for name in [name for name, total in sums.items() if not total.isfinite()]:
@@ -30,7 +30,7 @@ def counts(weights: Weights) -> dict[str, Count]:
 
 
 class Baseline:
-    """The weights before training."""
+    """Which weights were finite before training."""
 
     def __init__(self, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
         found = [*_weights(modules := list(modules), optimizers)]
@@ -40,10 +40,10 @@ class Baseline:
         self._others |= {torch_api.plain_name(name) for module in modules for name, _ in module.named_buffers()}
 
     def is_a_fault(self, stored_as: str, count: Count) -> bool:
-        """Of a tensor in a file, which may have more or fewer parts to its name, or another name altogether."""
+        """For a tensor in a file, whose name may have a longer or shorter prefix than in the model, or be unknown."""
 
         def is_among(names: set[str]) -> bool:
-            own = (f".{name.partition(_OF)[0]}" for name in names)
+            own = (f".{name.partition(_MODULE_SUFFIX)[0]}" for name in names)
             return any(name.endswith(f".{stored_as}") or f".{stored_as}".endswith(name) for name in own)
 
         return not is_among(self._others) and (count.nans > 0 or is_among(self._finite))
@@ -51,9 +51,9 @@ class Baseline:
     def compare(
         self, modules: Iterable[Any], optimizers: Iterable[Any], copy_of: Callable[[torch.Tensor], torch.Tensor | None]
     ) -> Callable[[], list[str]]:
-        """The result gives, from any thread, the names of the trained weights that have stopped being finite.
+        """Returns a function, for any thread, that lists the trained weights that have stopped being finite.
 
-        A weight in host memory is read then, if it has a staged copy. An accelerator reads its own in a moment.
+        That function reads the staged copies of weights in host memory. All other weights are read now.
         """
         now, later = {}, {}
         for name, values, is_trained in _weights(modules, optimizers):
@@ -65,21 +65,27 @@ class Baseline:
         return lambda: sorted(name for name, count in (found | counts(later)).items() if self._is_new(name, count))
 
     def _is_new(self, name: str, count: Count) -> bool:
-        if (before := self._counts.get(name)) is None:  # training has made it, perhaps with a mask in it
+        if (
+            before := self._counts.get(name)
+        ) is None:  # training created this weight, and infinities in it may be a mask
             return count.nans > 0
         return count.nans > before.nans or sum(count) > sum(before)
 
 
 def _weights(modules: Iterable[Any], optimizers: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """A weight is trained if it takes gradients or an optimizer holds it, as a GAN's does while it is switched off."""
-    held = {id(weight): weight for each in optimizers for weight in _held_by(each)}
+    """A weight is trained if it takes gradients or an optimizer holds it, as with a GAN's frozen half."""
+    held = {id(weight): weight for each in optimizers for weight in _weights_of(each)}
     outside = dict(held)
     for index, module in enumerate(modules):
         for weight in module.parameters():
             outside.pop(id(weight), None)
         for name, holder, values in _shards(module):
             if can_be_read(values):
-                yield f"{name}{_OF}{index}" if index else name, values, holder.requires_grad or id(holder) in held
+                yield (
+                    f"{name}{_MODULE_SUFFIX}{index}" if index else name,
+                    values,
+                    holder.requires_grad or id(holder) in held,
+                )
     for index, weight in enumerate(outside.values()):
         if not fsdp_api.is_flat_shard(weight) and can_be_read(values := fsdp_api.local_part(weight)):
             yield f"the optimizer's weight {index}", values, True
@@ -98,8 +104,8 @@ def _shards(module: Any) -> Iterator[tuple[str, Any, torch.Tensor]]:
             yield torch_api.plain_name(name), weight, split.local if split else fsdp_api.local_part(weight)
 
 
-def _held_by(optimizer: Any) -> list[Any]:
-    """DeepSpeed's holds padded copies of the model's weights."""
+def _weights_of(optimizer: Any) -> list[Any]:
+    """None of DeepSpeed's optimizer, which holds padded copies of the model's weights."""
     if any(type(each).__module__.startswith("deepspeed.runtime") for each in optimizer_loading.layers(optimizer)):
         return []
     groups = getattr(torch_api.innermost(optimizer), "param_groups", ())

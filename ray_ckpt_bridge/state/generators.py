@@ -134,7 +134,7 @@ class HostGenerators:
 
 
 def _reachable(roots: dict[str, Any]) -> dict[str, tuple[Any, dict[Any, Any]]]:
-    """The nearest objects, each with its members, by their paths."""
+    """The objects nearest to the roots, each with its members, by their paths."""
     found: dict[str, tuple[Any, dict[Any, Any]]] = {}
     waiting, seen = deque([(".", roots)]), set()
     while waiting and len(found) < _MAX_OBJECTS:
@@ -164,7 +164,7 @@ def _members(holder: Any) -> dict[Any, Any] | None:
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
-    """What it closes over, and the generators that it names in its module."""
+    """The variables of the function's closure, and the generators among the globals that it names."""
     named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
     found: dict[str, Any] = {name: value for name, value in named.items() if is_generator(value)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

@@ -34,13 +34,13 @@ class Change(NamedTuple):
 
 
 def as_built(optimizers: Iterable[Any], schedulers: Iterable[Any]) -> Settings:
-    """Before anything is loaded. The rate is the one that a schedule starts from."""
+    """Call it before anything is loaded. The learning rate is the one that the schedule starts from."""
     found, schedulers = [], list(schedulers)
     for optimizer in map(torch_api.innermost, optimizers):
         groups = []
         for index, group in enumerate(optimizer.param_groups):
             values = {**group, "lr": group.get("initial_lr", group.get("lr")), "initial_lr": None, "params": None}
-            for scheduler in _steering(optimizer, schedulers):
+            for scheduler in _schedulers_of(optimizer, schedulers):
                 values |= {name: _of_group(scheduler, name, index) for name in _SCHEDULED if name in vars(scheduler)}
             groups.append({name: each for name, value in values.items() if (each := _numbers(value)) is not None})
         found.append(groups)
@@ -58,12 +58,12 @@ def changes(first: Settings, now: Settings) -> list[Change]:
 
 
 def apply(changed: Iterable[Change], optimizers: Iterable[Any], schedulers: Iterable[Any]) -> None:
-    """Once the optimizers and the schedulers are loaded."""
+    """Call it once the optimizers and the schedulers are loaded."""
     inner, schedulers = [*map(torch_api.innermost, optimizers)], list(schedulers)
-    floors = [_floor(_steering(optimizer, schedulers)) for optimizer in inner]
+    floors = [_floor(_schedulers_of(optimizer, schedulers)) for optimizer in inner]
     for (at, index), each in groupby(changed, lambda change: (change.optimizer, change.group)):
         by_name = {change.name: change for change in each}
-        _apply_to(inner[at].param_groups[index], index, _steering(inner[at], schedulers), by_name, floors[at])
+        _apply_to(inner[at].param_groups[index], index, _schedulers_of(inner[at], schedulers), by_name, floors[at])
 
 
 def _apply_to(
@@ -102,21 +102,21 @@ def _apply_to(
 
 
 def _floor(schedulers: list[Any]) -> float:
-    """What a cosine schedule decays to."""
+    """The rate that a cosine schedule decays to."""
     return max((vars(each).get("eta_min", 0) for each in schedulers), default=0)
 
 
-def _steering(optimizer: Any, schedulers: list[Any]) -> list[Any]:
-    return [each for outer in schedulers for each in _within(outer) if torch_api.innermost(each) is optimizer]
+def _schedulers_of(optimizer: Any, schedulers: list[Any]) -> list[Any]:
+    return [each for outer in schedulers for each in _unwrapped(outer) if torch_api.innermost(each) is optimizer]
 
 
-def _within(scheduler: Any) -> Iterator[Any]:
-    """Past Accelerate's wrapper, and into those that chain others."""
+def _unwrapped(scheduler: Any) -> Iterator[Any]:
+    """The scheduler inside Accelerate's wrapper, and all that it chains."""
     scheduler = getattr(scheduler, "scheduler", scheduler)
     if scheduler is not None:
         yield scheduler
         for each in getattr(scheduler, "_schedulers", ()):
-            yield from _within(each)
+            yield from _unwrapped(each)
 
 
 def _of_group(scheduler: Any, name: str, index: int) -> Any:
@@ -132,7 +132,7 @@ def _set_for_group(scheduler: Any, name: str, index: int, new: Any) -> None:
 
 
 def _set(group: dict[str, Any], name: str, new: Any) -> None:
-    if isinstance(old := group.get(name), torch.Tensor):  # a captured graph reads this very one
+    if isinstance(old := group.get(name), torch.Tensor):  # a captured CUDA graph reads this very tensor
         old.fill_(new)
     else:
         group[name] = new

@@ -1,4 +1,4 @@
-"""Make sure that what a checkpoint holds really arrives in the model and the optimizer."""
+"""Check that a checkpoint's contents really arrive in the model and the optimizer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ def every_weight_restored(model: Any, folder: str) -> Iterator[None]:
     trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
     adapters = getattr(model, "active_adapters", None) if models.is_adapted(model) else None
     originals = {}
-    # FSDP1's flat shards may begin with padding, so it is asked what it took.
+    # Mark one value of each weight. FSDP1's flat shards may begin with padding, so its loads are watched instead.
     for name, first in () if fsdp_api.is_fsdp1(model) else _first_values(model):
         if trainable[name]:
             originals[name] = first.clone()
@@ -49,10 +49,10 @@ def every_weight_restored(model: Any, folder: str) -> Iterator[None]:
 
 @contextmanager
 def _loading_into_fsdp1(model: Any) -> Iterator[list[str]]:
-    """Gives the trainable weights that a load leaves out.
+    """Yields a list, which gets the trainable weights that a load leaves out.
 
     An adapter is not loaded strictly, and PEFT names its weights after the model's, which FSDP1 shows only to rank 0.
-    From 0.20 on it also strips a prefix that the wrapper hides from it.
+    From 0.20 on, PEFT also strips a prefix that the wrapper hides from it.
     """
     missed: list[str] = []
     if not (fsdp_api.is_fsdp1(model) and models.is_adapted(model)):
@@ -131,7 +131,7 @@ def allocate_optimizer_state(optimizer: Any) -> None:
 
 
 def checkpoint_bytes(model: Any, *optimizers: Any) -> int:
-    """About what this rank's weights and optimizer state take on disk."""
+    """An estimate of the disk space that this rank's weights and optimizer state take."""
     adapted = models.is_adapted(model)
     tensors = [weight for weight in model.parameters() if weight.requires_grad or not adapted]
     for optimizer in optimizers:

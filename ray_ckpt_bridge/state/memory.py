@@ -1,4 +1,4 @@
-"""How much more memory this node can give before the kernel, or Ray's memory monitor, ends a process."""
+"""How much more memory this node can give before the kernel, or Ray's memory monitor, kills a process."""
 
 import os
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def room(margin: float) -> int:
 
 
 def _limits() -> Iterator[tuple[int, int]]:
-    """The machine's, the container's, and those of this process's own control groups, each with what is in use."""
+    """Each limit with its usage: of the machine, the container, and this process's own cgroups."""
     with suppress(OSError):
         machine = _table(ROOT / "proc/meminfo")
         yield machine["MemTotal:"] << 10, (machine["MemTotal:"] - machine["MemAvailable:"]) << 10

@@ -24,7 +24,7 @@ from ..store.transfer.upload import block_hashes
 ADAPTER = "adapter_config.json"
 BASE = "base_model"
 _KEY = "base_model_name_or_path"
-_AS_STORED = ".ray-ckpt-adapter"  # within BASE: a folder with the adapter's config, before it was pointed there
+_AS_STORED = ".ray-ckpt-adapter"  # within BASE: a folder with the adapter's config as it was stored
 
 
 def fill(
@@ -37,14 +37,14 @@ def fill(
     hints: Sequence[Path] = (),
     progress: Progress,
 ) -> None:
-    """The files of the checkpoint. An adapter's config that `add_base` has changed is not in the way."""
+    """Download the checkpoint's files. An adapter's config that `add_base` has rewritten is kept."""
     paths = [entry.path for entry in found.contents.files]
     if weights_only and layouts.weight_shards(paths):
         from .sharding.shards import download_weights  # imports torch
 
         download_weights(store, found, folder, overwrite=overwrite, progress=progress)
         return
-    keep = [ADAPTER] if _was_pointed(found, folder) else []
+    keep = [ADAPTER] if _is_redirected(found, folder) else []
     wanted = [path for path in (layouts.for_inference(paths) if weights_only else paths) if path not in keep]
     store.fetch(found, wanted, folder, overwrite=overwrite, keep=keep, hints=hints, progress=progress)
 
@@ -53,20 +53,20 @@ def add_base(
     store: CheckpointStore, found: StoredCheckpoint, folder: Path, *, overwrite: bool, progress: Progress
 ) -> StoredCheckpoint | None:
     """If this adapter was trained on a restored base that this machine lacks, fetch it and point the adapter there."""
-    record, was_pointed = origin.recorded(found.contents, "base"), _was_pointed(found, folder)
+    record, is_redirected = origin.recorded(found.contents, "base"), _is_redirected(found, folder)
     as_stored = folder / BASE / _AS_STORED / ADAPTER
-    config = adapter_config(as_stored.parent if was_pointed else folder)
+    config = adapter_config(as_stored.parent if is_redirected else folder)
     if not record or not config or not isinstance(path := record.get("path"), str) or config.get(_KEY) != path:
         return None
     try:
         source, base = _open(store, record)
         weights = [entry for entry in base.contents.files if layouts.is_weights(entry.path)]
-        if not was_pointed and weights and len(intact(weights, Path(path), lambda size: progress(0))) == len(weights):
+        if not is_redirected and weights and len(intact(weights, Path(path), lambda size: progress(0))) == len(weights):
             return None
-        overwrite = overwrite or was_pointed
+        overwrite = overwrite or is_redirected
         fill(source, base, folder / BASE, weights_only=True, overwrite=overwrite, progress=lambda size: progress(0))
     except BridgeError as error:
-        if not was_pointed and _weights_in(Path(path), progress) == record.get("weights"):
+        if not is_redirected and _weights_in(Path(path), progress) == record.get("weights"):
             return None
         if isinstance(error, LocalDiskError) or (isinstance(error, StorageError) and error.code == "unreachable"):
             raise
@@ -74,12 +74,12 @@ def add_base(
             f"This adapter was trained on {record['uri']}, which could not be fetched: {str(error).rstrip('.')}. "
             f"Load that model yourself, and then the adapter with PeftModel.from_pretrained(model, {str(folder)!r})."
         )
-        if was_pointed or not os.path.exists(path):
+        if is_redirected or not os.path.exists(path):
             return None
         base = None  # from_pretrained must not put the adapter on the other model that lies at that path
     with disk_errors(folder, 1 << 12, "restore a checkpoint"):
         as_stored.parent.mkdir(parents=True, exist_ok=True)
-        if not was_pointed:
+        if not is_redirected:
             as_stored.write_bytes((folder / ADAPTER).read_bytes())
         (draft := as_stored.with_suffix(".new")).write_text(json.dumps({**config, _KEY: str(folder / BASE)}, indent=2))
         os.replace(draft, folder / ADAPTER)
@@ -104,8 +104,8 @@ def _weights_in(folder: Path, progress: Progress) -> str:
     return origin.weights_of(Manifest(0, entries))
 
 
-def _was_pointed(found: StoredCheckpoint, folder: Path) -> bool:
-    """Whether the folder has this adapter's config, but for the place of its base."""
+def _is_redirected(found: StoredCheckpoint, folder: Path) -> bool:
+    """Whether the folder has this adapter's config, with only the path of its base model rewritten."""
     entries, aside = [entry for entry in found.contents.files if entry.path == ADAPTER], folder / BASE / _AS_STORED
     now, before = adapter_config(folder), adapter_config(aside)
     if not (entries and now and before and str(now.get(_KEY)).endswith(f"/{BASE}") and intact(entries, aside)):

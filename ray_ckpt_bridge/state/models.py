@@ -1,14 +1,14 @@
-"""What can be told of a model without importing the library that built it."""
+"""What can be known of a model without importing the library that built it."""
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..upstream import fsdp_api
+from ..upstream import fsdp_api, torch_api
 from ..upstream.patching import patched
 
 
@@ -28,40 +28,31 @@ def loaded_from(model: Any) -> str:
 
 
 def is_adapted(model: Any) -> bool:
-    return bool(getattr(model, "_hf_peft_config_loaded", False)) or _is_pefts(unwrapped(model))
+    return bool(getattr(model, "_hf_peft_config_loaded", False)) or _is_peft_model(unwrapped(model))
 
 
 def saves_an_adapter(model: Any) -> bool:
-    """A mix of adapter types cannot, so the Trainer saves it whole, as it does any module."""
+    """A `PeftMixedModel` does not: the Trainer saves it whole, like any other module."""
     return is_adapted(model) and all(base.__name__ != "PeftMixedModel" for base in type(model).__mro__)
 
 
-def _is_pefts(model: Any) -> bool:
+def _is_peft_model(model: Any) -> bool:
     return any(base.__module__.startswith("peft.") for base in type(model).__mro__)
 
 
-@contextmanager
-def loading_adapters_in_place(model: Any) -> Iterator[None]:
-    """Left to itself, PEFT's `load_adapter` replaces 16-bit parameters with new ones in fp32."""
+def loading_adapters_in_place(model: Any) -> AbstractContextManager[None]:
+    """By default, PEFT's `load_adapter` replaces 16-bit parameters with new ones in fp32."""
     model = unwrapped(model)
-    if not _is_pefts(model) or not hasattr(model, "load_adapter"):
-        yield
-        return
-    own = vars(model).get("load_adapter")
-    model.load_adapter = partial(model.load_adapter, autocast_adapter_dtype=False)
-    try:
-        yield
-    finally:
-        del model.load_adapter
-        if own:
-            model.load_adapter = own
+    if not _is_peft_model(model) or not hasattr(model, "load_adapter"):
+        return nullcontext()
+    return patched(model, load_adapter=partial(model.load_adapter, autocast_adapter_dtype=False))
 
 
 @contextmanager
 def saving_sharded_prompts(model: Any) -> Iterator[None]:
-    """Collective. To save a learned prompt, PEFT runs its encoder, also where no other rank joins in."""
+    """Collective. To save a learned prompt, PEFT runs its sharded encoder, even if only one rank saves."""
     inner, method = unwrapped(model), "get_prompt_embedding_to_save"
-    if not _is_pefts(inner) or method in vars(inner) or "prompt_encoder" not in dict(inner.named_children()):
+    if not _is_peft_model(inner) or method in vars(inner) or "prompt_encoder" not in dict(inner.named_children()):
         yield
         return
     with torch.no_grad(), fsdp_api.root_gathered(inner):
@@ -81,8 +72,8 @@ def without_shared_memory(state: dict[str, Any]) -> dict[str, Any] | None:
     seen, copies = set(), {}
     for name, tensor in state.items():
         if isinstance(tensor, torch.Tensor) and tensor.numel():
-            storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
-            if (tensor.device, storage.data_ptr()) in seen or not tensor.is_contiguous():
+            memory = tensor.device, torch_api.storage_of(tensor).data_ptr()
+            if memory in seen or not tensor.is_contiguous():
                 copies[name] = tensor.detach().to("cpu", copy=True).contiguous()
-            seen.add((tensor.device, storage.data_ptr()))
+            seen.add(memory)
     return {**state, **copies} if copies else None

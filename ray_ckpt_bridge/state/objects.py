@@ -28,7 +28,7 @@ def check(name: str, value: Any) -> None:
 
 
 def refuse_what_deepspeed_trains(state: Mapping[str, Any]) -> None:
-    taken = deepspeed_api.taken_over()
+    taken = deepspeed_api.trained_through_copies()
     for name, value in within(state) if taken else ():
         if not taken.isdisjoint(map(id, trained_parts(value))):
             raise ConfigurationError(

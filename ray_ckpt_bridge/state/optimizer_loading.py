@@ -1,4 +1,4 @@
-"""Have an optimizer's state come back as it was saved, whatever classes and dtypes it holds."""
+"""Load an optimizer's state as it was saved, whatever classes and dtypes it holds."""
 
 import pickle
 import re
@@ -16,7 +16,7 @@ from ..upstream import serialization_api, torch_api
 from .tracking import classes
 
 _NUMBERS = [numpy.dtype(code) for code in "?bhilBHILefd"]
-_TORCHS_LOAD = torch.optim.Optimizer.load_state_dict
+_TORCH_LOAD = torch.optim.Optimizer.load_state_dict
 _NUMPY = [numpy.float64().__reduce__()[0], numpy.zeros(1).__reduce__()[0], numpy.ndarray, numpy.dtype]
 
 
@@ -27,8 +27,8 @@ def layers(optimizer: Any) -> list[Any]:
 
 
 def group_sizes(optimizer: Any) -> list[int] | None:
-    """What torch's `load_state_dict` requires to be as it was when saved. None for an optimizer with its own."""
-    if getattr(type(inner := torch_api.innermost(optimizer)), "load_state_dict", None) is not _TORCHS_LOAD:
+    """torch's `load_state_dict` requires these to be as saved. None for an optimizer that overrides that method."""
+    if getattr(type(inner := torch_api.innermost(optimizer)), "load_state_dict", None) is not _TORCH_LOAD:
         return None
     return [len(group["params"]) for group in inner.param_groups]
 
@@ -56,24 +56,24 @@ def keeping_dtypes(optimizer: Any) -> Iterator[None]:
 
 
 def allowing_classes(files: Iterable[Path], owners: Iterable[Any]) -> AbstractContextManager[Any]:
-    """For this block only, let `weights_only` read NumPy's numbers and the classes that come with these owners."""
+    """For this block only, let `weights_only` read NumPy's numbers and the classes of the owners' packages."""
     if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
         return nullcontext()
-    names = {name for file in files for name in _refused(file)}
+    names = {name for file in files for name in _unsafe_globals(file)}
     kinds = [base for owner in owners for each in layers(owner) for base in type(each).__mro__]
     packages = {classes.package(kind) for kind in kinds if not classes.is_framework(kind)} - sys.stdlib_module_names
     allowed: list[Any] = []
     for module, _, name in (name.rpartition(".") for name in names):
-        found = getattr(sys.modules.get(module), name, None)  # nothing is imported for a file's sake
+        found = getattr(sys.modules.get(module), name, None)  # a stored file must not cause an import
         if any(found is each for each in _NUMPY):
             allowed += [found, *map(type, _NUMBERS)]
         elif isinstance(found, type) and classes.package(found) in packages:
             allowed.append(found)
-    already = torch.serialization.get_safe_globals()  # the block's end would take the user's own away
+    already = torch.serialization.get_safe_globals()  # leaving the block would remove the user's own entries too
     return torch.serialization.safe_globals([each for each in allowed if each not in already])
 
 
-def _refused(file: Path) -> list[str]:
+def _unsafe_globals(file: Path) -> list[str]:
     try:
         return torch.serialization.get_unsafe_globals_in_checkpoint(file)
     except (ValueError, RuntimeError, pickle.UnpicklingError):  # another format, which its reader will judge
@@ -92,9 +92,9 @@ def why_unreadable(file: Path, owners: Iterable[Any] = ()) -> str | None:
             serialization_api.load_safely(file)
         except pickle.UnpicklingError as error:
             cause = re.split(r"WeightsUnpickler error:\s*", str(error))[-1].splitlines()[0]
-            return ", ".join(sorted(_refused(file))) or cause
+            return ", ".join(sorted(_unsafe_globals(file))) or cause
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:  # from a class's own code
             return f"{type(error).__name__}: {error}"
         except RuntimeError:  # the file could not be mapped, as when it is larger than the node's memory
-            return ", ".join(sorted(_refused(file))) or None
+            return ", ".join(sorted(_unsafe_globals(file))) or None
     return None

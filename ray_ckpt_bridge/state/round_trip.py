@@ -29,13 +29,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def require(state: Any, what: str) -> None:
-    """It runs the `__setstate__` of the state's classes, as a resume would."""
+    """Runs the `__setstate__` of the state's classes, as a resume would."""
     data, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(data, protocol=5, buffer_callback=buffers.append)
     pickler.tensors = []
     try:
         pickler.dump(state)
-    except Exception:  # the save itself says why, unless it leaves that part out
+    except Exception:  # the save itself reports this error, unless it leaves that object out
         return
     unpickler = _Unpickler(io.BytesIO(data.getvalue()), buffers=buffers)
     unpickler.tensors = pickler.tensors

@@ -1,7 +1,7 @@
-"""Modules and optimizers, which the ranks hold together and which load on any number of them.
+"""Modules and optimizers, which all ranks hold together and which load on any number of ranks.
 
-`torch.distributed.checkpoint` takes every plain tensor for a replica, and stores one rank's. So the ranks compare
-theirs first. If they differ, as the stages of a pipeline do, each rank stores its own.
+`torch.distributed.checkpoint` takes every plain tensor for a replica, and stores one rank's. So the ranks compare their
+tensors first. If those differ, as in pipeline parallelism, each rank stores its own.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from ..core.errors import ConfigurationError, ResumeError
 from ..core.units import some
 from ..upstream import dcp_api, deepspeed_api, fsdp_api, torch_api
 from . import objects
-from .tracking.tensors import mark
+from .tracking.tensors import fingerprint
 
 Tensors = dict[str, Any]
 
@@ -28,10 +28,10 @@ def check(name: str) -> None:
 
 
 def refuse_hidden_shards(state: Mapping[str, Any]) -> None:
-    """Refuse the objects, at any depth, whose `state_dict` is not what training goes on from."""
+    """Refuse any object, at any depth, whose `state_dict` lacks the values that are really trained."""
     for name, value in objects.within(state):
         is_split = any(map(deepspeed_api.is_partitioned, objects.trained_parts(value)))
-        if is_split or deepspeed_api.is_its_own(value) or type(value).__name__ == "ZeroRedundancyOptimizer":
+        if is_split or deepspeed_api.is_engine_or_optimizer(value) or type(value).__name__ == "ZeroRedundancyOptimizer":
             raise ConfigurationError(
                 f"{name} is a {type(value).__name__} whose state_dict does not hold its shards. Leave it out of state: "
                 "save it in writing(), with its own method or its DeepSpeed engine's, and load it from `restored`."
@@ -41,7 +41,7 @@ def refuse_hidden_shards(state: Mapping[str, Any]) -> None:
 
 class Shared(ABC):
     _buffers: Collection[str] = ()  # may differ between ranks, as the running statistics of a batch norm do
-    _is_own = False  # whether each rank must store its own, whatever the others hold
+    _is_per_rank = False  # whether each rank must store its own, whatever the others hold
 
     def save(self, folder: Path, rank: int, agree: Callable[..., Any]) -> tuple[Any, bool]:
         """All ranks call it. Returns what only this rank must keep, and whether the folder is shared."""
@@ -63,26 +63,26 @@ class Shared(ABC):
         parts = [{key: each for key, each in tensors.items() if (key in self._buffers) == kind} for kind in (0, 1)]
         digests = [*map(_digest, parts)] if torch_api.is_distributed() else [0, 0]
         same = agree(f"save {name}", digests, lambda each: [len(set(kind)) == 1 for kind in zip(*each, strict=True)])
-        return same[0] and not self._is_own, same[1]
+        return same[0] and not self._is_per_rank, same[1]
 
     def load(self, folder: Path, rank: int, kept: Any, is_shared: bool) -> None:
         """All ranks call it, with what `save` returned."""
         if is_shared:
-            tensors = dcp_api.load_sharded(folder, self._room_for(kept["own"]))
+            tensors = dcp_api.load_sharded(folder, self._load_targets(kept["own"]))
         else:
             tensors = torch.load(folder / layouts.loop_own_file(rank), map_location="cpu", weights_only=False)
-        self._put_back({**tensors, **kept["buffers"]}, kept["own"], folder)
+        self._restore({**tensors, **kept["buffers"]}, kept["own"], folder)
 
     @abstractmethod
     def _split(self) -> tuple[Tensors, Any]:
-        """The tensors by name, and all else."""
+        """The tensors by name, and the rest of the state."""
 
     @abstractmethod
-    def _room_for(self, own: Any) -> Tensors:
-        """Tensors to load into, sharded as this rank holds them. Any other is made as it was saved."""
+    def _load_targets(self, own: Any) -> Tensors:
+        """Tensors to load into, sharded as this rank holds them. Any other tensor is created as it was saved."""
 
     @abstractmethod
-    def _put_back(self, tensors: Tensors, own: Any, folder: Path) -> None: ...
+    def _restore(self, tensors: Tensors, own: Any, folder: Path) -> None: ...
 
 
 class SharedModule(Shared):
@@ -95,10 +95,10 @@ class SharedModule(Shared):
         tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
         return tensors, {key: value for key, value in state.items() if key not in tensors}
 
-    def _room_for(self, own: Any) -> Tensors:
+    def _load_targets(self, own: Any) -> Tensors:
         return self._split()[0]
 
-    def _put_back(self, tensors: Tensors, own: Any, folder: Path) -> None:
+    def _restore(self, tensors: Tensors, own: Any, folder: Path) -> None:
         now, saved = dcp_api.module_state(self._module), {**tensors, **own}
         reshaped = [
             key for key in (now.keys() & tensors.keys()) - {*self._buffers} if now[key].shape != saved[key].shape
@@ -139,7 +139,7 @@ class SharedOptimizer(Shared):
                 if name in self._weights and fsdp_api.is_sharded_like(value, self._weights[name]):
                     like_weight[f"{name}/{key}"] = value.dtype
                 elif fsdp_api.is_sharded(value):
-                    self._is_own = True  # as Adafactor's factors are: no template could be made to load them into
+                    self._is_per_rank = True  # as Adafactor's factors are: no template could be made to load them into
                 # Where `load_state_dict` would put it.
                 usual = self._weights[name].device if name in self._weights and key != "step" else torch.device("cpu")
                 if value.device != usual and not fsdp_api.is_sharded(value):
@@ -149,7 +149,7 @@ class SharedOptimizer(Shared):
         notes = {"like_weight": like_weight, "devices": devices}
         return tensors, {**state, "state": rest, "param_groups": groups, **notes}
 
-    def _room_for(self, own: Any) -> Tensors:
+    def _load_targets(self, own: Any) -> Tensors:
         dtypes = own["like_weight"].items()
         weights = {path: self._weights.get(path.rpartition("/")[0]) for path, _ in dtypes}
         devices = own.get("devices", {})
@@ -159,7 +159,7 @@ class SharedOptimizer(Shared):
             if weights[path] is not None
         }
 
-    def _put_back(self, tensors: Tensors, own: Any, folder: Path) -> None:
+    def _restore(self, tensors: Tensors, own: Any, folder: Path) -> None:
         indexes = {name: index for index, name in enumerate(self._weights)}
         state = {name: dict(values) for name, values in own["state"].items()}
         for path, tensor in tensors.items():
@@ -194,6 +194,6 @@ def _digest(tensors: Tensors) -> str:
     for name, tensor in sorted(tensors.items()):
         total = None
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
-            total = mark(tensor.detach())
+            total = fingerprint(tensor.detach())
         sums.append((name, list(tensor.shape), total))
     return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]

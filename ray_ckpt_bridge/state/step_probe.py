@@ -1,4 +1,4 @@
-"""Note what a training step saw and did, without changing any of it."""
+"""Record a training step's data, loss and effect on the weights, without changing any of them."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -11,19 +11,19 @@ import xxhash
 from ..core.divergence import Step
 from ..upstream import fsdp_api, torch_api
 
-_TENSORS, _VALUES = 16, 16  # that are sampled, and of each
+_TENSORS, _VALUES = 16, 16  # how many tensors are sampled, and how many values of each
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class StepProbe:
-    """Follows the steps after one save or one resume."""
+    """Observes the steps after one save or one resume."""
 
     def __init__(self, modules: Iterable[Any], optimizers: Iterable[Any], *, mixed_precision: bool = False) -> None:
         self._optimizers = [torch_api.innermost(optimizer) for optimizer in optimizers]
         self._weights = _choose(modules, self._optimizers)
         parts = [*map(fsdp_api.own_shard, self._weights)]
         self._grain = max((torch.finfo(part.dtype).eps for part in parts), default=0.0)
-        # An accelerator may multiply float32 with 10 bits, and the next may be of another make.
+        # An accelerator may multiply float32 as TF32, and the next attempt may get another model of accelerator.
         self._coarse = mixed_precision or self._grain > 1e-6 or any(part.device.type != "cpu" for part in parts)
         self._data = xxhash.xxh3_64()
         self._losses: list[torch.Tensor] = []
@@ -68,7 +68,7 @@ class StepProbe:
 
 
 def _choose(modules: Iterable[Any], optimizers: list[Any]) -> list[Any]:
-    """The optimizer's own weights where it shows them: they are sharded alike at any time, and the most exact."""
+    """The weights to sample. The optimizer's are preferred: their sharding is constant, and their precision highest."""
     weights = [weight for module in modules for weight in module.parameters()]
     places = {id(weight): place for place, weight in enumerate(weights)}
     held = [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
@@ -83,7 +83,7 @@ def _has_values(weight: Any) -> bool:
 
 
 def digest_into(value: Any, into: Any) -> None:
-    """Of anything else, only the type counts: its text or its pickle may differ from one process to the next."""
+    """Of an unknown object only the type counts, as its text or its pickle may differ between processes."""
     if isinstance(value, torch.Tensor):
         with suppress(RuntimeError, TypeError):  # a sparse or nested one has no plain bytes, and must not stop training
             local = fsdp_api.local_part(value)

@@ -1,6 +1,6 @@
-"""The weights in a checkpoint's folder, one tensor at a time, and whether they are finite. No stored code is run.
+"""Check that the weights in a checkpoint's folder are finite, one tensor at a time. No stored code is run.
 
-It is for checkpoints that nothing checked before their commit: those of Ray's own callback and of earlier releases.
+This is for checkpoints that were not checked before their commit: those of Ray's own callback and of earlier releases.
 """
 
 import io
@@ -28,7 +28,7 @@ def holds_nan(name: str, count: finite.Count) -> bool:
 
 
 def require_finite(folder: Path, saved: Manifest, is_fault: Callable[[str, finite.Count], bool] = holds_nan) -> None:
-    """Of as much as this disk holds, also where its shards have been merged."""
+    """Checks the files that this disk holds, including any that were merged from shards."""
     if layouts.FINITE in saved.state:
         return
     for path in {*(entry.path for entry in saved.files), *(file.name for file in folder.glob("*model.safetensors"))}:
@@ -63,7 +63,7 @@ def _tensors(folder: Path, path: str) -> Tensors:
 
 
 def _zero3_shard(optimizer: Path, model: Path, rank: int) -> Tensors:
-    """The rank's share of each weight lies in one flat run of values, with padding where the weight has ended."""
+    """A rank's shares of all weights lie in flat tensors, with padding after the end of each weight."""
     shapes = [pair for group in serialization_api.load_tensors(model)["param_shapes"] for pair in group.items()]
     state = serialization_api.load_tensors(optimizer)["optimizer_state_dict"]
     runs, at, ranks = iter(state["fp32_flat_groups"]), 0, state["partition_count"]

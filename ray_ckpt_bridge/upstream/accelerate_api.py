@@ -14,23 +14,25 @@ def shared_state() -> dict[str, Any]:
 
 def inner_loader(loader: Any) -> Any:
     """torch's loader within Accelerate's."""
-    return loader.base_dataloader if _is_accelerates(loader, "DataLoaderShard", "DataLoaderDispatcher") else loader
+    return loader.base_dataloader if _is_loader_of_kind(loader, "DataLoaderShard", "DataLoaderDispatcher") else loader
 
 
-def _is_accelerates(loader: Any, *kinds: str) -> bool:
+def _is_loader_of_kind(loader: Any, *kinds: str) -> bool:
     return type(loader).__name__ in kinds and "base_dataloader" in vars(loader)
 
 
 def fetches_per_batch(loader: Any) -> int:
-    """A dispatching loader fetches for all ranks on rank 0. Either kind is one of its own batches ahead."""
-    if _is_accelerates(loader, "DataLoaderDispatcher") and not (loader.split_batches or vars(loader).get("submesh_tp")):
+    """A dispatching loader fetches for all ranks on rank 0. Either kind of loader reads one of its batches ahead."""
+    if _is_loader_of_kind(loader, "DataLoaderDispatcher") and not (
+        loader.split_batches or vars(loader).get("submesh_tp")
+    ):
         return loader.state.num_processes
     return 1
 
 
 def row_sampler(loader: Any, rows: int) -> Any:
-    """The sampler of a loader whose ranks take turns at batches of that many of its rows; None for any other."""
-    if not _is_accelerates(loader, "DataLoaderShard"):
+    """The sampler of a loader that gives its ranks batches of `rows` rows in turn. None for any other loader."""
+    if not _is_loader_of_kind(loader, "DataLoaderShard"):
         return None
     batches = loader.base_dataloader.batch_sampler
     if type(batches).__name__ == "BatchSamplerShard" and batches.even_batches and not batches.split_batches:
@@ -44,8 +46,8 @@ def _depends_on_the_workers(sampler: Any) -> bool:
     return type(sampler) is RandomSampler or getattr(sampler, "num_replicas", None) is not None
 
 
-def share_of(loader: Any) -> tuple[int, int]:
-    """This rank's turn, and how many there are."""
+def rank_and_size(loader: Any) -> tuple[int, int]:
+    """This rank's index among those that share the loader's batches, and their number."""
     batches = loader.base_dataloader.batch_sampler
     return getattr(batches, "process_index", 0), getattr(batches, "num_processes", 1)
 
@@ -56,24 +58,24 @@ def use_batch_sampler(loader: Any, batches: Any) -> None:
 
 def dispatches_a_stream(loader: Any, rows: int) -> bool:
     """Whether rank 0 reads batches of that many rows for all."""
-    if not _is_accelerates(loader, "DataLoaderDispatcher") or not isinstance(loader.dataset, IterableDataset):
+    if not _is_loader_of_kind(loader, "DataLoaderDispatcher") or not isinstance(loader.dataset, IterableDataset):
         return False
     return loader.base_dataloader.batch_size == rows and fetches_per_batch(loader) == loader.state.num_processes
 
 
-def accumulates_freely(loader: Any, args: Any) -> bool:
-    """A loader with larger batches, as GRPO's is, was built for one accumulation."""
+def allows_any_accumulation(loader: Any, args: Any) -> bool:
+    """A loader with larger batches, as GRPO's has, was built for one value of gradient_accumulation_steps."""
     batches = getattr(inner_loader(loader), "batch_sampler", None)
     return getattr(batches, "batch_size", None) in (None, 1, args.per_device_train_batch_size)
 
 
 class Padding:
-    """A dispatching loader fills the last batch of a pass with rows of its first, which are its first slice."""
+    """A dispatching loader pads the last batch of a pass with the first slice of its first batch, which this keeps."""
 
     def __init__(self, loader: Any) -> None:
-        pads = _is_accelerates(loader, "DataLoaderDispatcher") and not loader._drop_last
+        pads = _is_loader_of_kind(loader, "DataLoaderDispatcher") and not loader._drop_last
         self._loader, self._slice = loader, loader.slice_fn if pads else None
-        self.rows: Any = None  # set after `watch`, they stand for the first slice
+        self.rows: Any = None  # set them after `watch` to replace the first slice
 
     def watch(self) -> None:
         self.rows = None

@@ -9,20 +9,20 @@ from packaging.version import Version
 from torch.utils.data import DataLoader, IterDataPipe, dataloader
 
 
-def can_follow(loader: Any) -> bool:
-    """Whether this is torch's own loader, with no workers yet, and gives its batches in order."""
+def can_be_tracked(loader: Any) -> bool:
+    """Whether this is torch's own loader, has no workers yet, and gives its batches in order."""
     is_plain = Version(torch.__version__).release >= (2, 1) and type(loader) is DataLoader
     is_piped = is_plain and isinstance(loader.dataset, IterDataPipe)
     return is_plain and not is_piped and loader._iterator is None and getattr(loader, "in_order", True)
 
 
-def follow_loader(loader: Any, begin: Callable[[], Any], begin_again: Callable[[], None]) -> None:
-    """Have `begin` give the loader's iterators, unless it gives None. Persistent workers' is kept for `begin_again`."""
+def supply_iterators(loader: Any, begin: Callable[[], Any], restart: Callable[[], None]) -> None:
+    """The loader's iterators come from `begin`, unless that returns None. Persistent workers call `restart`."""
 
     def get_iterator() -> Any:
         if (iterator := begin()) is None:
             return DataLoader._get_iterator(loader)
-        iterator._reset = lambda loader: begin_again()
+        iterator._reset = lambda loader: restart()
         return iterator
 
     loader._get_iterator = get_iterator
@@ -38,31 +38,34 @@ def start_loader(loader: Any, collate: Any, start_worker: Any, *, skip: int, nex
 
     With a `seed`, the workers get that seed, and none is drawn.
     """
-    twin = object.__new__(DataLoader)
-    vars(twin).update(vars(loader), collate_fn=collate, worker_init_fn=start_worker)
+    copy = object.__new__(DataLoader)
+    vars(copy).update(vars(loader), collate_fn=collate, worker_init_fn=start_worker)
 
-    def pass_over(iterator: Any) -> Any:
+    def skip_batches(iterator: Any) -> Any:
         with suppress(StopIteration):
             for _ in range(skip):
                 iterator._next_index()
         return iterator
 
-    class Placed(dataloader._MultiProcessingDataLoaderIter):
-        is_placed = False
+    class PositionedIterator(dataloader._MultiProcessingDataLoaderIter):
+        is_positioned = False
 
         def _try_put_index(self) -> None:
-            if not self.is_placed:
-                self.is_placed = True
-                pass_over(self)
+            if not self.is_positioned:
+                self.is_positioned = True
+                skip_batches(self)
                 for _ in range(next_worker):
                     next(self._worker_queue_idx_cycle)
             super()._try_put_index()
 
     if not loader.num_workers:
-        return pass_over(DataLoader._get_iterator(twin))
+        return skip_batches(DataLoader._get_iterator(copy))
     if seed is not None:
-        twin.generator, Placed._base_seed = torch.Generator(), property(lambda self: seed, lambda self, drawn: None)
-    return Placed(twin)
+        copy.generator, PositionedIterator._base_seed = (
+            torch.Generator(),
+            property(lambda self: seed, lambda self, drawn: None),
+        )
+    return PositionedIterator(copy)
 
 
 def restart_workers(iterator: Any, loader: Any) -> None:
@@ -84,6 +87,6 @@ def resume_loader(loader: Any, position: dict[str, Any], parts: list[Any]) -> No
 
 
 def drop_rows(iterator: Any, count: int) -> None:
-    """From a stream that is read in this process."""
+    """Skip rows of a stream that is read in this process."""
     for _ in range(count):
         next(iterator._dataset_fetcher.dataset_iter, None)

@@ -1,9 +1,9 @@
-"""All that this package knows of the internals of `datasets`: which of its streams can seek."""
+"""The internals of `datasets`: which of its streams can seek."""
 
 import sys
 from typing import Any
 
-# Stages whose `state_dict` is whole. A shuffle's leaves out its buffer.
+# The iterables whose `state_dict` is complete. A shuffle's leaves out its buffer.
 _SEEKING = {
     "ArrowExamplesIterable",
     "CyclingMultiSourcesExamplesIterable",
@@ -27,11 +27,11 @@ def can_seek(dataset: Any) -> bool:
     return is_stream and _seeks(getattr(dataset, "_ex_iterable", None))
 
 
-def _seeks(stage: Any) -> bool:
-    sources = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
-    return type(stage).__name__ in _SEEKING and all(map(_seeks, sources))
+def _seeks(iterable: Any) -> bool:
+    sources = [iterable.ex_iterable] if hasattr(iterable, "ex_iterable") else getattr(iterable, "ex_iterables", [])
+    return type(iterable).__name__ in _SEEKING and all(map(_seeks, sources))
 
 
 def forget_seek(dataset: Any) -> None:
-    """Or every later pass under the same epoch would start from there."""
+    """Without this, every later pass of the same epoch would start from the loaded position."""
     dataset.load_state_dict(None)

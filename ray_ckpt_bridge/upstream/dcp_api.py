@@ -29,12 +29,12 @@ def loading_empty_shards() -> Iterator[None]:
     """A rank with no row of an FSDP1 weight lacks its key, and torch then takes the files for those of torch 2.3."""
     from torch.distributed.checkpoint import default_planner as plans
 
-    guessing = plans.DefaultLoadPlanner.create_local_plan
+    original = plans.DefaultLoadPlanner.create_local_plan
 
     def plan(planner: Any) -> Any:
         if planner.state_dict.keys() <= planner.metadata.state_dict_metadata.keys():
             return plans.create_default_local_load_plan(planner.state_dict, planner.metadata)
-        return guessing(planner)
+        return original(planner)
 
     with patched(plans.DefaultLoadPlanner, create_local_plan=plan):
         yield
@@ -64,14 +64,14 @@ def save_sharded(tensors: dict[str, Any], folder: Path) -> None:
         )
 
 
-def load_sharded(folder: Path, room: dict[str, Any]) -> dict[str, Any]:
-    """Collective. Every tensor that is stored, loaded into `room` where that has one of its name and shape."""
+def load_sharded(folder: Path, targets: dict[str, Any]) -> dict[str, Any]:
+    """Collective. Returns all stored tensors, each loaded into the one of `targets` with its name and shape, if any."""
     import torch.distributed.checkpoint as dcp
 
     reader, tensors = dcp.FileSystemReader(folder), {}
     for name, saved in reader.read_metadata().state_dict_metadata.items():
-        fits = name in room and room[name].shape == saved.size
-        tensors[name] = room[name] if fits else torch.empty(saved.size, dtype=saved.properties.dtype)
+        fits = name in targets and targets[name].shape == saved.size
+        tensors[name] = targets[name] if fits else torch.empty(saved.size, dtype=saved.properties.dtype)
     with raising_the_cause(), planning_on_the_cpu():
         dcp.load(tensors, storage_reader=reader, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
     return tensors
@@ -79,9 +79,9 @@ def load_sharded(folder: Path, room: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def planning_on_the_cpu() -> Iterator[None]:
-    """Within it, `torch.distributed.checkpoint` takes a gloo group in place of a default group that is for GPUs only.
+    """Make `torch.distributed.checkpoint` use a gloo group where the default group is for GPUs only.
 
-    Its plans go between rank 0 and each other rank, and NCCL would keep a buffer on rank 0's GPU for every one.
+    Its plans travel between rank 0 and each other rank, and NCCL would keep a buffer on rank 0's GPU for each of them.
     """
     if not (CHECKPOINTS_ACROSS_RANKS and is_distributed()) or "cpu:" in dist.get_backend_config():
         yield
@@ -99,7 +99,7 @@ def planning_on_the_cpu() -> Iterator[None]:
 
 
 def _gloo_group() -> Any:
-    """Collective the first time. Only torch keeps the group, so it ends with the default one."""
+    """Collective the first time. Only torch refers to the group, so it is destroyed with the default group."""
     made = (group for group in dist.distributed_c10d._world.pg_map if group.group_desc == __name__)
     try:
         return next(made, None) or dist.new_group(backend="gloo", group_desc=__name__)
@@ -153,9 +153,9 @@ def _read_index(file: Path) -> Any:
 
 
 def read_sharded(folder: Path, prefix: str) -> dict[str, Any]:
-    """The items of a `torch.distributed.checkpoint` folder whose names begin so, in this one process.
+    """Read the items of a sharded folder whose names start with `prefix`, in this one process.
 
-    Each that is no tensor stays unread, and is an `Opaque`.
+    An item that is no tensor stays unread, and is returned as an `Opaque`.
     """
     from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
@@ -221,7 +221,7 @@ def plain_shard_writer(options: dict[str, Any]) -> Any:
 
 
 class DeferredShardWriter:
-    """Goes through a collective save in a writer's place, and keeps what that needs to do its part later."""
+    """Takes part in a collective save instead of `writer`, and keeps copies of the data to write them later."""
 
     def __init__(self, writer: Any, copy_out: Callable[[list[Any]], list[Any] | None]) -> None:
         self._writer, self._copy_out = copy.copy(writer), copy_out
@@ -229,8 +229,8 @@ class DeferredShardWriter:
         self._results: list[Any] | None = None
 
     @contextmanager
-    def standing_in(self) -> Iterator[Any]:
-        """The writer for the collective save. It refers to this object only meanwhile, so no cycle keeps the copies."""
+    def intercepting(self) -> Iterator[Any]:
+        """Yields the writer for the collective save. It refers to this object only meanwhile, to leave no cycle."""
         with patched(self._writer, write_data=self._keep_data, finish=self._keep_index):
             yield self._writer
 
@@ -248,7 +248,7 @@ class DeferredShardWriter:
         self._index = metadata
 
     def write(self, folder: Path) -> bytes:
-        """On every rank. Returns where its pieces lie in `folder`. The index still names the writer's own."""
+        """All ranks call it. Returns the locations of this rank's pieces. The index names the original folder."""
         meta = self._writer.storage_meta()
         self._writer.path, self._writer.storage_meta = folder, lambda: meta
         folder.mkdir(parents=True, exist_ok=True)
@@ -259,6 +259,6 @@ class DeferredShardWriter:
         return pickle.dumps(self._results)
 
     def finish(self, places: list[bytes]) -> None:
-        """On rank 0, with all ranks' answers, which may have come through the store."""
+        """Rank 0 calls it with the results of all ranks' `write`, which may have come through the store."""
         results = [*map(serialization_api.loads, places)]
         self._writer.finish(self._index, results)

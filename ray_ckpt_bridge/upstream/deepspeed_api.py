@@ -1,4 +1,4 @@
-"""All that this package knows of DeepSpeed's internals: where ZeRO's shards lie, and how other ranks load them."""
+"""The internals of DeepSpeed: where ZeRO's shards lie, and how another number of ranks loads them."""
 
 import copy
 import gc
@@ -22,7 +22,7 @@ def shards_in(folder: Path) -> list[Path]:
 
 
 def slice_of(weight: Any) -> fsdp_api.Slice | None:
-    """None unless ZeRO-3 has split it."""
+    """None unless ZeRO-3 has partitioned the weight."""
     if getattr(weight, "ds_tensor", None) is None:
         return None
     local, share = fsdp_api.own_shard(weight), weight.ds_tensor.ds_numel
@@ -42,10 +42,10 @@ def is_partitioned(weight: Any) -> bool:
     return isinstance(weight, torch.Tensor) and hasattr(weight, "ds_id")
 
 
-def taken_over() -> set[int]:
-    """The ids of the optimizers and weights whose real values some engine of this process keeps in its own copies.
+def trained_through_copies() -> set[int]:
+    """The ids of the optimizers and weights whose real values an engine in this process keeps in its own copies.
 
-    Not every way of training marks them, so the engines are looked for. That takes a pass over all objects.
+    Not every mode of DeepSpeed marks them, so this searches for the engines, which takes a pass over all objects.
     """
     if not (module := sys.modules.get("deepspeed.runtime.engine")):
         return set()
@@ -59,14 +59,14 @@ def taken_over() -> set[int]:
     return found
 
 
-def is_its_own(value: Any) -> bool:
+def is_engine_or_optimizer(value: Any) -> bool:
     """Whether this is an engine, or DeepSpeed's wrapper of an optimizer."""
     is_deepspeeds = any(kind.__module__.startswith("deepspeed.runtime.") for kind in type(value).__mro__)
     return is_deepspeeds and hasattr(type(value), "backward")
 
 
 def stored_classes() -> list[type]:
-    """Those of its own that DeepSpeed pickles in a checkpoint."""
+    """The classes of its own that DeepSpeed pickles in a checkpoint."""
     from deepspeed.runtime.fp16 import loss_scaler
     from deepspeed.runtime.zero.config import ZeroStageEnum
     from deepspeed.utils.tensor_fragment import fragment_address
@@ -75,7 +75,7 @@ def stored_classes() -> list[type]:
 
 
 def merge(folder: Path) -> dict[str, Any]:
-    """The weights in all ranks' shards. What else the files hold, such as a script's own objects, is not built."""
+    """The weights in all ranks' shards. Other objects in the files, such as a script's own, are not built."""
     try:
         from deepspeed.runtime.zero.config import ZeroStageEnum
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
@@ -114,7 +114,7 @@ def convert(folder: Path, to: Path) -> None:
 
 
 def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) -> None:
-    """Collective. It mends what DeepSpeed's own loading of a universal checkpoint gets wrong."""
+    """Collective. Also corrects what DeepSpeed's own loading of a universal checkpoint gets wrong."""
     with patched(engine._config, load_universal_checkpoint=True):
         engine.load_checkpoint(str(converted), tag=_TAG, load_module_strict=strict)
 
@@ -123,7 +123,7 @@ def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) 
     for group, settings in zip(torch_api.innermost(engine.optimizer).param_groups, saved, strict=True):
         group.update({key: value for key, value in settings.items() if key != "params"})
 
-    # The groups also share one count of steps, which each of them would raise.
+    # The groups also share one tensor for the step count, which each of them would increment.
     for state in torch_api.innermost(engine.optimizer).state.values():
         state["step"] = copy.deepcopy(state["step"])
 
@@ -143,5 +143,5 @@ def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) 
 
 
 def _read(file: Path) -> dict[str, Any]:
-    """As DeepSpeed reads it, but for the tensors, which stay on disk."""
+    """As DeepSpeed reads the file, except that the tensors stay on disk."""
     return torch.load(file, map_location="cpu", weights_only=False, mmap=True)

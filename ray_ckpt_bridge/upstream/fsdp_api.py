@@ -16,7 +16,7 @@ def is_fsdp1(model: Any) -> bool:
 
 
 def trained_names(model: Any) -> list[str]:
-    """The plain names of the trainable weights, also of those that FSDP1 holds as one."""
+    """The plain names of the trainable weights, including those that FSDP1 has flattened."""
     names: list[str] = []
     for name, weight in model.named_parameters():
         parts = [name.removesuffix("_flat_param") + part for part in getattr(weight, "_fqns", [""])]
@@ -24,7 +24,7 @@ def trained_names(model: Any) -> list[str]:
     return names
 
 
-def fails_alone(model: Any) -> bool:
+def fails_on_one_rank(model: Any) -> bool:
     """Whether FSDP1, with nothing to shard over, would lose track of weights that no backward pass reaches."""
     return is_fsdp1(model) and any(not handle.flat_param.requires_grad for handle in _fsdp1_handles(model))
 
@@ -43,7 +43,7 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def is_sharded_like(tensor: Any, weight: Any) -> bool:
-    """Whether `empty_like(weight)` can take this tensor's place, however the weight is sharded by then."""
+    """Whether `empty_like(weight)` can replace this tensor, however the weight is sharded by then."""
     return tensor.shape == weight.shape and getattr(tensor, "placements", None) == getattr(weight, "placements", None)
 
 
@@ -79,7 +79,7 @@ def shard_kind(tensor: Any) -> str:
 
 
 def reshard(module: Any) -> None:
-    """FSDP2 leaves gathered copies in the place of the root's weights after a forward pass with no backward one."""
+    """After a forward pass with no backward pass, FSDP2 leaves gathered copies instead of the root's weights."""
     if _is_fsdp2(module):
         module.reshard()
 
@@ -104,7 +104,7 @@ class Slice(NamedTuple):
 
     holder: Any  # the parameter that says whether it is trained
     local: torch.Tensor
-    start: int | None  # among the whole weight's values; None if they are no one run of those
+    start: int | None  # the offset in the flattened weight; None if the values are not contiguous there
     total: int
 
     @property
@@ -113,7 +113,7 @@ class Slice(NamedTuple):
 
 
 def slices(model: Any) -> Iterator[tuple[str, Slice]]:
-    """By plain name, also for the weights that FSDP1 holds as one."""
+    """By plain name, including the weights that FSDP1 has flattened."""
     for prefix, module in uncompiled(model).named_modules():
         reshard(module)
         if is_fsdp1(module) and (handle := vars(module).get("_handle")):

@@ -1,4 +1,4 @@
-"""All that this package knows of the interpreter's internals."""
+"""The internals of the interpreter."""
 
 import concurrent.futures.thread  # noqa: F401
 import threading
@@ -9,7 +9,7 @@ from functools import cache
 
 @cache
 def before_threads_stop(hook: Callable[[], None]) -> None:
-    """At exit, while thread pools still take work. They refuse it by the time that `atexit` calls anything.
+    """Run `hook` at exit, while thread pools still accept work, which they no longer do in `atexit`.
 
     Hooks run last to first, and the pools register theirs on import.
     """

@@ -21,16 +21,17 @@ def is_data_shard(dataset: Any) -> bool:
 
 
 def data_shard(begin: Callable[[], Iterator[Any]]) -> Any:
-    """What `is_data_shard` is true of. Each pass calls `begin`."""
+    """An object for which `is_data_shard` is true. Each pass calls `begin`."""
     from ray.data.iterator import _IterableFromIterator
 
     return _IterableFromIterator(begin)
 
 
-def open_shard(name: str, column: str, epoch: int, given: Any, note: Callable[[int, Any], None]) -> Any:
-    """Ray's iterator in that pass, without the rows in any rank's table `given`. All ranks call it.
+def open_shard(name: str, column: str, epoch: int, given: Any, on_batch: Callable[[int, Any], None]) -> Any:
+    """Ray's iterator for that epoch, without the rows in any rank's table `given`. All ranks call it.
 
-    `note` hears the pass and the IDs of each batch. Ray reads its folder only once every rank has asked for a batch.
+    `on_batch` gets the epoch and the row IDs of each batch. Ray reads its folder only once every rank has asked for a
+    batch.
     """
     from ray.data.block import BlockAccessor
 
@@ -41,16 +42,16 @@ def open_shard(name: str, column: str, epoch: int, given: Any, note: Callable[[i
     _replace_row_ids(recorder, f"epoch={epoch}", given)
     record = recorder.record_yielded_batch
 
-    def record_and_note(batch: Any) -> None:
+    def record_and_report(batch: Any) -> None:
         record(batch)
-        note(epoch_of(iterator), BlockAccessor.for_block(batch.metadata.row_ids).to_arrow()[column])
+        on_batch(epoch_of(iterator), BlockAccessor.for_block(batch.metadata.row_ids).to_arrow()[column])
 
-    recorder.record_yielded_batch = record_and_note
+    recorder.record_yielded_batch = record_and_report
     return iterator
 
 
 def _refuse_rows_in_memory(name: str, iterator: Any) -> None:
-    """Ray leaves rows out as it reads them. It gives those of any other source again, without a word."""
+    """Ray filters rows out as it reads files. It silently gives the rows of any other source again."""
 
     def unread_sources(coordinator: Any) -> list[str]:
         from ray.data._internal.planner.planner import Planner

@@ -1,4 +1,4 @@
-"""torch's stored formats, read without running the code that their pickles name. It uses torch's internals."""
+"""The internals of `torch.save` and `torch.load`: reading without running stored code, and writing later."""
 
 import dataclasses
 import enum
@@ -26,7 +26,7 @@ _RECORDS = [f"torch.distributed.checkpoint.{name}" for name in ("metadata", "fil
 
 
 class Opaque:
-    """Stands in for whatever is not on the allow-list. It takes any contents, and gives none back."""
+    """Replaces any object that is not on the allow-list. It accepts any contents, and discards them."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         pass
@@ -79,7 +79,7 @@ class _Strict(pickle.Unpickler):
 
 
 def loads(data: bytes) -> Any:
-    """A pickle that `torch.distributed.checkpoint` wrote. One that names more is an `UnpicklingError`."""
+    """Read a pickle that `torch.distributed.checkpoint` wrote. Any other class in it is an `UnpicklingError`."""
     return _Strict(io.BytesIO(data)).load()
 
 
@@ -111,19 +111,19 @@ def loading_tensors(*kinds: type) -> AbstractContextManager[None]:
 def loading_onto(place: Callable[[str], str]) -> Iterator[None]:
     """Within it, `torch.load` puts a storage on `place(its saved device)`, also one that plain pickle has stored."""
 
-    class Places(dict[Any, Any]):  # torch takes no function where a tensor subclass such as DTensor is stored
+    class MapLocation(dict[Any, Any]):  # torch takes no function where a tensor subclass such as DTensor is stored
         def get(self, saved: Any, default: Any = None) -> str:
             return place(str(saved))
 
     def load(real: Any, file: Any, map_location: Any = None, *args: Any, **options: Any) -> Any:
-        return real(file, Places() if map_location is None else map_location, *args, **options)
+        return real(file, MapLocation() if map_location is None else map_location, *args, **options)
 
     with patched_in_this_thread(torch, "load", load):
         yield
 
 
 def why_refused(error: pickle.UnpicklingError) -> str:
-    """Without torch's advice to turn `weights_only` off."""
+    """The cause, without torch's advice to turn `weights_only` off."""
     if named := re.search(r"GLOBAL (\S+)", str(error)):
         return f"it names {named[1]}"
     return str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
@@ -140,7 +140,7 @@ def load_safely(file: Path) -> Any:
 
 @cache
 def can_save_later() -> bool:
-    """Whether `records_of` and `write_records` give what `torch.save` does, on a torch from those that tests run."""
+    """Whether `records_of` and `write_records` give the same bytes as `torch.save`, on a tested release of torch."""
     if not (2, 11) <= Version(torch.__version__).release < (3,):
         return False
     sample, first, later = (

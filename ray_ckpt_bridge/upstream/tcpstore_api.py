@@ -29,9 +29,9 @@ class KeyValue(Protocol):
 
 
 def connect(world_size: int) -> KeyValue:
-    """A client of its own, so that no thread of ours ever waits on the one that the process group uses."""
+    """A separate client, so that none of our threads ever waits on the client that the process group uses."""
     if world_size == 1:
-        return _alone()
+        return _single_process_store()
     if not dist.is_initialized():
         raise ConfigurationError(
             "The workers have no torch.distributed process group to coordinate through. Launch them with "
@@ -47,7 +47,7 @@ def connect(world_size: int) -> KeyValue:
 
 
 @cache
-def _alone() -> KeyValue:
+def _single_process_store() -> KeyValue:
     return _safe(dist.HashStore())
 
 
@@ -56,10 +56,10 @@ def _safe(store: Any) -> KeyValue:
 
 
 class OlderStore:
-    """A store from the four calls that are safe in every torch: `set`, `get`, `add` and `delete_key`.
+    """A store built from the four calls that are safe in every torch: `set`, `get`, `add` and `delete_key`.
 
-    Beside each value stands a count of its writers, which can be read without waiting. `wait` is no way to look for
-    a key: after a timeout, its late reply is taken for the answer to the next request.
+    Each value has a count of its writers, which can be read without waiting. `wait` cannot test for a key: after a
+    timeout, its late reply is taken for the answer to the next request.
     """
 
     def __init__(self, store: Any) -> None:

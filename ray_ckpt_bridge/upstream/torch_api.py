@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def uncompiled(model: Any) -> Any:
-    """What `torch.compile` was given. Accelerate compiles last, so that may be DDP or FSDP."""
+    """The module that `torch.compile` was given. Accelerate compiles last, so that may be DDP or FSDP."""
     if type(model).__name__ != "OptimizedModule":
         return model
     called = inspect.unwrap(model.forward)  # Accelerate overwrites `_orig_mod` with the bare model
@@ -50,7 +50,7 @@ def plain_name(name: str) -> str:
 
 
 def undo_casts(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
-    """For one weight's optimizer state. `load_state_dict` casts every tensor to the weight's type, and garbles text."""
+    """For one weight's optimizer state. `load_state_dict` casts each tensor to the weight's dtype, and garbles text."""
     for key, value in saved.items():
         now = loaded.get(key)
         if isinstance(value, str):
@@ -70,26 +70,30 @@ def is_autocasting() -> bool:
     return torch._C._is_any_autocast_enabled() if hasattr(torch._C, "_is_any_autocast_enabled") else False
 
 
-_MODULES_OWN = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {"_non_persistent_buffers_set"}
+_MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {"_non_persistent_buffers_set"}
 _WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "OptimizedModule", "DeepSpeedEngine"}
 
 
-def members(module: Any) -> dict[Any, Any]:
+def module_members(module: Any) -> dict[Any, Any]:
     """A module's weights, buffers and children under `(table, name)`, and its other attributes under their names."""
     own = vars(module)
     tables = ("_parameters", "_buffers", "_modules")
     found: dict[Any, Any] = {(table, name): each for table in tables for name, each in dict.items(own[table])}
     if type(module).__name__ not in _WRAPPERS:
-        return found | {name: each for name, each in own.items() if name not in _MODULES_OWN}
+        return found | {name: each for name, each in own.items() if name not in _MODULE_INTERNALS}
     flat = getattr(own.get("_handle"), "flat_param", None)
     return found if flat is None else {"flat_param": flat, **found}
 
 
 def reseed_keeping_initial_seed(seed: int) -> None:
-    """`initial_seed()` stays as it is, since Accelerate shuffles by it. It is the first field of the state."""
+    """Accelerate shuffles by `initial_seed()`, which is the first field of the generator's state."""
     state = torch.Generator().manual_seed(seed).get_state()
     state[:8] = torch.get_rng_state()[:8]
     torch.set_rng_state(state)
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
 
 
 def is_dense(tensor: Any) -> bool:
@@ -98,7 +102,7 @@ def is_dense(tensor: Any) -> bool:
 
 
 def pin(memory: torch.Tensor, device: torch.device) -> Callable[[], None] | None:
-    """Page-lock it in place, and return what undoes that. `pin_memory=True` would round up to a power of two."""
+    """Page-lock the memory in place, and return a function that undoes it. `pin_memory=True` rounds sizes up."""
     runtime, address = torch.cuda.cudart(), memory.data_ptr()
 
     def unpin() -> None:

@@ -4,8 +4,7 @@ from dataclasses import asdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ray_ckpt_bridge.core.batching import Batching, Position, Split
-from ray_ckpt_bridge.state.data.batch_sampler import ElasticBatchSampler
+from ray_ckpt_bridge.core.batching import Batching, ElasticBatchSampler, Position, Split
 
 SPLITS = st.builds(Split, st.integers(1, 4), st.integers(1, 4), st.integers(1, 5))
 
@@ -21,14 +20,14 @@ def test_any_series_of_splits_trains_each_row_once_an_epoch_and_ends_with_the_da
         now, last = batching.now, batching.step_at(batching.goal(-1, 2, length), length)
         for step in range(step + 1, min(step + steps, last) + 1):  # noqa: B020
             epoch, at = batching.position(step - 1, length)
-            dealers = [
+            samplers = [
                 ElasticBatchSampler(range(rows), length, now.rows, rank, now.replicas) for rank in range(now.replicas)
             ]
-            for dealer in dealers:
-                dealer.start = batching.begins_at(epoch)
-            rounds = list(zip(*dealers, strict=True))
-            assert len(rounds) == len(dealers[0])
-            mine = rounds[(at - dealers[0].start) // (now.rows * now.replicas) :][: now.accumulation]
+            for sampler in samplers:
+                sampler.start = batching.begins_at(epoch)
+            rounds = list(zip(*samplers, strict=True))
+            assert len(rounds) == len(samplers[0])
+            mine = rounds[(at - samplers[0].start) // (now.rows * now.replicas) :][: now.accumulation]
             assert all(len({*map(len, batches)}) == 1 and batches[0] for batches in mine)
             trained[epoch] += [row for batches in mine for batch in batches for row in batch]
     assert batching.position(step, length) == Position(2, 0)

@@ -19,7 +19,7 @@ CASES = {
     "transformers-4.38.2": "refused or exact",
     "transformers-4.57.6": "exact",
     "ray-2.9.3": "swapped or exact",
-    "torch-1.12.1": "exact or single_worker or zero3 or test_torch_api",
+    "torch-1.12.1": "exact or single_worker or zero3 or test_tcpstore_api",
 }
 
 
@@ -39,7 +39,7 @@ def test_a_stack(stack):
         "-q",
         "-p",
         "no:cacheprovider",
-        "tests/state/test_torch_api.py",
+        "tests/state/test_tcpstore_api.py",
         "tests/stacks/cases/older.py",
         "-k",
         CASES[stack],

@@ -1,4 +1,4 @@
-"""Fails when a stream that is taken to seek no longer does, or when `datasets` renames its stages."""
+"""Fails when a stream that is taken to seek no longer does, or when `datasets` renames its iterables."""
 
 from itertools import islice
 
@@ -25,7 +25,7 @@ def packed(rows):
     return {"n": rows["n"][::2], "other": rows["other"][::2]}
 
 
-STAGES = {
+TRANSFORMS = {
     "source": lambda make: make(),
     "map": lambda make: make().map(lambda row, index: {"n": row["n"] + index}, with_indices=True),
     "batched map": lambda make: make().map(packed, batched=True, batch_size=5),
@@ -52,9 +52,9 @@ def numbers(rows):
 
 
 @pytest.mark.parametrize("source", [generated, arrow])
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_stream_goes_on_from_every_row(stage, source):
-    stream = STAGES[stage](source)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_stream_goes_on_from_every_row(transform, source):
+    stream = TRANSFORMS[transform](source)
     whole = numbers(stream)
     assert datasets_api.can_seek(stream)
     for taken in range(1, len(whole) + 1):

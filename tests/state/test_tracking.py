@@ -95,8 +95,8 @@ def test_the_digest_for_accelerators_sees_any_one_value_and_any_move(dtype):
     for place in (0, 70_001, len(values) - 1):
         changed.append(values.clone())
         changed[-1][place] += 8
-    assert tensors.folded(values) == tensors.folded(values.clone())
-    assert len({tensors.folded(each) for each in [values, *changed]}) == len(changed) + 1
+    assert tensors.device_digest(values) == tensors.device_digest(values.clone())
+    assert len({tensors.device_digest(each) for each in [values, *changed]}) == len(changed) + 1
 
 
 # Names and neighbours.

@@ -1,1 +1,1 @@
-"""The order of the training data, and the place in it."""
+"""The Trainer's data: its order, the position in it, and its split among the workers."""

@@ -1,8 +1,8 @@
-"""Bring back the order of an epoch and the place in it, and say so where that cannot be done.
+"""Restore the order of an epoch and the position in it, and warn where that cannot be done.
 
-The Trainer saves the random state of the moment, but a sampler shuffled with the one of the epoch's start, and may
-keep a generator of its own. `group_by_length` does, and so does the default sampler before Transformers 4.38.
-What is missing goes under more keys of each rank's random-state file, which the Trainer ignores.
+The Trainer saves the random state at the time of the save. But a sampler shuffled with the state at the epoch's start,
+and may have a generator of its own, as with `group_by_length` and with the default sampler before Transformers 4.38.
+The missing state goes under more keys of each rank's random-state file, which the Trainer ignores.
 """
 
 from collections.abc import Iterator, Sized
@@ -35,17 +35,17 @@ _DIFFERS = "so the result will differ from an uninterrupted run's."
 class DataOrder(Part):
     def __init__(self, trainer: Any, run: Run, group: Group, resize: Resize) -> None:
         self._trainer, self._run, self._group, self._resize = trainer, run, group, resize
-        self.folder = ""  # that training resumes from
-        self.passes = 0  # that have begun
+        self.folder = ""  # the checkpoint that training resumes from
+        self.passes = 0  # over the data that have begun
         self.reader: ShardReader | None = None
-        self.seeks = False  # whether the reader finds its place, so that the Trainer must skip nothing
+        self.seeks = False  # whether the reader seeks by itself, so that the Trainer must skip nothing
         self._start: Start | None = None
         self._asked_ray = self._left_out = False
-        self._watch: DrawWatch | None = None
+        self._random_data_check: _RandomDataCheck | None = None
         self._loader: Any = None
-        self._place: TrainerPosition | None = None
+        self._position: TrainerPosition | None = None
         self._loading = False
-        self._epoch_start: str | None = None  # the generators, as this epoch found them
+        self._epoch_start: str | None = None  # the generators' states at the start of this epoch
 
     def resume_from(self, folder: str | bool | None, start: Start | None) -> None:
         self.folder = get_last_checkpoint(self._trainer.args.output_dir) if folder is True else str(folder)
@@ -83,77 +83,86 @@ class DataOrder(Part):
 
     @property
     def has_random_state(self) -> bool:
-        """Whether it was loaded before the first batches were made, which the Trainer would now undo."""
-        return bool(self._resize.own_draws or (self._place and self._place.has_random_state)) and not self._loading
+        """Whether the random state was loaded before the first batches were made. Loading it again would undo them."""
+        return (
+            bool(self._resize.restore_own_random_state or (self._position and self._position.has_random_state))
+            and not self._loading
+        )
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Around the Trainer's loop."""
+        """Wraps the Trainer's loop."""
         try:
-            with transformers_api.skipping_by(lambda *rest: self._place and self._place.skipping(*rest)):
+            with transformers_api.skipping_by(lambda *rest: self._position and self._position.skipping(*rest)):
                 yield
         finally:
-            self._follow(None)
+            self._track(None)
 
-    def _follow(self, loader: Any) -> None:
-        if self._place:
-            self._place.close()
-        can = transformers_api.SKIPS_IN_ONE_PLACE and dataloader_api.can_follow(accelerate_api.inner_loader(loader))
-        self._place = TrainerPosition(self._trainer, self._group, loader, self._load_random_state) if can else None
+    def _track(self, loader: Any) -> None:
+        if self._position:
+            self._position.close()
+        can_track = transformers_api.SKIPS_IN_ONE_PLACE and dataloader_api.can_be_tracked(
+            accelerate_api.inner_loader(loader)
+        )
+        self._position = (
+            TrainerPosition(self._trainer, self._group, loader, self._load_random_state) if can_track else None
+        )
 
     def epoch_began(self, loader: Any, *, after_an_evaluation: bool) -> None:
         trainer, is_first, self._loader = self._trainer, loader is not self._loader, loader
-        is_ours = not self.reader and self._group.size == trainer.args.world_size
-        if is_first and is_ours:
-            self._follow(loader)
+        is_tracked = not self.reader and self._group.size == trainer.args.world_size
+        if is_first and is_tracked:
+            self._track(loader)
             if self._group.rank == 0 and any(shard.is_used for shard in shards.tracked(self._run).values()):
                 logger.warning(
                     "train_dataset is not what iter_torch_batches() of get_dataset_shard() returned, so a resume does "
                     "not leave out the rows that were given. Pass that itself, with any changes in its collate_fn."
                 )
-        if self._place:
-            self._place.epoch_began()
+        if self._position:
+            self._position.epoch_began()
         if is_first and trainer.state.global_step:
-            self._resume(loader, is_ours)
+            self._resume(loader, is_tracked)
             if after_an_evaluation and is_between_epochs(trainer.state):
-                self._load_random_state()  # the epoch starts from where that has left the generators
-        if self._resize.batching and is_ours and not (is_first and not is_between_epochs(trainer.state)):
-            self._shuffle_alike(loader, is_resumed=is_first and trainer.state.global_step > 0)
-        if self._watch:
-            self._watch.epoch_began()
+                self._load_random_state()  # the epoch starts from the random state after that evaluation
+        if self._resize.batching and is_tracked and not (is_first and not is_between_epochs(trainer.state)):
+            self._shuffle_like_rank_0(loader, is_resumed=is_first and trainer.state.global_step > 0)
+        if self._random_data_check:
+            self._random_data_check.epoch_began()
         self.passes += 1
-        if is_ours:
+        if is_tracked:
             self._epoch_start = generators.dump_states(generators.GLOBAL | generators.of_samplers(loader))
 
-    def _shuffle_alike(self, loader: Any, *, is_resumed: bool) -> None:
-        """A rank that came with a resize has random state of its own, but must shuffle as the others do."""
+    def _shuffle_like_rank_0(self, loader: Any, *, is_resumed: bool) -> None:
+        """A rank that a resize added has random state of its own, but must shuffle as the others do."""
         if not generators.shuffles_by_history(loader):
             return
         if is_resumed:
             self._load_random_state()
         mine = generators.dump_states(everyones := generators.GLOBAL)
         generators.load_states(everyones, self._group.agree("shuffle alike", None if self._group.rank else mine))
-        self._resize.own_draws = partial(generators.load_states, everyones if self._group.rank else {}, mine)
+        self._resize.restore_own_random_state = partial(
+            generators.load_states, everyones if self._group.rank else {}, mine
+        )
 
-    def _resume(self, loader: Any, is_ours: bool) -> None:
+    def _resume(self, loader: Any, is_tracked: bool) -> None:
         trainer, notes = self._trainer, self._start.manifest.state if self._start else {}
         self.passes = max(0, notes.get("passes", 2) - 1)
-        is_placed = self._restore(loader) if is_ours else self.seeks
-        if self._group.rank == 0 and not is_placed:
+        has_position = self._restore(loader) if is_tracked else self.seeks
+        if self._group.rank == 0 and not has_position:
             _warn_of_data_order(trainer.args, loader, notes.get("passes", 0))
-            self._watch = DrawWatch(trainer, within_epoch=not is_between_epochs(trainer.state))
+            self._random_data_check = _RandomDataCheck(trainer, within_epoch=not is_between_epochs(trainer.state))
 
     def _restore(self, loader: Any) -> bool:
-        """Whether the place is restored, and not only the order."""
-        trainer, place = self._trainer, self._place
+        """Returns whether the position was restored, and not only the order."""
+        trainer, position = self._trainer, self._position
         is_resized = self._resize.is_new or bool(self._start and self._start.manifest.world_size != self._group.size)
         file = transformers_api.saved_random_state(Path(self.folder), 0 if is_resized else self._group.rank)
         saved = transformers_api.read_random_state(file) if file else {}
         is_moved = is_resized and self._resize.counts_rows and isinstance(loader.dataset, IterableDataset)
-        if place and is_moved and saved.get(PLACE_KEY):
-            saved[PLACE_KEY] = place.for_this_split(saved[PLACE_KEY])
-        fits = bool(place and place.fits(saved.get(PLACE_KEY))) and not trainer.args.ignore_data_skip
-        # On all ranks or on none: each takes its share of what must be the same order.
+        if position and is_moved and saved.get(PLACE_KEY):
+            saved[PLACE_KEY] = position.for_this_split(saved[PLACE_KEY])
+        fits = bool(position and position.fits(saved.get(PLACE_KEY))) and not trainer.args.ignore_data_skip
+        # On all ranks or on none, as each rank takes its share of one common order.
         has_order, fits = self._group.agree(
             "restore the order of the data", [KEY in saved, fits], lambda ranks: [*map(all, zip(*ranks, strict=True))]
         )
@@ -164,30 +173,30 @@ class DataOrder(Part):
                 warn_of_a_lost_shuffle(loader, trainer.state)
             if is_between_epochs(trainer.state):
                 self._load_random_state()  # the Trainer is about to, and this epoch starts from there
-        if place and fits:
-            place.resume(saved[PLACE_KEY])
+        if position and fits:
+            position.resume(saved[PLACE_KEY])
         elif is_moved and self._group.rank == 0:
             logger.warning("The checkpoint's place in the stream does not fit this loader, so rows may be repeated.")
         elif is_resized and has_order and not is_between_epochs(trainer.state):
-            self._resize.own_draws = self._load_random_state  # the epoch's order is drawn first
+            self._resize.restore_own_random_state = self._load_random_state  # the epoch's order is drawn first
         return fits
 
     def step_began(self) -> None:
-        if self._watch:
-            self._watch.step_began()
+        if self._random_data_check:
+            self._random_data_check.step_began()
 
     def batch_trained(self) -> None:
-        if self._place:
-            self._place.batch_trained()
+        if self._position:
+            self._position.batch_trained()
 
     def step_ended(self, control: Any) -> None:
         self.batch_trained()
-        if self._watch:
-            self._watch.step_ended(control)
+        if self._random_data_check:
+            self._random_data_check.step_ended(control)
 
     def epoch_ended(self, control: Any) -> None:
-        if self._place:
-            self._place.epoch_ended(control)
+        if self._position:
+            self._position.epoch_ended(control)
 
     def save(self, save: Save) -> None:
         file, states = save.folder / transformers_api.random_state_name(self._trainer.args), self._epoch_start
@@ -198,8 +207,8 @@ class DataOrder(Part):
                 else None
             )
         if states and file.is_file():
-            place = self._place and self._place.record()
-            transformers_api.add_to_random_state(file, {KEY: states, PLACE_KEY: place})
+            position = self._position and self._position.record()
+            transformers_api.add_to_random_state(file, {KEY: states, PLACE_KEY: position})
 
 
 def _warn_of_data_order(args: Any, loader: Any, passes: int) -> None:
@@ -228,7 +237,7 @@ def warn_of_a_lost_shuffle(loader: Any, state: Any) -> None:
         )
 
 
-class DrawWatch:
+class _RandomDataCheck:
     """Warns if the dataset or collator draws random numbers after a resume that did not restore their state.
 
     The Trainer restores the global generators only after it has fetched a batch, and no others at all.

@@ -158,7 +158,7 @@ class TrainerPosition:
             return loader
         self._tracker.carried = saved["carried"]
         self._restore_random_state(saved["draws"])
-        if saved["closed"] or not transformers_api.ENDS_AN_EMPTY_REST:
+        if saved["closed"] or not transformers_api.SURVIVES_AN_EMPTY_EPOCH:
             self.epoch += 1
             return loader
         self._awaits_pass, self._is_tracked = False, True

@@ -1,4 +1,4 @@
-"""Go on with the same training on another number of workers, or with another batch. docs/elastic.md has the rules."""
+"""Continue the same training on another number of workers, or with another batch. docs/elastic.md has the rules."""
 
 import math
 from collections.abc import Callable
@@ -10,31 +10,30 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from ...cluster.run import Run
-from ...core.batching import Batching, Split
+from ...core.batching import Batching, ElasticBatchSampler, Split
 from ...core.log import logger
 from ...core.manifest import Manifest
 from ...engine.parts import Part, Start, with_state
-from ...state.data.batch_sampler import ElasticBatchSampler
 from ...upstream import accelerate_api
 from .. import transformers_api
 from ..resume import progress
 
 
 class Resize(TrainerCallback, Part):
-    """It is the first of the Trainer's callbacks, so that the others see the right steps and epochs."""
+    """The first of the Trainer's callbacks, so that the others see the right steps and epochs."""
 
     def __init__(self, trainer: Any, run: Run, job: Manifest) -> None:
         self._trainer, self._run, self._job = trainer, run, job
         self._given = progress.split_of(job.arguments, job.world_size)
         self.batching: Batching | None = None  # None for a run that has always had one split
-        self.is_new = False  # whether the checkpoint was saved with another
+        self.is_new = False  # whether the checkpoint was saved with another split
         self.keeps_the_place = True  # whether the rows go on from where they were
-        self.counts_rows = False  # whether we tell the Trainer where it stands, in place of its own arithmetic
-        self.can_deal = False
-        self.own_draws: Callable[[], None] | None = None  # gives this rank its generators back, once an order is drawn
+        self.counts_rows = False  # whether this class counts steps and epochs, instead of the Trainer
+        self.can_keep_rows = False
+        self.restore_own_random_state: Callable[[], None] | None = None  # to call once the epoch's order is drawn
         self._before: Batching | None = None
         self._saved: Manifest | None = None
-        self._dealer: ElasticBatchSampler | None = None
+        self._batch_sampler: ElasticBatchSampler | None = None
         self._length: int | None = None
         self._scheduler: Any = None
 
@@ -57,40 +56,40 @@ class Resize(TrainerCallback, Part):
         return self._before.first if self.batching and self._before else None
 
     def plan(self, loader: Any, *, is_a_shard: bool, borrow: Callable[[str, Any], None]) -> None:
-        """Once the loader is built, and before anything counts steps."""
+        """Call it once the loader is built, and before anything counts steps."""
         args, before, saved = self._trainer.args, self._before, self._saved
         sampler = accelerate_api.row_sampler(loader, self._given.rows)
         has_rows = sampler is not None or accelerate_api.dispatches_a_stream(loader, self._given.rows)
         is_plain = is_a_shard or (has_rows and not args.ignore_data_skip and not args.auto_find_batch_size)
-        self.can_deal = is_plain and transformers_api.RUNS_EPOCHS_APART
+        self.can_keep_rows = is_plain and transformers_api.RUNS_EPOCHS_APART
         if not (before and self.batching):
             return
-        if self.can_deal and has_length(loader):
+        if self.can_keep_rows and has_length(loader):
             rows = len(loader.dataset if sampler is None else sampler)
             self._length = before.first.epoch_rows(rows, drop_last=args.dataloader_drop_last)
         is_recounted = bool(saved and saved.arguments.get("max_steps") != args.max_steps)
         batching = before.for_job(self._given, self._step, self._length, new_max_steps=is_recounted)
         self.is_new = bool(saved) and (batching.now != before.now)
-        if not self.can_deal:
-            if batching.now.batch != before.now.batch or not accelerate_api.accumulates_freely(loader, args):
+        if not self.can_keep_rows:
+            if batching.now.batch != before.now.batch or not accelerate_api.allows_any_accumulation(loader, args):
                 return
             batching = replace(Batching.of(batching.now), meant=batching.meant)
-        self.batching, self.keeps_the_place, self.counts_rows = batching, True, self.can_deal
+        self.batching, self.keeps_the_place, self.counts_rows = batching, True, self.can_keep_rows
         borrow("gradient_accumulation_steps", batching.now.accumulation)
-        transformers_api.pass_on_the_accumulation(self._trainer, batching.now.batch)
+        transformers_api.update_deepspeed_batch(self._trainer, batching.now.batch)
         if self.counts_rows:
             self._goal = batching.goal(args.max_steps, args.num_train_epochs, self._length)
             self._last_step = max(self._step, batching.step_at(self._goal, self._length))
         if self._length and sampler is not None:
-            self._dealer = ElasticBatchSampler(
-                sampler, self._length, self._given.rows, *accelerate_api.share_of(loader)
+            self._batch_sampler = ElasticBatchSampler(
+                sampler, self._length, self._given.rows, *accelerate_api.rank_and_size(loader)
             )
-            self._dealer.start = batching.begins_at(batching.position(self._step, self._length).epoch)
-            accelerate_api.use_batch_sampler(loader, self._dealer)
+            self._batch_sampler.start = batching.begins_at(batching.position(self._step, self._length).epoch)
+            accelerate_api.use_batch_sampler(loader, self._batch_sampler)
         if self._run.host.rank == 0 and (batching.now != before.now or (before.since and not self.counts_rows)):
-            self._announce(before, batching)
+            self._log_change(before, batching)
 
-    def _announce(self, before: Batching, after: Batching) -> None:
+    def _log_change(self, before: Batching, after: Batching) -> None:
         old, new = before.now, after.now
         how = f"{new.replicas} worker(s) and gradient_accumulation_steps={new.accumulation}"
         if not self.counts_rows:
@@ -110,16 +109,16 @@ class Resize(TrainerCallback, Part):
     def describe(self, draft: Manifest, name: str) -> Manifest:
         return with_state(draft, {progress.BATCHING: asdict(self.batching)}) if self.batching else draft
 
-    # What the Trainer would work out from steps, where `counts_rows`.
+    # What the Trainer would compute from steps, if `counts_rows`.
 
     def totals(self) -> tuple[int, int]:
-        """The epochs that are begun, and the steps of the schedule."""
+        """The number of epochs, counting a partial last one, and the steps of the schedule."""
         assert self.batching
         steps = math.ceil(self.batching.in_first_steps(self._goal, self._length))
         return self._goal.epoch + bool(self._goal.rows), steps
 
     def start(self) -> tuple[int, int]:
-        """The epoch, and the batches that this split has taken of it."""
+        """The epoch, and the batches of it that were trained under the current split."""
         assert self.batching
         now, (epoch, rows) = self.batching.now, self.batching.position(self._step, self._length)
         if not self._length:
@@ -127,14 +126,14 @@ class Resize(TrainerCallback, Part):
         return epoch, (rows - self.batching.begins_at(epoch)) // (now.rows * now.replicas)
 
     def extent(self, epoch: int) -> tuple[int, int]:
-        """The batches and the steps of an epoch."""
+        """The numbers of batches and of steps in an epoch."""
         assert self.batching
         now = self.batching.now
         if not self._length:
             return self._last_step * now.accumulation, self._last_step
         start = self.batching.begins_at(epoch)
-        if self._dealer is not None:
-            self._dealer.start = start
+        if self._batch_sampler is not None:
+            self._batch_sampler.start = start
         return math.ceil((self._length - start) / (now.rows * now.replicas)), math.ceil(
             (self._length - start) / now.batch
         )
@@ -144,20 +143,20 @@ class Resize(TrainerCallback, Part):
             state.max_steps = self._last_step
             first = self.batching.first.batch
             if self.batching.now.batch != first or self.batching.at.rows % first:
-                self._pace_the_schedule(self.batching)
+                self._step_schedule_by_rows(self.batching)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.own_draws:
-            self.own_draws()
-            self.own_draws = None
+        if self.restore_own_random_state:
+            self.restore_own_random_state()
+            self.restore_own_random_state = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.batching and self.counts_rows and self._length:
             epoch, rows = self.batching.position(state.global_step, self._length)
             state.epoch = epoch + rows / self._length
 
-    def _pace_the_schedule(self, batching: Batching) -> None:
-        """It takes a step whenever the first batch's worth of rows is trained, which suits a scheduler of any kind."""
+    def _step_schedule_by_rows(self, batching: Batching) -> None:
+        """Step the scheduler whenever as many rows are trained as the first global batch had. That suits any kind."""
         scheduler = getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) or type(scheduler).__name__ == "GreedyLR":
             return  # these step with evaluations

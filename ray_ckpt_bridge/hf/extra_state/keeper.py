@@ -127,7 +127,7 @@ class ExtraState(TrainerCallback, Part):
             )
 
             def is_wanted(path: graph.Path, node: graph.Node) -> bool:
-                if path[0] != roots.MODEL or node.kind != graph.TENSOR or not has_adapter:
+                if path[0] != roots.MODEL or node.kind != graph.Kind.TENSOR or not has_adapter:
                     return path[0].startswith(f"{roots.NAMED}[")
                 local = fsdp_api.own_shard(node.value)
                 return node.value.requires_grad or (list(local.shape) in shapes and tensors.key(local) in places)
@@ -191,7 +191,7 @@ class ExtraState(TrainerCallback, Part):
             logger.info(f"Left out of checkpoints: {'; '.join(parts)}.")
         self._said.update(lost, *new.values())
 
-    def _warn_of_an_older_start(self, record: changes.Record, places: files.Places) -> None:
+    def _warn_of_an_older_start(self, record: changes.Record, places: files.Locations) -> None:
         """Only now is it known what changes."""
         kept = [path for path, entry in record.entries.items() if "key" in entry and entry["key"] not in places]
         if self._lacked_state and kept:
@@ -216,7 +216,7 @@ class ExtraState(TrainerCallback, Part):
         if not (saved and saved.facts["has_adapter"] and roots.holds_the_adapter(self._trainer)):
             return False
         nodes = self._walk(saved)
-        weights = [path for path, node in nodes.items() if path[0] == roots.MODEL and node.kind == graph.TENSOR]
+        weights = [path for path, node in nodes.items() if path[0] == roots.MODEL and node.kind == graph.Kind.TENSOR]
         entries = {path: saved.entries[path] for path in weights if path in saved.entries}
         missed = [path for path in weights if nodes[path].value.requires_grad and path not in entries]
         _require(folder, [graph.text(path[1:]) for path in missed])

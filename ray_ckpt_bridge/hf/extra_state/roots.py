@@ -14,7 +14,7 @@ from ...core import layouts
 from ...state import models, optimizer_loading
 from ...state.tracking import classes
 from ...state.tracking.changes import Nodes
-from ...state.tracking.graph import OBJECT, Context, Node, Walk
+from ...state.tracking.graph import Context, Kind, Node, Walk
 from ...upstream import fsdp_api
 from .. import transformers_api
 
@@ -56,7 +56,7 @@ def walk(trainer: Any, named: Mapping[str, Any], context: Context) -> Nodes:
     for name, value in named.items():
         found.add_named((f"{NAMED}[{name!r}]",), value)
     names = [name for name in own if name not in _trainers_own() and not _OF_THE_PROCESS.fullmatch(name)]
-    found.nodes[(TRAINER,)] = Node(OBJECT, trainer, tuple(names))
+    found.nodes[(TRAINER,)] = Node(Kind.OBJECT, trainer, tuple(names))
     for name in names:
         found.add((TRAINER, name), own[name], is_root=name == "compute_loss_func")
     for name, callback in callbacks(trainer).items():

@@ -1,1 +1,1 @@
-"""The place of a loader, a stream or a shard in its data."""
+"""The position of a loader, a stream or a Ray Data shard in its data."""

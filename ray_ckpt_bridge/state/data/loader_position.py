@@ -49,7 +49,7 @@ class LoaderTracker:
         self._resume_at: tuple[Position, AbstractContextManager[Any]] | None = None
         self.carried: dict[str, Any] = {}  # set it to a saved `between_passes()` for the next pass
         self.iterator: _TrackedIterator | None = None
-        dataloader_api.follow_loader(loader, self._begin, self._restart)
+        dataloader_api.supply_iterators(loader, self._begin, self._restart)
 
     def close(self) -> None:
         dataloader_api.release_loader(self.loader)

@@ -1,4 +1,4 @@
-"""Resume a Ray Data shard where it stood. The Trainer would skip as many batches as all passes had taken."""
+"""Resume a Ray Data shard at its saved position. The Trainer would skip as many batches as all passes had taken."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +14,7 @@ class ShardReader(IterableDataset):
         self._taken = 0  # batches of this pass
         self._resumed_at = 0
         self._left_out = False
-        self._in_place: Callable[[], None] = lambda: None
+        self._restore_random_state: Callable[[], None] = lambda: None
         self._evaluates_epochs = False
 
     def loader(self) -> DataLoader:
@@ -23,23 +23,27 @@ class ShardReader(IterableDataset):
     def position(self) -> dict[str, Any]:
         return {"batches": self._taken}
 
-    def resume_at(self, batches: int, in_place: Callable[[], None], *, left_out: bool, evaluates_epochs: bool) -> None:
-        """`in_place` restores the random state, which starting a pass has moved. With `left_out`, Ray does not give
-        those batches' rows again."""
-        self._resumed_at, self._in_place = batches, in_place
+    def resume_at(
+        self, batches: int, restore_random_state: Callable[[], None], *, left_out: bool, evaluates_epochs: bool
+    ) -> None:
+        """`restore_random_state` is called once the position is reached, as starting a pass draws random numbers.
+
+        With `left_out`, Ray itself leaves out the rows of those batches.
+        """
+        self._resumed_at, self._restore_random_state = batches, restore_random_state
         self._left_out, self._evaluates_epochs = left_out, evaluates_epochs
 
     def __iter__(self) -> Iterator[Any]:
         skip, self._resumed_at = self._resumed_at, 0
         self._taken = skip if self._left_out else 0
         if self._taken:
-            self._in_place()
+            self._restore_random_state()
         for batch in self._shard:
             self._taken += 1
             if self._taken > skip:
                 yield batch
             elif self._taken == skip:
-                self._in_place()
+                self._restore_random_state()
         taken, self._taken = self._taken, 0
         if skip and taken <= skip:
             # The save fell on the end of a pass. An empty epoch would make the Trainer stop for good.

@@ -1,6 +1,6 @@
 """Which bytes of a `torch.distributed.checkpoint` folder some ranks will read.
 
-Rank numbers in file names cannot tell: what all ranks hold alike is stored once, in any rank's file.
+The rank numbers in the file names cannot tell: a replicated tensor is stored once, in any rank's file.
 """
 
 import pickle

@@ -1,4 +1,4 @@
-"""Host memory that is used again by every save, and the copy into it."""
+"""Host memory that every save uses again, and the copy into it."""
 
 import ctypes
 import fcntl
@@ -18,20 +18,20 @@ from .. import memory
 
 _ALIGNMENT = 64
 _MARGIN = 0.1  # of the node's memory, for training's own peaks
-_SMALL = 1 << 20  # no limit is so near that this much would reach it
+_SMALL = 1 << 20  # bytes, up to which the free memory is not checked
 
 
-class NoRoom(Exception):
+class NotEnoughMemory(Exception):
     pass
 
 
-def can_hold(tensor: object) -> bool:
+def can_stage(tensor: object) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and isinstance(tensor, torch.Tensor)
     return is_plain and torch_api.is_dense(tensor)
 
 
 class _Memory(mmap.mmap):
-    """It is unmapped with the last tensor that looks into it, on whichever thread drops that."""
+    """Unmapped with the last tensor that uses it, on whichever thread drops that tensor."""
 
     unpin: Callable[[], None] | None = None
 
@@ -44,7 +44,7 @@ _mapped: "weakref.WeakSet[_Memory]" = weakref.WeakSet()
 
 
 def _never_unmap() -> None:
-    """A forked child does not have the memory, and may have put its own at the same address by then."""
+    """A forked child does not inherit the memory, and may have mapped something else at the same address."""
     for each in _mapped:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
 
@@ -54,11 +54,11 @@ os.register_at_fork(after_in_child=_never_unmap)
 
 class Buffer:
     def __init__(self, size: int, *, gpu: torch.device | None) -> None:
-        """Ranks of a node take turns, and touch every page, so that each sees what the others have taken."""
-        with open(os.path.join(tempfile.gettempdir(), f"ray-ckpt-memory-{os.getuid()}"), "ab") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        """The ranks of a node allocate one at a time, and touch every page, so that each sees the others' usage."""
+        with open(os.path.join(tempfile.gettempdir(), f"ray-ckpt-memory-{os.getuid()}"), "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             if size > _SMALL and size > (room := memory.room(_MARGIN)):
-                raise NoRoom(
+                raise NotEnoughMemory(
                     f"the copy needs {human_size(size)} more memory, and the node can spare {human_size(room)}"
                 )
             self.size, self._memory = size, _Memory(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

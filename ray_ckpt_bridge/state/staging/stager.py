@@ -1,4 +1,4 @@
-"""Stand in for the three libraries' writers: copy the tensors now, and leave the real writer to be called later."""
+"""Intercept the three libraries' writers: copy the tensors now, and call the real writer later."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ import torch
 from ...core.plan import lasting_name
 from ...upstream import dcp_api, serialization_api
 from ...upstream.patching import patched
-from .buffers import Buffer, NoRoom, can_hold
+from .buffers import Buffer, NotEnoughMemory, can_stage
 
 # These modules bound safetensors' writer when they were imported.
 _ALIASES = ("transformers.modeling_utils", "peft.peft_model")
@@ -44,12 +44,12 @@ class Stager:
 
     @contextmanager
     def intercepting(self, folder: Path, defers: Callable[[str], bool]) -> Iterator[None]:
-        """The writes of the save before must have ended. Other threads, and other paths, are left alone."""
+        """The previous save's writes must have ended. Other threads, and other paths, are not intercepted."""
         import torch.distributed.checkpoint as dcp
 
         thread = threading.get_ident()
 
-        def within(place: Any, inside: str = "") -> str | None:
+        def staged_path(place: Any, inside: str = "") -> str | None:
             if threading.get_ident() != thread or not isinstance(place, str | os.PathLike):
                 return None
             path = Path(os.path.relpath(os.path.realpath(place), os.path.realpath(folder)))
@@ -59,13 +59,13 @@ class Stager:
         writers += [(safetensors.torch, "save_file", self._save_file)]
         writers += [(sys.modules.get(name), "safe_save_file", self._save_file) for name in _ALIASES]
         with ExitStack() as patches:
-            for module, name, ours in writers:
+            for module, name, replacement in writers:
                 if real := getattr(module, name, None):
-                    patches.enter_context(patched(module, **{name: partial(ours, real, within)}))
+                    patches.enter_context(patched(module, **{name: partial(replacement, real, staged_path)}))
             yield
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """Of a tensor in host memory, if this save has staged it as it is."""
+        """The staged copy of a tensor in host memory, if this save has staged that tensor unchanged."""
         size = tensor.numel() * tensor.element_size()
         for copies in self.staged.copies.values() if size and tensor.is_contiguous() else ():
             if (copy := copies.get(tensor.data_ptr())) is not None and copy.nbytes >= size:
@@ -83,7 +83,7 @@ class Stager:
 
     def _copy(self, path: str, tensors: Sequence[Any]) -> list[torch.Tensor] | None:
         name = lasting_name(path)
-        if not all(map(can_hold, tensors)):
+        if not all(map(can_stage, tensors)):
             self._explain("some tensors are of a kind that cannot be copied to memory")
             return None
         size = Buffer.size_for(tensors)
@@ -91,8 +91,8 @@ class Stager:
             self._buffers.pop(name, None)
             try:
                 self._buffers[name] = Buffer(size, gpu=next((each.device for each in tensors if each.is_cuda), None))
-            except (NoRoom, OSError) as lack:
-                self._explain(str(lack))
+            except (NotEnoughMemory, OSError) as error:
+                self._explain(str(error))
                 return None
         copies = self._buffers[name].copy(tensors)
         pairs = zip(tensors, copies, strict=True)
@@ -101,14 +101,14 @@ class Stager:
         }
         return copies
 
-    def _forget(self, path: str | None) -> None:
+    def _discard(self, path: str | None) -> None:
         """A file may be written twice in one save, and the second write counts."""
         self.staged.files.pop(str(path), None)
         self.staged.weights.pop(str(path), None)
         self.staged.copies.pop(str(path), None)
 
-    def _save(self, real: Any, within: Any, obj: Any, f: Any, *args: Any, **options: Any) -> None:
-        self._forget(path := within(f))
+    def _save(self, real: Any, staged_path: Any, obj: Any, f: Any, *args: Any, **options: Any) -> None:
+        self._discard(path := staged_path(f))
         if path and (args or options not in ({}, {"_use_new_zipfile_serialization": True})):
             self._explain("torch.save is asked for another format than its usual one")
         elif path:
@@ -120,19 +120,19 @@ class Stager:
                 return
         real(obj, f, *args, **options)
 
-    def _save_file(self, real: Any, within: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
-        self._forget(path := within(filename))
+    def _save_file(self, real: Any, staged_path: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+        self._discard(path := staged_path(filename))
         # An empty one is ZeRO-3's placeholder, which the Trainer deletes next.
         if not (path and tensors and (copies := self._copy(path, [*tensors.values()]))):
             return real(tensors, filename, metadata=metadata)
         weights = self.staged.weights[path] = dict(zip(tensors, copies, strict=True))
         self.staged.files[path] = partial(real, weights, metadata=metadata and dict(metadata))
 
-    def _save_shards(self, real: Any, within: Any, state_dict: Any, **options: Any) -> Any:
-        """The ranks plan together now, as ever. Each writes later, and rank 0 then writes the index."""
+    def _save_shards(self, real: Any, staged_path: Any, state_dict: Any, **options: Any) -> Any:
+        """The ranks plan together now, as usual. Each writes its shards later, and rank 0 then writes the index."""
         writer = dcp_api.plain_shard_writer(options)
-        if not (writer and (path := within(writer.path, ".metadata"))):
+        if not (writer and (path := staged_path(writer.path, ".metadata"))):
             return real(state_dict, **options)
-        late = self.staged.shards[path] = dcp_api.DeferredShardWriter(writer, partial(self._copy, path))
-        with late.standing_in() as stand_in:
+        deferred = self.staged.shards[path] = dcp_api.DeferredShardWriter(writer, partial(self._copy, path))
+        with deferred.intercepting() as stand_in:
             return real(state_dict, **{**options, "storage_writer": stand_in})

@@ -1,1 +1,1 @@
-"""Find what changes in training among objects that nobody named, store only that, and put it back in place."""
+"""Find what training changes among the reachable objects, store only that, and restore it in place."""

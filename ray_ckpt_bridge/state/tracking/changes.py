@@ -14,34 +14,16 @@ import xxhash
 
 from ...upstream import fsdp_api
 from .. import generators, objects
-from . import arrays, classes, clocks, graph, tables, tensors, values
-from .graph import (
-    ALIAS,
-    ARRAY,
-    CONTAINER,
-    MEMBER,
-    OBJECT,
-    OPAQUE,
-    PLAIN,
-    ROW,
-    STATEFUL,
-    TABLE,
-    TENSOR,
-    VIEW,
-    WEIGHT,
-    Node,
-    Path,
-    below,
-)
-from .watch import AttributeWatcher
+from . import arrays, classes, clocks, graph, plain_data, tensors
+from .graph import Kind, Node, Path, below, in_state_dict
+from .watcher import AttributeWatcher
 
 Nodes = dict[Path, Node]
 Entries = dict[Path, dict[str, Any]]
-CLOCK = "clock"  # a kind of entry
 # Why something that changed is left out.
 CLOCKS, CREDENTIALS, TEXT = "clock readings", "credentials", "text that the set-up gives"
 OBJECTS, FLAGS = "objects that cannot be saved", "booleans that may mean that such an object exists"
-_HOOK_FLAG = re.compile(r"_\w*hooks?_\w+")  # as Transformers keeps on a model, with no handle beside it
+_HOOK_FLAG = re.compile(r"_\w*hooks?_\w+")  # flags that Transformers sets on a model, with no hook handle beside them
 
 
 @dataclass
@@ -51,84 +33,94 @@ class Record:
     slices: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the model's sharded weights, by name
     constants: dict[str, str] = field(default_factory=dict)  # digests of the tensors that are left out
     left_out: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # names, by the reason
-    lost: list[str] = field(default_factory=list)  # what is left out though it holds tensors, and may be a cache
-    refused: list[str] = field(default_factory=list)  # what is surely state, and a resume could not build again
+    lost: list[str] = field(default_factory=list)  # left out although they hold tensors, as they may be caches
+    refused: list[str] = field(default_factory=list)  # certainly state, which a resume could not create again
 
 
 class ChangeTracker:
     """Call `begin`, let the objects set themselves up, call `set_up`, and then `record` at every save."""
 
     def __init__(self, nodes: Nodes, context: graph.Context) -> None:
-        """`nodes` are those of the job as it was built. What appears later may depend on where training stands."""
-        self._built, self._context = {path: _shape(node) for path, node in nodes.items()}, context
-        self.always: set[Path] = set()  # such as what an earlier attempt changed
-        self.settings: dict[Path, Any] = {}  # the marks of the plain values that the set-up gave
+        """`nodes` are those of the job as it was built. Later ones may depend on the step that training starts at."""
+        self._built_types, self._context = {path: _type_of(node) for path, node in nodes.items()}, context
+        self.always: set[Path] = set()  # stored by every save, such as what an earlier attempt changed
+        self.settings: dict[Path, Any] = {}  # the fingerprints of the plain values that the set-up assigned
         self.watcher = AttributeWatcher()
 
     def begin(self, nodes: Nodes, wrapped: Path) -> None:
-        """What is below `wrapped` has been taken apart for distribution since it was built."""
-        roots = {path[0] for path in self._built} - {wrapped[0]}
+        """The root `wrapped` has been wrapped for distribution since it was built, which counts as no change."""
+        roots = {path[0] for path in self._built_types} - {wrapped[0]}
         self.always |= {
-            path for path, node in nodes.items() if path[0] in roots and self._built.get(path) != _shape(node)
+            path for path, node in nodes.items() if path[0] in roots and self._built_types.get(path) != _type_of(node)
         }
-        self._marks = {path: _mark(path, node) for path, node in nodes.items()}
-        self._writes = {path: _writes(node) for path, node in nodes.items() if node.kind == TENSOR}
-        holders = {path: node for path, node in nodes.items() if len(path) == 1 and node.kind in (OBJECT, CONTAINER)}
+        self._fingerprints = {path: _fingerprint(path, node) for path, node in nodes.items()}
+        self._versions = {path: _version(node) for path, node in nodes.items() if node.kind == Kind.TENSOR}
+        holders = {
+            path: node for path, node in nodes.items() if len(path) == 1 and node.kind in (Kind.OBJECT, Kind.CONTAINER)
+        }
         self.watcher.roots = {path: node.value for path, node in holders.items()}
         self.watcher.sample(is_training=False)
 
     def set_up(self, nodes: Nodes) -> None:
-        self._shapes = {path: _shape(node) for path, node in nodes.items()}  # what a resume will find
-        self._context.stateful = {path: kind for path, (node, kind) in self._shapes.items() if node == STATEFUL}
-        self._options = {path: _option(node.value) for path, node in nodes.items() if node.kind in (CONTAINER, TABLE)}
-        self._given = {path: _mark(path, node) for path, node in nodes.items() if node.kind == OPAQUE and "" in path}
+        self._set_up_types = {path: _type_of(node) for path, node in nodes.items()}  # what a resume will find
+        self._context.stateful = {
+            path: kind for path, (node, kind) in self._set_up_types.items() if node == Kind.STATEFUL
+        }
+        self._options = {
+            path: _option(node.value) for path, node in nodes.items() if node.kind in (Kind.CONTAINER, Kind.TABLE)
+        }
+        self._opaque_fingerprints = {
+            path: _fingerprint(path, node)
+            for path, node in nodes.items()
+            if node.kind == Kind.OPAQUE and in_state_dict(path)
+        }
         for path, node in nodes.items():
-            if node.kind == OPAQUE:
-                if isinstance(node.value, dict | set) and "" not in path:
+            if node.kind == Kind.OPAQUE:
+                if isinstance(node.value, dict | set) and not in_state_dict(path):
                     self.always.add(path)  # its keys are objects, so it is not walked, and the log must name it
-            elif node.kind == TENSOR and self._writes.get(path) != _writes(node):
+            elif node.kind == Kind.TENSOR and self._versions.get(path) != _version(node):
                 self.always.add(path)  # even with the same values: on a resume, the set-up would write others
-            elif path in self.always or self._marks.get(path) != _mark(path, node):
+            elif path in self.always or self._fingerprints.get(path) != _fingerprint(path, node):
                 self.always.add(path)  # even if training changes it back: on a resume, the set-up runs again
                 if _is_a_value(node):
-                    self.settings[path] = _mark(path, node)
+                    self.settings[path] = _fingerprint(path, node)
         self.watcher.sample(is_training=False)
 
     def restored(self, entries: Entries, done: dict[Path, Any]) -> None:
-        """`done` is what a resume has made of these entries."""
+        """`done` holds the values that a resume has restored from these entries."""
         self.always |= entries.keys()
         for path in entries.keys() & done.keys():
-            if (entry := entries[path])["kind"] == CLOCK:
-                self.watcher.restored(path, done[path], clocks.Reading(entry["clock"], entry["ahead"]))
+            if (entry := entries[path])["kind"] == Kind.CLOCK:
+                self.watcher.restored(path, done[path], clocks.Timestamp(entry["clock"], entry["ahead"]))
             elif type(done[path]) in (int, float):
                 self.watcher.restored(path, done[path], None)
         self.watcher.sample(is_training=False)
 
     def record(self, nodes: Nodes, wanted: Callable[[Path, Node], bool], agree: Callable[..., Any]) -> Record:
-        """All ranks call it. `wanted` adds what has not changed."""
+        """All ranks call it. `wanted` selects nodes to store although they have not changed."""
         self.watcher.sample()
-        marks = {path: _mark(path, node) for path, node in nodes.items()}
+        fingerprints = {path: _fingerprint(path, node) for path, node in nodes.items()}
         changed = {
             path
             for path, node in nodes.items()
-            if path in self.always or marks[path] != self._marks.get(path) or wanted(path, node)
+            if path in self.always or fingerprints[path] != self._fingerprints.get(path) or wanted(path, node)
         }
         new: set[Path] = set()  # what a resume will not find
         for path, node in nodes.items():
-            if len(path) > 1 and (path[:-1] in new or self._shapes.get(path) != _shape(node)):
+            if len(path) > 1 and (path[:-1] in new or self._set_up_types.get(path) != _type_of(node)):
                 new.add(path)
         changed |= new
         # If one shard is stored, all are, as another number of workers splits them anew.
-        shards = [path for path, node in nodes.items() if node.kind == TENSOR and fsdp_api.shard_kind(node.value)]
+        shards = [path for path, node in nodes.items() if node.kind == Kind.TENSOR and fsdp_api.shard_kind(node.value)]
         mine = [graph.text(path) for path in shards if path in changed]
-        anyones = set(agree("what changed", mine, lambda each: [*set().union(*each)]))
-        changed.update(path for path in shards if graph.text(path) in anyones)
-        _add_what_is_stored_with(changed, nodes)
+        on_any_rank = set(agree("what changed", mine, lambda each: [*set().union(*each)]))
+        changed.update(path for path in shards if graph.text(path) in on_any_rank)
+        _add_dependents(changed, nodes)
         record = Record()
-        record.constants = _constants({path: marks[path] for path in nodes if path not in changed}, nodes)
-        changed -= (dropped := self._out_of_reach(nodes, marks, changed, new, record))
+        record.constants = _constants({path: fingerprints[path] for path in nodes if path not in changed}, nodes)
+        changed -= (dropped := self._unrestorable(nodes, fingerprints, changed, new, record))
         for path, node in nodes.items():
-            if path in changed and (entry := self._entry(path, node, marks[path], record)):
+            if path in changed and (entry := self._entry(path, node, fingerprints[path], record)):
                 record.entries[path] = entry
                 if "option" in entry and entry["option"] != self._options.get(path, entry["option"]):
                     entry["option_changed"] = True  # otherwise the option that the resumed job builds it with applies
@@ -137,87 +129,99 @@ class ChangeTracker:
         return record
 
     def _note_deletions(self, nodes: Nodes, dropped: set[Path], record: Record) -> None:
-        """Of attributes. One that was deleted beside what is left out may be needed to make that again."""
+        """Of attributes. None is deleted beside a dropped one, as the code that creates that again may need it."""
         holders = {path[:-1] for path in dropped}
-        gone = [path for path in self._shapes if path not in nodes and path[:-1] in nodes and "" not in path]
+        gone = [
+            path for path in self._set_up_types if path not in nodes and path[:-1] in nodes and not in_state_dict(path)
+        ]
         for path in gone:
             holder = nodes[path[:-1]]
             if (
                 _tracks_deletion(holder, path[-1])
-                and _shape(holder) == self._shapes[path[:-1]]
+                and _type_of(holder) == self._set_up_types[path[:-1]]
                 and path[:-1] not in holders
             ):
                 entry = record.entries.setdefault(path[:-1], _entry(holder, None, record))
                 entry.setdefault("deleted", []).append(path[-1])
 
-    def _entry(self, path: Path, node: Node, mark: Any, record: Record) -> dict[str, Any] | None:
-        is_in_a_state_dict = "" in path
-        if node.kind == OPAQUE:
+    def _entry(self, path: Path, node: Node, fingerprint: Any, record: Record) -> dict[str, Any] | None:
+        if node.kind == Kind.OPAQUE:
             if graph.is_a_credential(path, node.value):
-                record.left_out[CREDENTIALS].add(_name(path))
-            elif not (isinstance(node.value, torch.Tensor) or is_in_a_state_dict):
-                record.left_out[OBJECTS].add(_name(path))
-            return {"kind": OPAQUE} if is_in_a_state_dict else None
-        if node.kind == PLAIN and (reading := self.watcher.reading(path, node.value)):
-            record.left_out[CLOCKS].add(_name(path))
-            return {"kind": CLOCK, **clocks.entry(reading, node.value)}
-        if path not in self.settings or self.settings[path] != mark or is_in_a_state_dict:
-            return _entry(node, mark, record)
-        if node.kind == ARRAY:  # the next set-up will map it again
+                record.left_out[CREDENTIALS].add(_name_for_log(path))
+            elif not (isinstance(node.value, torch.Tensor) or in_state_dict(path)):
+                record.left_out[OBJECTS].add(_name_for_log(path))
+            return {"kind": Kind.OPAQUE} if in_state_dict(path) else None
+        if node.kind == Kind.PLAIN and (timestamp := self.watcher.timestamp(path, node.value)):
+            record.left_out[CLOCKS].add(_name_for_log(path))
+            return {"kind": Kind.CLOCK, **clocks.entry(timestamp, node.value)}
+        if path not in self.settings or self.settings[path] != fingerprint or in_state_dict(path):
+            return _entry(node, fingerprint, record)
+        if node.kind == Kind.ARRAY:  # the next set-up will map it again
             return None
         if _is_text(node):  # such as a path or a login
-            record.left_out[TEXT].add(_name(path))
+            record.left_out[TEXT].add(_name_for_log(path))
             return None
-        return _entry(node, mark, record) | {"setting": True}
+        return _entry(node, fingerprint, record) | {"setting": True}
 
-    def _out_of_reach(
-        self, nodes: Nodes, marks: dict[Path, Any], changed: set[Path], new: set[Path], record: Record
+    def _unrestorable(
+        self, nodes: Nodes, fingerprints: dict[Path, Any], changed: set[Path], new: set[Path], record: Record
     ) -> set[Path]:
-        """What holds something that a resume will neither find nor be able to make, such as a client or a hook."""
+        """The paths to drop, as they hold an object that a resume can neither find nor create, such as a hook.
 
-        def has_twin(path: Path) -> bool:
-            return path in new and isinstance(nodes[path].value, torch.nn.Module) and _shape(nodes[path]) in found
+        Booleans that may mean "already created" are dropped with the object, so that the job's code creates it again.
+        """
 
-        def can_be_made(path: Path) -> bool:
+        def can_be_copied(path: Path) -> bool:
+            return path in new and isinstance(nodes[path].value, torch.nn.Module) and _type_of(nodes[path]) in found
+
+        def can_be_created(path: Path) -> bool:
             value, holder = nodes[path].value, nodes[path[:-1]]
             if isinstance(value, defaultdict) and path[:-1] in new and _has_own_state(holder.value):
-                return value.default_factory in classes.FACTORIES.values() or holder.kind == STATEFUL
-            return _can_be_made(nodes[path])
+                return value.default_factory in classes.FACTORIES.values() or holder.kind == Kind.STATEFUL
+            return _can_be_created(nodes[path])
 
-        found, tops, dropped = set(self._shapes.values()), set(), set()
+        found, tops, dropped = set(self._set_up_types.values()), set(), set()
         for path in changed:
             node = nodes[path]
-            if node.kind == OPAQUE and "" in path:  # `load_state_dict` gets the value that the set-up gave
-                if self._given.get(path) == marks[path] or graph.is_a_credential(path, node.value):
+            if node.kind == Kind.OPAQUE and in_state_dict(
+                path
+            ):  # `load_state_dict` gets the value that the set-up gave
+                if self._opaque_fingerprints.get(path) == fingerprints[path] or graph.is_a_credential(path, node.value):
                     continue
-            elif path not in new or can_be_made(path) or any(has_twin(path[:end]) for end in range(2, len(path))):
+            elif (
+                path not in new or can_be_created(path) or any(can_be_copied(path[:end]) for end in range(2, len(path)))
+            ):
                 continue
-            if "" in path and nodes[path[: path.index("")]].kind == STATEFUL:
+            if in_state_dict(path) and nodes[path[: path.index("")]].kind == Kind.STATEFUL:
                 record.refused.append(graph.text(path))
                 continue
-            # A list cannot have a gap, and an object without this part would never be given it.
+            # Drop the whole holder: a list cannot have a gap, and a new object would lack this attribute for good.
             while len(path) > 2 and (path[:-1] in new or isinstance(nodes[path[:-1]].value, list | tuple | deque)):
                 path = path[:-1]
             tops.add(path)
         for top in tops:
             dropped.update(whole := [*below(nodes, top)])
             held = [nodes[path] for path in whole]
-            if any(node.kind == OBJECT and _has_own_state(node.value) for node in held):
+            if any(node.kind == Kind.OBJECT and _has_own_state(node.value) for node in held):
                 record.refused.append(graph.text(top))
-            elif any(node.kind in (TENSOR, ARRAY, STATEFUL) for node in held):
+            elif any(node.kind in (Kind.TENSOR, Kind.ARRAY, Kind.STATEFUL) for node in held):
                 record.lost.append(graph.text(top))
             elif not isinstance(nodes[top].value, torch.Tensor):
-                record.left_out[CREDENTIALS if graph.is_a_credential(top, held[0].value) else OBJECTS].add(_name(top))
+                record.left_out[CREDENTIALS if graph.is_a_credential(top, held[0].value) else OBJECTS].add(
+                    _name_for_log(top)
+                )
             for flag in ((*top[:-1], key) for key in nodes[top[:-1]].keys or ()):
-                if flag in changed and type(nodes[flag].value) is bool and self.watcher.may_stand_for(flag, top[-1]):
+                if flag in changed and type(nodes[flag].value) is bool and self.watcher.may_mean_created(flag, top[-1]):
                     dropped.add(flag)
-                    record.left_out[FLAGS].add(_name(flag))
+                    record.left_out[FLAGS].add(_name_for_log(flag))
         return dropped | {path for path in changed if _is_a_flag_of_transformers(nodes, path)}
 
 
-def _add_what_is_stored_with(changed: set[Path], nodes: Nodes) -> None:
-    """A `state_dict` is stored whole, a tensor with its gradient, and a table with all that shares its rows."""
-    wholes = [[*below(nodes, path)] for path, node in nodes.items() if node.kind in (STATEFUL, TENSOR) and node.keys]
+def _add_dependents(changed: set[Path], nodes: Nodes) -> None:
+    """A `state_dict` is stored whole, a tensor with its gradient, a table with its rows, and each with its aliases."""
+    wholes = [
+        [*below(nodes, path)] for path, node in nodes.items() if node.kind in (Kind.STATEFUL, Kind.TENSOR) and node.keys
+    ]
     count = None
     while count != len(changed):
         count = len(changed)
@@ -225,63 +229,71 @@ def _add_what_is_stored_with(changed: set[Path], nodes: Nodes) -> None:
             if not changed.isdisjoint(whole):
                 changed.update(whole)
         changed |= _sharing_rows(nodes, changed)
-        changed |= {path for path, node in nodes.items() if node.kind == ALIAS and node.value in changed}
+        changed |= {path for path, node in nodes.items() if node.kind == Kind.ALIAS and node.value in changed}
 
 
 def _sharing_rows(nodes: Nodes, some: set[Path]) -> set[Path]:
     """The tables and rows among `some`, and those that have a container in common with them."""
-    data = {path: node for path, node in nodes.items() if node.kind in (ROW, TABLE)}
+    data = {path: node for path, node in nodes.items() if node.kind in (Kind.ROW, Kind.TABLE)}
     found = data.keys() & some
-    for table in (path for path, node in data.items() if found and node.kind == TABLE and node.detail.parts):
-        parts = data[table].detail.parts
+    for table in (path for path, node in data.items() if found and node.kind == Kind.TABLE and node.detail.inner_ids):
+        parts = data[table].detail.inner_ids
         group = {
             path
             for path, node in data.items()
-            if (id(node.value) in parts if node.kind == ROW else not parts.isdisjoint(node.detail.parts))
+            if (id(node.value) in parts if node.kind == Kind.ROW else not parts.isdisjoint(node.detail.inner_ids))
         }
         found |= group if group & found else set()
     return found
 
 
 def _pack_tables(record: Record, nodes: Nodes) -> None:
-    if paths := [path for path, entry in record.entries.items() if entry["kind"] in (ROW, TABLE)]:
-        contents = [nodes[path].value if nodes[path].kind == ROW else tables.items(nodes[path].value) for path in paths]
-        packed = torch.frombuffer(tables.packed(contents), dtype=torch.uint8)
+    if paths := [path for path, entry in record.entries.items() if entry["kind"] in (Kind.ROW, Kind.TABLE)]:
+        contents = [
+            nodes[path].value if nodes[path].kind == Kind.ROW else plain_data.items(nodes[path].value) for path in paths
+        ]
+        packed = torch.frombuffer(plain_data.packed(contents), dtype=torch.uint8)
         record.tensors[key := tensors.key(packed)] = packed
         for index, path in enumerate(paths):
             record.entries[path] |= {"key": key, "index": index}
 
 
-def _name(path: Path) -> str:
+def _name_for_log(path: Path) -> str:
     """The same for all items of a list, and for all layers of a model."""
     return re.sub(r"\.\d+(?=\.|$)", ".*", graph.text(path))
 
 
 def constants(nodes: Nodes, changed: Collection[Path]) -> dict[str, str]:
     """As `Record.constants`."""
-    left = {path: _mark(path, node) for path, node in nodes.items() if node.kind == TENSOR and path not in changed}
+    left = {
+        path: _fingerprint(path, node)
+        for path, node in nodes.items()
+        if node.kind == Kind.TENSOR and path not in changed
+    }
     return _constants(left, nodes)
 
 
-def _constants(marks: dict[Path, Any], nodes: Nodes) -> dict[str, str]:
+def _constants(fingerprints: dict[Path, Any], nodes: Nodes) -> dict[str, str]:
     digests: dict[str, Any] = {}
-    for path, mark in marks.items():
-        if nodes[path].kind == TENSOR:
-            digests.setdefault(graph.text(path[:2]), xxhash.xxh3_64()).update(mark[0].encode())
+    for path, fingerprint in fingerprints.items():
+        if nodes[path].kind == Kind.TENSOR:
+            digests.setdefault(graph.text(path[:2]), xxhash.xxh3_64()).update(fingerprint[0].encode())
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
 def _tracks_deletion(holder: Node, key: Any) -> bool:
     """Of a module only its submodules, as sharding and hooks delete and add its other attributes as they work."""
-    return holder.kind == OBJECT and (not isinstance(holder.value, torch.nn.Module) or graph.is_submodule_key(key))
+    return holder.kind == Kind.OBJECT and (not isinstance(holder.value, torch.nn.Module) or graph.is_submodule_key(key))
 
 
 def _is_a_value(node: Node) -> bool:
-    return node.kind in (PLAIN, CONTAINER, TABLE) or (node.kind == ARRAY and arrays.is_constant(node.value))
+    return node.kind in (Kind.PLAIN, Kind.CONTAINER, Kind.TABLE) or (
+        node.kind == Kind.ARRAY and arrays.is_constant(node.value)
+    )
 
 
 def _is_text(node: Node) -> bool:
-    if node.kind in (CONTAINER, TABLE) and node.keys is None:
+    if node.kind in (Kind.CONTAINER, Kind.TABLE) and node.keys is None:
         return {*map(type, node.value.values() if isinstance(node.value, dict) else node.value)} == {str}
     return isinstance(node.value, str | bytes | PurePath | torch.device)
 
@@ -297,88 +309,88 @@ def _has_own_state(value: Any) -> bool:
     return objects.has_state_dict(type(value)) and not isinstance(value, torch.nn.Module)
 
 
-def _can_be_made(node: Node) -> bool:
-    if node.kind == OBJECT:
+def _can_be_created(node: Node) -> bool:
+    if node.kind == Kind.OBJECT:
         return type(node.value).__new__ is object.__new__ or type(node.value).__name__ == "SimpleNamespace"
-    if node.kind == TENSOR:
+    if node.kind == Kind.TENSOR:
         return not fsdp_api.shard_kind(node.value)
-    return node.kind != OPAQUE and (node.kind != STATEFUL or generators.is_generator(node.value))
+    return node.kind != Kind.OPAQUE and (node.kind != Kind.STATEFUL or generators.is_generator(node.value))
 
 
-def _shape(node: Node) -> tuple[str, type | None]:
-    if node.kind == OPAQUE and node.detail:  # its `state_dict` does not work yet
-        return STATEFUL, type(node.value)
-    return node.kind, None if node.kind in (PLAIN, ALIAS) else type(node.value)
+def _type_of(node: Node) -> tuple[str, type | None]:
+    if node.kind == Kind.OPAQUE and node.detail:  # its `state_dict` does not work yet
+        return Kind.STATEFUL, type(node.value)
+    return node.kind, None if node.kind in (Kind.PLAIN, Kind.ALIAS) else type(node.value)
 
 
-def _writes(node: Node) -> tuple[int, int, int]:
+def _version(node: Node) -> tuple[int, int, int]:
     local = fsdp_api.own_shard(node.value)
     return id(node.value), tensors.address(local), 0 if node.value.is_inference() else node.value._version
 
 
-def _mark(path: Path, node: Node) -> Any:
+def _fingerprint(path: Path, node: Node) -> Any:
     kind, value = node.kind, node.value
-    if kind == PLAIN:
+    if kind == Kind.PLAIN:
         return (type(value), value) if isinstance(value, str | bytes | int) else repr(value)
-    if kind == TENSOR:
-        return tensors.mark(fsdp_api.own_shard(value)), value.requires_grad
-    if kind == WEIGHT:
+    if kind == Kind.TENSOR:
+        return tensors.fingerprint(fsdp_api.own_shard(value)), value.requires_grad
+    if kind == Kind.WEIGHT:
         return value.requires_grad
-    if kind == ARRAY:
-        return arrays.mark(value)
-    if kind == TABLE:
+    if kind == Kind.ARRAY:
+        return arrays.fingerprint(value)
+    if kind == Kind.TABLE:
         return type(value), _option(value), node.detail.digest
-    if kind == ROW:  # its table has the digest
+    if kind == Kind.ROW:  # its table has the digest
         return kind, id(value)
-    if kind == VIEW:
+    if kind == Kind.VIEW:
         return node.detail
-    if kind == CONTAINER:
-        return type(value), _option(value), node.keys if node.keys is not None else repr(tables.items(value))
-    if kind == OPAQUE and graph.is_a_credential(path, value):
+    if kind == Kind.CONTAINER:
+        return type(value), _option(value), node.keys if node.keys is not None else repr(plain_data.items(value))
+    if kind == Kind.OPAQUE and graph.is_a_credential(path, value):
         return kind, hash(value)
-    if kind == OPAQUE and "" in path:
-        return kind, type(value), _pickles_digest(value)
-    return kind, value if kind in (ALIAS, MEMBER) else type(value)
+    if kind == Kind.OPAQUE and in_state_dict(path):
+        return kind, type(value), _digest_of_pickle(value)
+    return kind, value if kind in (Kind.ALIAS, Kind.MEMBER) else type(value)
 
 
-def _pickles_digest(value: Any) -> str | None:
+def _digest_of_pickle(value: Any) -> str | None:
     try:
         return xxhash.xxh3_128_hexdigest(pickle.dumps(value))
     except Exception:  # such as a local function or a lock, which has no state to lose
         return None
 
 
-def _entry(node: Node, mark: Any, record: Record) -> dict[str, Any]:
+def _entry(node: Node, fingerprint: Any, record: Record) -> dict[str, Any]:
     kind, value = node.kind, node.value
     entry: dict[str, Any] = {"kind": kind}
-    if kind in (PLAIN, ALIAS):
-        return entry | values.entry(value)
-    if kind in (ROW, VIEW):
+    if kind in (Kind.PLAIN, Kind.ALIAS):
+        return entry | plain_data.entry(value)
+    if kind in (Kind.ROW, Kind.VIEW):
         return entry | (node.detail or {})
-    if kind == WEIGHT:
+    if kind == Kind.WEIGHT:
         return entry | {"trained": value.requires_grad}
-    if kind == ARRAY:
+    if kind == Kind.ARRAY:
         entry |= {"dtype": value.dtype.str, "shape": value.shape if isinstance(value, numpy.ndarray) else None}
-        if place := arrays.place_in_a_file(value):
+        if place := arrays.file_location(value):
             return entry | {"place": place}
         local = arrays.as_bytes(value)
         record.tensors[key := tensors.key(local)] = local
         return entry | {"key": key}
-    if kind == TENSOR:
+    if kind == Kind.TENSOR:
         local = fsdp_api.own_shard(value)
         on_host = local.device.type == "cpu"
-        record.tensors[key := mark[0] if on_host else tensors.key(local)] = local
+        record.tensors[key := fingerprint[0] if on_host else tensors.key(local)] = local
         is_weight, trained = isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf
         shard = fsdp_api.shard_kind(value)
         return entry | {"key": key, "host": on_host, "weight": is_weight, "trained": trained, "shard": shard}
     entry |= {"class": classes.name_of(type(value)), "keys": node.keys}
-    if kind == MEMBER:
+    if kind == Kind.MEMBER:
         entry["name"] = value.name
-    elif kind == STATEFUL:
+    elif kind == Kind.STATEFUL:
         entry["host"] = not isinstance(value, torch.Generator) or value.device.type == "cpu"
-    elif kind in (CONTAINER, TABLE):
-        entry["items"] = tables.items(value) if kind == CONTAINER and node.keys is None else None
-        if graph.is_keyed_by_parts(value):
+    elif kind in (Kind.CONTAINER, Kind.TABLE):
+        entry["items"] = plain_data.items(value) if kind == Kind.CONTAINER and node.keys is None else None
+        if graph.is_keyed_by_objects(value):
             entry["pairs"] = True
         entry["option"] = _option(value)
     return entry

@@ -1,4 +1,4 @@
-"""Whose code a class is, which decides whether its instances are looked into and whether a checkpoint may name it."""
+"""Which package defines a class. That decides whether its instances are walked, and whether a record may name it."""
 
 import sys
 import sysconfig
@@ -6,7 +6,7 @@ from collections import Counter, deque
 from functools import cache
 from pathlib import Path
 
-# Their objects are machinery, or are saved by the framework. Their modules are still modules.
+# Objects of these packages hold no training state, or the framework saves it. Their `nn.Module`s are still walked.
 _FRAMEWORKS = {"accelerate", "datasets", "deepspeed", "ray", "ray_ckpt_bridge", "torch", "transformers"}
 # The default factories that a resume can give a `defaultdict`.
 FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, deque, Counter)}
@@ -31,18 +31,18 @@ def is_framework(kind: type) -> bool:
     return package(kind) in _FRAMEWORKS
 
 
-def belongs(kind: type, packages: frozenset[str]) -> bool:
-    """Whether it is the job's own code, or of one of these packages. Clients, bars and files are neither."""
+def is_walked(kind: type, packages: frozenset[str]) -> bool:
+    """Whether the class is the job's own, or from one of `packages`. Clients, progress bars and files are neither."""
     return not is_framework(kind) and (package(kind) in packages or not _is_installed(str(kind.__module__)))
 
 
 def packages_of(kind: type) -> frozenset[str]:
-    """Those that define it and its bases."""
+    """The packages that define the class and its bases."""
     return frozenset(map(package, kind.__mro__)) - sys.stdlib_module_names
 
 
-def loaded(name: str) -> type | None:
-    """The newest class of this name. Nothing is imported, and a class that came by value from the driver is found."""
+def find_loaded(name: str) -> type | None:
+    """The newest class of this name. Nothing is imported, and a class that the driver sent by value is found."""
     found, seen, waiting = None, set(), [object]
     while waiting:
         for kind in type.__subclasses__(waiting.pop()):

@@ -1,4 +1,4 @@
-"""The ranks' records in a checkpoint's folder. A tensor that rank 0 or the weights' own files hold is stored once."""
+"""The ranks' records in a checkpoint's folder. A tensor that rank 0 or a weights file already holds is stored once."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -15,12 +15,12 @@ from ...upstream import fsdp_api, serialization_api
 from . import graph, tensors
 from .changes import Entries, Record
 
-Places = dict[str, tuple[str, str]]  # a file and a name in it, by the key of the contents
+Locations = dict[str, tuple[str, str]]  # a file and a name in it, by the key of the contents
 Weights = dict[str, dict[str, torch.Tensor]]  # by file and name
 
 
-def weights_in(folder: Path, staged: Weights) -> tuple[Places, list[list[int]]]:
-    """The tensors of a checkpoint's weight files, and their shapes."""
+def weights_in(folder: Path, staged: Weights) -> tuple[Locations, list[list[int]]]:
+    """The locations of the tensors in a checkpoint's weight files, and their shapes."""
 
     def each_weight() -> Iterator[tuple[str, str, torch.Tensor]]:
         yield from ((path, name, tensor) for path in staged for name, tensor in staged[path].items())
@@ -36,23 +36,23 @@ def weights_in(folder: Path, staged: Weights) -> tuple[Places, list[list[int]]]:
     return places, [*map(list, shapes)]
 
 
-def write(folder: Path, rank: int, record: Record, facts: dict[str, Any], places: Places, agree: Any) -> bool:
-    """All ranks call it; `places` and `facts` count on rank 0. Returns whether any had something to write."""
+def write(folder: Path, rank: int, record: Record, facts: dict[str, Any], places: Locations, agree: Any) -> bool:
+    """All ranks call it; only rank 0's `places` and `facts` are read back. Returns whether any rank had state."""
     offer = [bool(record.entries or record.slices), [*record.tensors, *places] if rank == 0 else []]
-    is_needed, first = agree("the rest of the state", offer, lambda all: [any(e[0] for e in all), all[0][1]])
-    if is_needed:
+    any_has_state, first = agree("the rest of the state", offer, lambda all: [any(e[0] for e in all), all[0][1]])
+    if any_has_state:
         elsewhere = set(first) if rank else places
-        own = {key: tensors.alone(local) for key, local in record.tensors.items() if key not in elsewhere}
+        own = {key: tensors.with_own_storage(local) for key, local in record.tensors.items() if key not in elsewhere}
         file = folder / layouts.loop_rank_file(rank)
         file.parent.mkdir(parents=True, exist_ok=True)
         contents = {"entries": record.entries, "slices": record.slices, "tensors": own, "places": places}
         contents["is_compact"] = True
         torch.save({**facts, **contents}, file)
-    return bool(is_needed)
+    return bool(any_has_state)
 
 
 class SavedRecords:
-    """What one rank reads. A rank that the save did not have takes rank 0's place."""
+    """The records as one rank reads them. A rank that the save did not have reads rank 0's."""
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:
         self.folder, self._file = folder, cache(lambda rank: _load(self._path(rank)))
@@ -107,7 +107,7 @@ class SavedRecords:
             return weights.get_tensor(inner)
 
     def differing_between_ranks(self) -> list[str]:
-        """What differed between the ranks that saved, shards apart."""
+        """The names of the state that differed between the ranks that saved, other than shards."""
         first, others = self.facts["entries"], (self._file(rank) for rank in range(1, self.facts["world_size"]))
         return sorted(
             {

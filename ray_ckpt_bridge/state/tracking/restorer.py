@@ -1,4 +1,4 @@
-"""Put a record back into the objects of a new process. Whatever exists there keeps its identity."""
+"""Restore a record into the objects of a new process. The objects that exist there keep their identity."""
 
 import copy
 import enum
@@ -14,131 +14,120 @@ import torch
 
 from ...upstream import fsdp_api
 from .. import generators, objects, optimizer_loading
-from . import arrays, classes, clocks, graph, tables, values
-from .changes import CLOCK, Entries, Nodes
-from .graph import (
-    ALIAS,
-    ARRAY,
-    CONTAINER,
-    MEMBER,
-    OBJECT,
-    OPAQUE,
-    PLAIN,
-    ROW,
-    STATEFUL,
-    TABLE,
-    TENSOR,
-    VIEW,
-    WEIGHT,
-    Path,
-)
+from . import arrays, classes, clocks, graph, plain_data
+from .changes import Entries, Nodes
+from .graph import Kind, Path
 
 _ABSENT: Any = object()
 _COMMON = {classes.name_of(kind): kind for kind in (*classes.FACTORIES.values(), tuple, *generators.TYPES)}
 
 
-class Unfit(Exception):
-    """The job has no place for something that was saved."""
+class _NoTarget(Exception):
+    """The job has no object to restore a saved value into, and cannot create one."""
 
 
 class Restorer:
     def __init__(self, nodes: Nodes, entries: Entries, read: Callable[[Path, Any], torch.Tensor], device: Any) -> None:
-        """`read` gives the saved tensor of a path, and is told of the live one."""
+        """`read(path, live tensor)` returns the saved tensor. What was saved from an accelerator goes to `device`."""
         self._nodes, self._entries, self._read, self._device = nodes, entries, read, device
         self.done: dict[Path, Any] = {}
         self._tables: list[Any] = []  # all that were packed, once one is needed
-        self._ways: dict[Path, dict[Any, None]] = defaultdict(dict)  # the keys that lead to an entry
+        self._keys_below: dict[Path, dict[Any, None]] = defaultdict(dict)  # the keys that lead to an entry
         for path in entries:
             for end in range(len(path)):
-                self._ways[path[:end]][path[end]] = None
+                self._keys_below[path[:end]][path[end]] = None
         self.unfit: list[str] = []
 
     def run(self) -> None:
-        for key in self._ways[()]:
+        for key in self._keys_below[()]:
             if (key,) in self._nodes:
-                self._child((key,), self._nodes[(key,)].value)
+                self._restore_once((key,), self._nodes[(key,)].value)
             else:
                 self.unfit.append(str(key))
 
-    def _child(self, path: Path, now: Any) -> Any:
+    def _restore_once(self, path: Path, live: Any) -> Any:
         if path in self.done:
             return self.done[path]
         try:
-            done = self.done[path] = self._put(path, now)
-        except Unfit:
-            if now is _ABSENT and path[:-1] not in self._nodes:
+            done = self.done[path] = self._restore(path, live)
+        except _NoTarget:
+            if live is _ABSENT and path[:-1] not in self._nodes:
                 raise
             self.unfit.append(graph.text(path))
-            return now
+            return live
         return done
 
-    def _put(self, path: Path, now: Any) -> Any:
+    def _restore(self, path: Path, live: Any) -> Any:
         entry, node = self._entries.get(path), self._nodes.get(path)
         if entry is None:
-            if path not in self._ways:
-                return now
+            if path not in self._keys_below:
+                return live
             if node is None or node.keys is None:
-                raise Unfit
-            return self._fill(path, now, node.keys if node.kind == CONTAINER else None)
+                raise _NoTarget
+            return self._fill(path, live, node.keys if node.kind == Kind.CONTAINER else None)
         kind = entry["kind"]
-        if kind == CLOCK:
-            return clocks.anew(entry, now)
-        if kind == OPAQUE:
-            return None if now is _ABSENT else now
-        if kind == ARRAY and "place" in entry:
-            return _mapped(entry, now)
-        if node and node.kind in (ALIAS, OPAQUE, ROW, VIEW) and (kind != STATEFUL or _is_shared_generator(node)):
-            now = _ABSENT  # it is another's, such as a view of the weights, and must not be written to
-        if kind == PLAIN:
-            return values.value_of(entry, self._device)
-        if kind == ALIAS:
-            return self._at(entry["value"])
-        if kind == VIEW:
-            return _view(entry, self._at(entry["of"]))
-        if kind in (ROW, TABLE):
-            self._tables[:] = self._tables or tables.unpacked(self._read(path, None).numpy().tobytes())
+        if kind == Kind.CLOCK:
+            return clocks.restore(entry, live)
+        if kind == Kind.OPAQUE:
+            return None if live is _ABSENT else live
+        if kind == Kind.ARRAY and "place" in entry:
+            return _map_again(entry, live)
+        if (
+            node
+            and node.kind in (Kind.ALIAS, Kind.OPAQUE, Kind.ROW, Kind.VIEW)
+            and (kind != Kind.STATEFUL or _is_shared_generator(node))
+        ):
+            live = _ABSENT  # it is shared, as a view of the weights is, and must not be written to
+        if kind == Kind.PLAIN:
+            return plain_data.value_of(entry, self._device)
+        if kind == Kind.ALIAS:
+            return self._value_at(entry["value"])
+        if kind == Kind.VIEW:
+            return _view(entry, self._value_at(entry["of"]))
+        if kind in (Kind.ROW, Kind.TABLE):
+            self._tables[:] = self._tables or plain_data.unpacked(self._read(path, None).numpy().tobytes())
             saved = self._tables[entry["index"]]
-            return saved if kind == ROW else _refilled(_container(entry, now), saved)
-        if kind == WEIGHT:
-            if not isinstance(now, torch.Tensor):
-                raise Unfit
-            return now.requires_grad_(entry["trained"])
-        if kind == TENSOR:
-            now = self._tensor(entry, now, self._read(path, now))
+            return saved if kind == Kind.ROW else _refilled(_container(entry, live), saved)
+        if kind == Kind.WEIGHT:
+            if not isinstance(live, torch.Tensor):
+                raise _NoTarget
+            return live.requires_grad_(entry["trained"])
+        if kind == Kind.TENSOR:
+            live = self._tensor(entry, live, self._read(path, live))
             if (*path, "grad") in self._entries:
-                now.grad = self._put((*path, "grad"), torch.empty_like(now))
-            return now
-        if kind == ARRAY:
-            return arrays.filled(entry, now, self._read(path, None))
-        if kind == MEMBER:
-            return _class(entry, now, lambda found: issubclass(found, enum.Enum))[entry["name"]]
-        if kind == STATEFUL:
-            return self._stateful(path, entry, now)
-        if kind == OBJECT:
-            self.done[path] = now = now if _is_of(entry, now) else self._made(path, entry)
+                live.grad = self._restore((*path, "grad"), torch.empty_like(live))
+            return live
+        if kind == Kind.ARRAY:
+            return arrays.restore(entry, live, self._read(path, None))
+        if kind == Kind.MEMBER:
+            return _class(entry, live, lambda found: issubclass(found, enum.Enum))[entry["name"]]
+        if kind == Kind.STATEFUL:
+            return self._stateful(path, entry, live)
+        if kind == Kind.OBJECT:
+            self.done[path] = live = live if _is_saved_class(entry, live) else self._create(path, entry)
             for key in entry.get("deleted", ()):
-                _delete(now, key)
-            return self._fill(path, now, None)
-        now = _container(entry, now)
+                _delete(live, key)
+            return self._fill(path, live, None)
+        live = _container(entry, live)
         if entry["items"] is not None:
-            return _refilled(now, entry["items"])
-        self.done[path] = now
-        return self._fill(path, now, entry["keys"])
+            return _refilled(live, entry["items"])
+        self.done[path] = live
+        return self._fill(path, live, entry["keys"])
 
-    def _at(self, path: Path) -> Any:
-        """What another path holds, even if its turn is yet to come."""
+    def _value_at(self, path: Path) -> Any:
+        """The restored value of another path, which is restored now if it has not been yet."""
         node = self._nodes.get(path)
-        now = _ABSENT if node is None else node.detail if node.kind == ALIAS else node.value
-        if (found := self._child(path, now) if path in self._entries else self.done.get(path, now)) is _ABSENT:
-            raise Unfit
+        live = _ABSENT if node is None else node.detail if node.kind == Kind.ALIAS else node.value
+        if (found := self._restore_once(path, live) if path in self._entries else self.done.get(path, live)) is _ABSENT:
+            raise _NoTarget
         return found
 
     def _fill(self, path: Path, holder: Any, keys: Collection[Any] | None) -> Any:
-        """`keys` are all of a container's. An object keeps the attributes that the record does not name."""
-        now, ways = graph.children_of(holder), self._ways.get(path, {})
-        if path in self._nodes and self._nodes[path].kind == TABLE:  # others may hold its rows
-            now = {key: each for key, each in now.items() if self._lacks_more((*path, key))}
-        new = {key: self._child((*path, key), now.get(key, _ABSENT)) for key in ways}
+        """`keys` are all keys of a container. An object keeps the attributes that the record does not name."""
+        live, keys_below = graph.children_of(holder), self._keys_below.get(path, {})
+        if path in self._nodes and self._nodes[path].kind == Kind.TABLE:  # others may hold its rows
+            live = {key: each for key, each in live.items() if self._is_incomplete((*path, key))}
+        new = {key: self._restore_once((*path, key), live.get(key, _ABSENT)) for key in keys_below}
         if isinstance(holder, torch.optim.Optimizer):
             vars(holder).update(new)
             state = {graph.weights_of(holder)[index]: each for index, each in new.get("state", {}).items()}
@@ -146,110 +135,118 @@ class Restorer:
             return holder
         if keys is None:
             for key, value in new.items():
-                if value is not now.get(key, _ABSENT) and not isinstance(holder, MethodType | partial):
+                if value is not live.get(key, _ABSENT) and not isinstance(holder, MethodType | partial):
                     _set(holder, key, value)
             return holder
-        items = {key: new.get(key, now.get(key, _ABSENT)) for key in keys}
-        has_pairs = self._entries[path].get("pairs") if path in self._entries else graph.is_keyed_by_parts(holder)
+        items = {key: new.get(key, live.get(key, _ABSENT)) for key in keys}
+        has_pairs = self._entries[path].get("pairs") if path in self._entries else graph.is_keyed_by_objects(holder)
         if isinstance(holder, dict) and not has_pairs:
             return _refilled(holder, [(key, value) for key, value in items.items() if value is not _ABSENT])
         if any(value is _ABSENT for value in items.values()):
-            raise Unfit
+            raise _NoTarget
         found = [*items.values()]
         return _refilled(holder, [*zip(found[::2], found[1::2], strict=True)] if has_pairs else found)
 
-    def _tensor(self, entry: dict[str, Any], now: Any, saved: torch.Tensor) -> Any:
-        if isinstance(now, torch.Tensor) and not now.is_inference() and now.is_leaf:
-            local, is_weight = fsdp_api.own_shard(now), isinstance(now, torch.nn.Parameter)
+    def _tensor(self, entry: dict[str, Any], live: Any, saved: torch.Tensor) -> Any:
+        if isinstance(live, torch.Tensor) and not live.is_inference() and live.is_leaf:
+            local, is_weight = fsdp_api.own_shard(live), isinstance(live, torch.nn.Parameter)
             fits = (local.shape, local.dtype) == (saved.shape, saved.dtype) and 0 not in local.stride()
-            if bool(entry["shard"]) == bool(fsdp_api.shard_kind(now)) and is_weight == entry["weight"]:
+            if bool(entry["shard"]) == bool(fsdp_api.shard_kind(live)) and is_weight == entry["weight"]:
                 if fits and (is_weight or entry["host"] == (local.device.type == "cpu")):
                     local.copy_(saved)
-                    return now.requires_grad_(entry["trained"])
+                    return live.requires_grad_(entry["trained"])
                 if is_weight and not entry["shard"]:
-                    now.requires_grad_(False).data = saved.to(now.device, copy=True)
-                    return now.requires_grad_(entry["trained"])
+                    live.requires_grad_(False).data = saved.to(live.device, copy=True)
+                    return live.requires_grad_(entry["trained"])
         if entry["shard"]:
-            raise Unfit
-        made = saved.to("cpu" if entry["host"] else self._device, copy=True)
-        return torch.nn.Parameter(made, entry["trained"]) if entry["weight"] else made.requires_grad_(entry["trained"])
+            raise _NoTarget
+        created = saved.to("cpu" if entry["host"] else self._device, copy=True)
+        return (
+            torch.nn.Parameter(created, entry["trained"])
+            if entry["weight"]
+            else created.requires_grad_(entry["trained"])
+        )
 
-    def _stateful(self, path: Path, entry: dict[str, Any], now: Any) -> Any:
-        if not _is_of(entry, now):
-            kind = _class(entry, now, generators.TYPES.__contains__)
-            made = {numpy.random.Generator: numpy.random.default_rng}.get(kind, kind)
-            now = made() if entry["host"] else made(self._device)
+    def _stateful(self, path: Path, entry: dict[str, Any], live: Any) -> Any:
+        if not _is_saved_class(entry, live):
+            kind = _class(entry, live, generators.TYPES.__contains__)
+            created = {numpy.random.Generator: numpy.random.default_rng}.get(kind, kind)
+            live = created() if entry["host"] else created(self._device)
         inner = (*path, "")
-        sharded = {key: node.value for key, node in self._nodes.items() if key[: len(inner)] == inner}
+        live_state = {key: node.value for key, node in self._nodes.items() if key[: len(inner)] == inner}
         part = {key: each for key, each in self._entries.items() if key[: len(inner)] == inner}
-        copied = _Copying({}, part, self._read, self._device)
-        copied.live, copied._tables, copied.done = sharded, self._tables, self.done
-        state = copied._put(inner, _ABSENT)
-        with optimizer_loading.keeping_dtypes(now):
-            return objects.load_into(now, state)
+        builder = _StateDictBuilder({}, part, self._read, self._device)
+        builder.live, builder._tables, builder.done = live_state, self._tables, self.done
+        state = builder._restore(inner, _ABSENT)
+        with optimizer_loading.keeping_dtypes(live):
+            return objects.load_into(live, state)
 
-    def _made(self, path: Path, entry: dict[str, Any]) -> Any:
-        """An object that training created. No code of its class runs, except to copy a module of that class."""
-        if self._lacks_more(path):
+    def _create(self, path: Path, entry: dict[str, Any]) -> Any:
+        """Create an object that training had created. No code of its class runs, except to copy a module."""
+        if self._is_incomplete(path):
             for node in self._nodes.values():
-                if isinstance(node.value, torch.nn.Module) and _is_of(entry, node.value):
+                if isinstance(node.value, torch.nn.Module) and _is_saved_class(entry, node.value):
                     return copy.deepcopy(node.value)
-            raise Unfit
+            raise _NoTarget
         held = frozenset().union(*(classes.packages_of(type(node.value)) for node in self._nodes.values()))
 
         def is_allowed(found: type) -> bool:
             return (
-                found in (Namespace, SimpleNamespace) or objects.has_state_dict(found) or classes.belongs(found, held)
+                found in (Namespace, SimpleNamespace) or objects.has_state_dict(found) or classes.is_walked(found, held)
             )
 
         kind = _class(entry, None, is_allowed)
-        made = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
-        if isinstance(made, torch.nn.Module):
-            torch.nn.Module.__init__(made)
-        elif isinstance(made, torch.optim.Optimizer):
-            torch.optim.Optimizer.__init__(made, [{"params": []}], {})
-        return made
+        created = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+        if isinstance(created, torch.nn.Module):
+            torch.nn.Module.__init__(created)
+        elif isinstance(created, torch.optim.Optimizer):
+            torch.optim.Optimizer.__init__(created, [{"params": []}], {})
+        return created
 
-    def _lacks_more(self, path: Path) -> bool:
-        """Whether anything below was not saved."""
+    def _is_incomplete(self, path: Path) -> bool:
+        """Whether the path, or anything below it, was not saved."""
         entry = self._entries.get(path)
-        return entry is None or any(self._lacks_more((*path, key)) for key in entry.get("keys") or ())
+        return entry is None or any(self._is_incomplete((*path, key)) for key in entry.get("keys") or ())
 
 
-class _Copying(Restorer):
-    """Builds the argument of a `load_state_dict`, which shares nothing with the live state but what is not stored."""
+class _StateDictBuilder(Restorer):
+    """Builds the argument of a `load_state_dict`. It takes from the live state only shards and unstored values."""
 
     live: dict[Path, Any]
 
-    def _put(self, path: Path, now: Any) -> Any:
+    def _restore(self, path: Path, live: Any) -> Any:
         entry = self._entries.get(path, {})
-        is_live = entry.get("shard") or entry.get("kind") in (CLOCK, OPAQUE)
-        return super()._put(path, self.live.get(path, _ABSENT) if is_live else now)
+        is_live = entry.get("shard") or entry.get("kind") in (Kind.CLOCK, Kind.OPAQUE)
+        return super()._restore(path, self.live.get(path, _ABSENT) if is_live else live)
 
 
-def _is_of(entry: dict[str, Any], value: Any) -> bool:
+def _is_saved_class(entry: dict[str, Any], value: Any) -> bool:
     return classes.name_of(type(value)) == entry["class"]
 
 
-def _class(entry: dict[str, Any], now: Any, is_allowed: Callable[[type], bool]) -> Any:
-    found = type(now) if _is_of(entry, now) else _COMMON.get(entry["class"]) or classes.loaded(entry["class"])
+def _class(entry: dict[str, Any], live: Any, is_allowed: Callable[[type], bool]) -> Any:
+    found = (
+        type(live)
+        if _is_saved_class(entry, live)
+        else _COMMON.get(entry["class"]) or classes.find_loaded(entry["class"])
+    )
     if found is None or not is_allowed(found):
-        raise Unfit
+        raise _NoTarget
     return found
 
 
 def _is_shared_generator(node: graph.Node) -> bool:
-    return node.kind == ALIAS and generators.is_generator(node.detail)
+    return node.kind == Kind.ALIAS and generators.is_generator(node.detail)
 
 
-def _container(entry: dict[str, Any], now: Any) -> Any:
-    """`now` if it is of the saved class, or else an empty container of that class."""
-    if _is_of(entry, now):
-        if entry.get("option_changed") and isinstance(now, deque):
-            deque.__init__(now, [*now][: entry["option"]], entry["option"])
-        elif entry.get("option_changed") and isinstance(now, defaultdict):
-            now.default_factory = classes.FACTORIES.get(entry["option"])
-        return now
+def _container(entry: dict[str, Any], live: Any) -> Any:
+    """`live` if it is of the saved class, or else an empty container of that class."""
+    if _is_saved_class(entry, live):
+        if entry.get("option_changed") and isinstance(live, deque):
+            deque.__init__(live, [*live][: entry["option"]], entry["option"])
+        elif entry.get("option_changed") and isinstance(live, defaultdict):
+            live.default_factory = classes.FACTORIES.get(entry["option"])
+        return live
     kind = _class(entry, None, lambda found: issubclass(found, dict | list | tuple | deque | set | frozenset))
     if issubclass(kind, tuple):
         return torch.Size() if kind is torch.Size else tuple.__new__(kind)
@@ -273,16 +270,16 @@ def _refilled(container: Any, items: list[Any]) -> Any:
     return container
 
 
-def _mapped(entry: dict[str, Any], now: Any) -> Any:
+def _map_again(entry: dict[str, Any], live: Any) -> Any:
     try:
-        return arrays.mapped(entry, now)
+        return arrays.map_again(entry, live)
     except (OSError, TypeError, ValueError):  # this node lacks the file, or has a shorter one
-        raise Unfit from None
+        raise _NoTarget from None
 
 
 def _view(entry: dict[str, Any], weight: Any) -> torch.Tensor:
     if not isinstance(weight, torch.Tensor) or fsdp_api.shard_kind(weight):
-        raise Unfit
+        raise _NoTarget
     with torch.enable_grad():
         whole = weight if entry["grad"] else weight.data
         return whole.as_strided(entry["shape"], entry["stride"], whole.storage_offset() + entry["offset"])

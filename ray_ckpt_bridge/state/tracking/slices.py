@@ -1,6 +1,6 @@
-"""An adapted model's weights under FSDP or ZeRO, where the Trainer saves only what PEFT takes for the adapter.
+"""The weights of a PEFT model under FSDP or ZeRO, where the Trainer saves only what PEFT takes for the adapter.
 
-Each rank stores its own slice of a weight, with its place in the whole, so any number of ranks can load it.
+Each rank stores its own slice of a weight, with its offset in the whole, so any number of ranks can load it.
 """
 
 from collections.abc import Callable
@@ -21,11 +21,11 @@ class Slices:
     def __init__(self, *, keeps_trained: bool) -> None:
         """`keeps_trained` is false where another file holds every weight that is being trained."""
         self._keeps_trained = keeps_trained
-        self._frozen: dict[str, str | None] = {}  # marks, from the start of training
+        self._frozen: dict[str, str | None] = {}  # fingerprints, from the start of training
         self.stored: set[str] = set()  # by the latest save or resume, and so by every later save
 
     def begin(self, model: Any) -> None:
-        self._frozen = {name: _mark(own) for name, own in _of(model).items() if not own.is_trained}
+        self._frozen = {name: _fingerprint(own) for name, own in _slices_of(model).items() if not own.is_trained}
 
     @property
     def changed(self) -> set[str]:
@@ -34,11 +34,11 @@ class Slices:
 
     def add_to(self, record: Record, model: Any, agree: Callable[..., Any]) -> None:
         """All ranks call it. It adds nothing if any of the weights is split in a way that is not known here."""
-        found = _of(model)
+        found = _slices_of(model)
 
         def has_changed(name: str, own: Slice) -> bool:
             if name in self._frozen:
-                return own.is_trained or self._frozen[name] != _mark(own)
+                return own.is_trained or self._frozen[name] != _fingerprint(own)
             return not own.is_trained
 
         mine = [name for name, own in found.items() if name not in self.stored and has_changed(name, own)]
@@ -58,7 +58,7 @@ class Slices:
     def load(self, model: Any, saved: SavedRecords, *, with_flags: bool = False) -> list[str]:
         """Returns the stored weights that the model lacks. `with_flags` also restores which of them are trained."""
         fsdp_api.drop_gathered(model)
-        found = _of(model)
+        found = _slices_of(model)
         names = [name for name in saved.slices if name in found]
         unfit = [name for name in names if found[name].total != saved.slices[name]["total"]]
         unfit += [name for name in names if not _is_readable(found[name])]
@@ -77,14 +77,14 @@ class Slices:
         return sorted(saved.slices.keys() - found.keys())
 
 
-def _of(model: Any) -> dict[str, Slice]:
+def _slices_of(model: Any) -> dict[str, Slice]:
     return {name: deepspeed_api.slice_of(own.holder) or own for name, own in fsdp_api.slices(model)}
 
 
 def _is_readable(own: Slice) -> bool:
-    return own.start is not None and tensors.held(own.local) is not None
+    return own.start is not None and tensors.local_values(own.local) is not None
 
 
-def _mark(own: Slice) -> str | None:
-    local = tensors.held(own.local)
-    return None if local is None else tensors.mark(local)
+def _fingerprint(own: Slice) -> str | None:
+    local = tensors.local_values(own.local)
+    return None if local is None else tensors.fingerprint(local)
