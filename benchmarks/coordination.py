@@ -24,7 +24,7 @@ from torch.distributed import TCPStore
 
 from harness.s3 import free_port
 from ray_ckpt_bridge import CheckpointStore
-from ray_ckpt_bridge.cluster.disks import fetch, ship
+from ray_ckpt_bridge.cluster.disks import fetch, uploading
 from ray_ckpt_bridge.cluster.hosts.host import Host
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.core import layouts, names
@@ -135,7 +135,7 @@ def play(ranks, size, port, disks, across):
         engine.close()
 
     tcpstore_api.connect = lambda size: Counted(port)
-    ship._upload = as_if_uploaded
+    uploading._upload = as_if_uploaded
     commit.size_problems = lambda *arguments: []
     CheckpointStore.fetch = lambda *arguments, **options: 0
     fetch.catalog = SimpleNamespace(inspect=read)

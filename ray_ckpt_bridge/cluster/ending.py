@@ -1,4 +1,4 @@
-"""The end of the training function or of the process: a save in flight is finished, and a refusal is not retried."""
+"""The end of the training function or of the process: a pending save is finished, and a refusal is not retried."""
 
 import os
 import sys

@@ -14,30 +14,37 @@ from ..core.log import logger
 from ..core.units import some
 from ..upstream.tcpstore_api import KeyValue
 
-_GLANCE = 0.25  # seconds between looks at whether another rank has failed, or is still at work
+_CHECK_INTERVAL = 0.25  # seconds between checks of whether another rank has failed, or is still at work
 _REMINDER = 60.0
 _POLLS = 4_000  # a second, at most, from all waiting ranks together
-_FAILED, _MOVED, _BEAT = "failed", "moved", "ray-ckpt/beat"
-_CHECKED = 64  # keys in one look, so that a look costs no more for a thousand ranks
+_FAILED, _MOVED, _ALIVE = "failed", "moved", "ray-ckpt/beat"
+_KEYS_PER_CHECK = 64  # so that a check costs no more for a thousand ranks
 _REQUEST = 1 << 15  # bytes of answers in one request, as the store takes quadratic time to parse it
 
 
 class Group:
-    """One rank's end of a conversation in which every rank makes the same calls in the same order.
+    """Collectives that never touch the process group. Every rank makes the same calls in the same order.
 
-    The first failure ends the conversation: every wait then raises it, on every rank.
+    The first failure ends the group: every wait then raises that error, on every rank.
     """
 
     def __init__(
-        self, store: KeyValue, name: str, rank: int, size: int, timeout: float, node: str = "", nap: float = 0.002
+        self,
+        store: KeyValue,
+        name: str,
+        rank: int,
+        size: int,
+        timeout: float,
+        node: str = "",
+        poll_interval: float = 0.002,
     ) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.origin = f"rank {rank} on {node}" if node else f"rank {rank}"
         self._store, self._prefix = store, f"ray-ckpt/{name}/"
-        self._least_nap = max(nap / 4, size / _POLLS if rank else size / _POLLS / 10)
+        self._poll_interval = max(poll_interval / 4, size / _POLLS if rank else size / _POLLS / 10)
         self._lock = threading.Lock()
         self._round = 0
-        self._pulsed = 0.0
+        self._signalled = 0.0
 
     def scatter(self, purpose: str, value: Any, decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
         """Send a value to rank 0, whose `decide` turns all ranks' values into one answer for each."""
@@ -73,27 +80,27 @@ class Group:
         return self._has(f"noted/{fact}")
 
     def pulse(self, moved: int = 0) -> None:
-        """Call often, from any thread, during long work: it holds off the others' deadlines, or raises their error."""
-        if (now := time.monotonic()) - self._pulsed > _GLANCE:
-            self._pulsed = now
-            self._call("add", _BEAT, 1)
+        """Call often, from any thread, during long work. It restarts waiting ranks' timeouts, or raises their error."""
+        if (now := time.monotonic()) - self._signalled > _CHECK_INTERVAL:
+            self._signalled = now
+            self._call("add", _ALIVE, 1)
             if moved:
                 self._call("add", self._prefix + _MOVED, 1)
             self._raise_if_failed()
 
-    def headway(self) -> int:
-        """Grows while any rank's `pulse` tells of bytes moved."""
+    def transfer_count(self) -> int:
+        """A counter that grows while any rank transfers bytes."""
         return self._call("add", self._prefix + _MOVED, 0)
 
-    def pulse_while_changing(self, look: Callable[[], object], stop: threading.Event) -> None:
-        """For long work that cannot call `pulse`: from a thread, do so whenever `look` sees something new."""
+    def keep_alive_while_changing(self, observe: Callable[[], object], stop: threading.Event) -> None:
+        """For long work that cannot call `pulse`: from a thread, do so whenever `observe` sees something new."""
 
         def watch() -> None:
             seen = None
             with suppress(errors.BridgeError):
                 while not stop.wait(self.timeout / 5):
                     with suppress(OSError):
-                        if seen != (seen := look()):
+                        if seen != (seen := observe()):
                             self.pulse()
 
         threading.Thread(target=watch, name="ray-ckpt-pulse", daemon=True).start()
@@ -114,7 +121,7 @@ class Group:
     def _ask(self, purpose: str, value: Any) -> Any:
         question, answer = self._key("in", self.rank), self._key("out", self.rank)
         self._call("set", question, _packed([purpose, value]))
-        self._call("add", _BEAT, 1)  # ranks that trickle in must not run out the clock of those that came first
+        self._call("add", _ALIVE, 1)  # each arrival restarts the timeout of the ranks that came earlier
         # Later than rank 0's deadline, as only rank 0 can tell who is missing.
         self._wait([answer], purpose, lambda: [0], self.timeout * 1.1 + 5)
         packed = self._call("get", answer)
@@ -151,17 +158,17 @@ class Group:
         return [value for _, value in asked]
 
     def _wait(self, keys: list[str], purpose: str, absent: Callable[[], list[int]], timeout: float) -> None:
-        began = glanced = alive = reminded = time.monotonic()
-        beats = None
+        began = checked = alive = reminded = time.monotonic()
+        signals = None
         while keys:
-            if self._call("check", keys[:_CHECKED]):
-                keys = keys[_CHECKED:]
+            if self._call("check", keys[:_KEYS_PER_CHECK]):
+                keys = keys[_KEYS_PER_CHECK:]
                 continue
             now = time.monotonic()
-            if now - glanced > max(_GLANCE, 10 * self._least_nap):
-                glanced = now
+            if now - checked > max(_CHECK_INTERVAL, 10 * self._poll_interval):
+                checked = now
                 self._raise_if_failed()
-                if beats != (beats := self._call("add", _BEAT, 0)):
+                if signals != (signals := self._call("add", _ALIVE, 0)):
                     alive = now
             if now - alive > timeout:
                 raise CoordinationError(
@@ -171,7 +178,7 @@ class Group:
             if now - reminded > _REMINDER and self.rank == 0:
                 reminded = now
                 logger.info(f"Waiting for rank {some(absent())} to {purpose}.")
-            time.sleep(max(self._least_nap, min(0.05, (now - began) / 20)))
+            time.sleep(max(self._poll_interval, min(0.05, (now - began) / 20)))
 
     def _raise_if_failed(self) -> None:
         if self._has(_FAILED):

@@ -82,9 +82,9 @@ class Run:
         self.meant_for: int | None = None  # the replicas that the job's arguments are for, once it has been resized
         self.reported: str | None = None
         self._requests: dict[str, tuple[str, int]] = {}
-        self._conversations, self._saves = count(), count(1)
+        self._groups, self._saves = count(), count(1)
         self._translate: bool | None = None
-        self._heart: HeartbeatWriter | None = None
+        self._heartbeat: HeartbeatWriter | None = None
         self._backend = location.opener(host.filesystem, host.path)
         # Ray prints every library's INFO lines, and this one would come from each rank, several times.
         credentials_log = logging.getLogger("botocore.credentials")
@@ -103,7 +103,7 @@ class Run:
         return self.store(None).uri
 
     def begin_stage(self, timeout: float) -> Group:
-        """All ranks call it. The stage's engine and its adapter share the group, so that an error ends both's waits."""
+        """All ranks call it. The stage's engine and its adapter share the group, so that an error ends all waits."""
         if self.is_in_use:
             raise ConfigurationError(
                 "A Checkpointer or a Trainer is still open, and a run has room for one at a time. Close the first, as "
@@ -118,11 +118,13 @@ class Run:
         self.stage, self.is_in_use = self.stage + 1, False
         self.write_heartbeat("idle" if self.host.goes_on else "ended")
 
-    def group(self, *, name: str | None = None, nap: float = 0.002) -> Group:
-        """A new conversation. Unless it has a name, all ranks must start theirs in the same order."""
+    def group(self, *, name: str | None = None, poll_interval: float = 0.002) -> Group:
+        """A new group. Unless it has a name, all ranks must create theirs in the same order."""
         host = self.host
-        name = host.channel + (name or str(next(self._conversations)))
-        return Group(tcpstore_api.connect(host.size), name, host.rank, host.size, self.timeout, host.node, nap)
+        name = host.channel + (name or str(next(self._groups)))
+        return Group(
+            tcpstore_api.connect(host.size), name, host.rank, host.size, self.timeout, host.node, poll_interval
+        )
 
     def join(self, group: Group) -> None:
         """Probe the store and claim the run, the first time. All ranks call it."""
@@ -168,13 +170,13 @@ class Run:
 
     def write_heartbeat(self, state: str | None) -> None:
         """Rank 0 tells the store how the job stands, from now on. None stops the heartbeat."""
-        if state is None and self._heart:
-            self._heart.stop()
-            self._heart = None
-        elif state and self._heart:
-            self._heart.set(state)
+        if state is None and self._heartbeat:
+            self._heartbeat.stop()
+            self._heartbeat = None
+        elif state and self._heartbeat:
+            self._heartbeat.set(state)
         elif state and self.host.rank == 0:
-            self._heart = HeartbeatWriter(self._remote(QUICK_TIMEOUT, self._translate is not False, None))
+            self._heartbeat = HeartbeatWriter(self._remote(QUICK_TIMEOUT, self._translate is not False, None))
 
     def next_name(self, step: int) -> str:
         return str(SaveName(self.claim, next(self._saves), step))

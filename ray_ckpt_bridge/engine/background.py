@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ..cluster import ending
 from ..cluster.disks.disk import Disk
-from ..cluster.disks.ledger import marks_of
+from ..cluster.disks.written_files import stats_of
 from ..cluster.group import Group
 from ..cluster.run import Run
 from ..core import scores
@@ -36,7 +36,7 @@ class Background:
 
     def __init__(self, run: Run, group: Group, disk: Disk) -> None:
         self._run, self._group, self._disk = run, group, disk
-        self.group = run.group(nap=0.02)  # the upload thread's own
+        self.group = run.group(poll_interval=0.02)  # the upload thread's own
         self._uri = run.store(None).remote.uri
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="ray-ckpt-save")
         self._pending: _Pending | None = None
@@ -79,7 +79,7 @@ class Background:
                 save.ended = time.monotonic()
 
         self._stored = save.stored = self._thread.submit(timed_upload)
-        self._cleanup = self._thread.submit(lambda: self._disk.unpin() if save.stored.exception() else then())
+        self._cleanup = self._thread.submit(lambda: self._disk.clear_scratch() if save.stored.exception() else then())
         self._cleanup.add_done_callback(_log_a_failure)
         ending.unreported.append(self)
 
@@ -154,7 +154,7 @@ class Background:
             logger.info(f"Finishing {self._uri(save.name)} before the exit. Ctrl-C gives it up.")
         with suppress(CoordinationError):
             seen = None
-            while seen != (seen := (self.group.headway(), marks_of(self._disk.scratch))):
+            while seen != (seen := (self.group.transfer_count(), stats_of(self._disk.scratch))):
                 if futures.wait([save.stored], timeout=min(_STALLED, self._run.timeout)).done:
                     break
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..cluster.disks import fetch, universal
 from ..cluster.disks.disk import Disk
-from ..cluster.disks.write_out import write_out
+from ..cluster.disks.staged_write import write_staged
 from ..cluster.group import Group
 from ..cluster.ray import resizing, shards
 from ..cluster.run import Run, keeping_random_state
@@ -68,7 +68,7 @@ class Engine:
         self._paused_since = time.monotonic()
         self._ended = threading.Event()
         if self._disk.leads:
-            group.pulse_while_changing(self._disk.newest_writes, self._ended)
+            group.keep_alive_while_changing(self._disk.newest_writes, self._ended)
 
     # The save: `writing`, and then `store`.
 
@@ -99,7 +99,7 @@ class Engine:
         notes, is_staged = self._group.scatter(f"store step {step}", [notes, bool(staged)], _gather_notes)
         with self._group.together(), background.group.together():
             draft = with_state(self._describe(name, step), {"ranks": notes})
-            files = disk.pin(step, is_whole=not is_staged)  # training goes on from here
+            files = disk.link_for_upload(step, is_whole=not is_staged)  # training goes on from here
 
         def upload(group: Group) -> Manifest | None:
             try:
@@ -108,7 +108,9 @@ class Engine:
                 disk.drop(step)
                 raise
             if is_staged:
-                files.update(write_out(group, run.store(group).remote.below(name), disk, step, staged, self._job.size))
+                files.update(
+                    write_staged(group, run.store(group).remote.below(name), disk, step, staged, self._job.size)
+                )
             return self._tier.put(group, name, files, partial(self._require_files, draft))
 
         prune = partial(disk.prune, self._keep, keep={step, draft.best_step, self._held})

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster.disks.disk import ASIDE, PRIVATE, STEP_FOLDER, files_below, find_leaders
-from ..cluster.disks.ship import upload_and_commit
+from ..cluster.disks.uploading import upload_and_commit
 from ..cluster.group import Group
 from ..cluster.run import Run, current_run, keeping_random_state
 from ..core import layouts, names

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
-from ..cluster.disks import fetch, ship
+from ..cluster.disks import fetch, uploading
 from ..cluster.disks.disk import Disk, Signature
 from ..cluster.group import Group
 from ..cluster.run import Run
@@ -58,9 +58,11 @@ class StoreTier(Part):
     def put(
         self, group: Group, name: str, files: Mapping[str, Signature], describe: Callable[[Collection[str]], Manifest]
     ) -> Manifest | None:
-        """In the background: upload and commit the disks' pinned files. Rank 0 gets the manifest."""
+        """In the background: upload and commit the files of the disks' upload folders. Rank 0 gets the manifest."""
         run, disk = self._run, self._disk
-        manifest = ship.upload_and_commit(group, run, name, disk.pins, files, disk.leaders, describe, self._sender.send)
+        manifest = uploading.upload_and_commit(
+            group, run, name, disk.upload_folder, files, disk.leaders, describe, self._sender.send
+        )
         self._kept.keep_milestones(group, name)
         return manifest
 

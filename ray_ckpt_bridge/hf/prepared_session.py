@@ -1,4 +1,4 @@
-"""One `train()` call of a prepared Trainer. It adds the resume, and a say in how each step is written."""
+"""One `train()` call of a prepared Trainer. It adds the resume, and controls how each step is written."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from . import checks, readers, transformers_api
 from .data.order import DataOrder
 from .data.resize import Resize
 from .evaluation import Evaluation
-from .extra_state.keeper import ExtraState
+from .extra_state.part import ExtraState
 from .resume import fingerprint, plain_folder, progress
 from .resume.callback_state import Patience
 from .schedule import is_between_epochs, is_over
@@ -113,7 +113,7 @@ class PreparedSession(Session):
             if group.decide("check the progress", lambda: self._has_ended(args, state, kwargs["train_dataloader"])):
                 raise NothingToTrain
             checks.check_optimizer(group, kwargs["optimizer"], start.notes if start else None, self.data.folder)
-            self.extra.go_on()
+            self.extra.end_the_saved_epoch()
             if start:
                 self.engine.check_next_steps(start, fingerprint.obstacle(start.manifest, self.job.manifest))
         self.engine.before_training(self._loaded or resumed)

@@ -18,7 +18,7 @@ from ..upstream import dcp_api, fsdp_api, ray_data_api, torch_api
 from ..upstream.patching import patched
 from . import transformers_api
 from .callback import RayTrainReportCallback
-from .extra_state import keeper
+from .extra_state import part
 from .prepared_session import NothingToTrain, PreparedSession
 from .resume import callback_state, omissions
 from .schedule import is_over
@@ -45,7 +45,7 @@ def prepare_trainer(trainer: T, state: Mapping[str, Any] | None = None) -> T:
             f"prepare_trainer takes a transformers.Trainer, not a {type(trainer).__module__}.{type(trainer).__name__}. "
             "For any other training loop, use ray_ckpt_bridge.Checkpointer."
         )
-    named = keeper.checked({} if state is None else state)
+    named = part.checked({} if state is None else state)
     if run is None:
         warn_outside_ray()
         return trainer
@@ -105,7 +105,7 @@ class PreparedTrainer(_Base):
 
     _session: PreparedSession | None = None  # set during train()
     _named_state: dict[str, Any]
-    _borrowed: dict[str, Any]  # the user's values of the arguments that have ours for now
+    _overridden: dict[str, Any]  # the user's values of the arguments that have ours for now
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = current_run()
@@ -117,7 +117,7 @@ class PreparedTrainer(_Base):
         callback = _put_our_callback_last(self)
         callback._folder_name()
         session = callback._session = self._session = PreparedSession(run, self, callback._options, self._named_state)
-        self._borrowed = {}
+        self._overridden = {}
         session.evaluation.ignore_keys = args[1] if args[1:] else kwargs.get("ignore_keys_for_eval")
         self.callback_handler.callbacks[:0] = [session.first, session.resize, session.extra]
         self.callback_handler.callbacks.append(session)
@@ -150,14 +150,14 @@ class PreparedTrainer(_Base):
         self.is_in_train = False
         return TrainOutput(self.state.global_step, 0.0, {"train_loss": 0.0, "epoch": self.state.epoch})
 
-    def _borrow(self, name: str, value: Any) -> None:
+    def _override(self, name: str, value: Any) -> None:
         """Set a training argument until train() ends."""
-        self._borrowed.setdefault(name, getattr(self.args, name))
+        self._overridden.setdefault(name, getattr(self.args, name))
         setattr(self.args, name, value)
 
     def _swap_arguments(self) -> None:
-        for name, value in self._borrowed.items() if self._session else ():
-            self._borrowed[name] = getattr(self.args, name)
+        for name, value in self._overridden.items() if self._session else ():
+            self._overridden[name] = getattr(self.args, name)
             setattr(self.args, name, value)
 
     def get_train_dataloader(self) -> Any:
@@ -165,7 +165,7 @@ class PreparedTrainer(_Base):
             return super().get_train_dataloader()
         loader = self._session.data.read_shard(self.train_dataset)
         if self._session.data.seeks:
-            self._borrow("ignore_data_skip", True)
+            self._override("ignore_data_skip", True)
         return loader
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
@@ -177,7 +177,7 @@ class PreparedTrainer(_Base):
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any, **kwargs: Any) -> Any:
         if session := self._session:
-            session.resize.plan(dataloader, is_a_shard=bool(session.data.reader), borrow=self._borrow)
+            session.resize.plan(dataloader, is_a_shard=bool(session.data.reader), borrow=self._override)
         values = super().set_initial_training_values(args, dataloader, *rest, **kwargs)
         if not (session and session.resize.counts_rows):
             return values
@@ -212,7 +212,7 @@ class PreparedTrainer(_Base):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if not (session := self._session):
             return super()._maybe_log_save_evaluate(*args, **kwargs)
-        self._borrow("save_total_limit", None)  # the Trainer would prune one disk only, and at the wrong time
+        self._override("save_total_limit", None)  # the Trainer would prune one disk only, and at the wrong time
         session.is_between_steps = True
         super()._maybe_log_save_evaluate(*args, **kwargs)
         session.is_between_steps = False
@@ -261,7 +261,7 @@ class PreparedTrainer(_Base):
             else:
                 super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
-    def _loader(self, method: str) -> keeper.ExtraState | None:
+    def _loader(self, method: str) -> part.ExtraState | None:
         """What loads an adapted model's weights, unless a subclass has a way of its own."""
         return self._session.extra if self._session and not transformers_api.overrides(type(self), method) else None
 

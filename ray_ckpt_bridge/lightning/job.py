@@ -1,21 +1,26 @@
 """A Lightning Trainer as the engine's `Job`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ..cluster.disks.redacting import log_once
 from ..cluster.run import Run
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.manifest import Manifest
-from ..engine.parts import Job, Start
+from ..core.secrets.pickled_secrets import copy_without_secrets
+from ..engine.parts import Job, Save, Start
 from ..state import load_checks, rank_state
 from ..state.named_objects import NamedObjects
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
+from ..upstream.patching import patched
 from . import lightning_api
+from .place import unpack
 
 
 class LightningJob(Job):
@@ -74,6 +79,27 @@ class LightningJob(Job):
             **rank_state.random_state(),
         }
 
+    def write(self, save: Save, record: dict[str, Any], *, between_epochs: bool) -> None:
+        """This rank's record, and Lightning's own file."""
+        trainer, obstacle = self._trainer, lightning_api.own_way_of_saving(self._trainer)
+        rank_state.write(save.folder, self._rank, record)
+        with (
+            nullcontext()
+            if self._is_finished
+            else save.staging.deferring(save.folder, layouts.is_lightnings, obstacle),
+            _without_credentials(trainer.strategy),
+        ):
+            lightning_api.save(trainer, save.folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
+        self.put_back_random_state(record["own"], self.manifest.world_size)  # a hook may have drawn
+
+    def read(self, start: Start, restore: Callable[..., None]) -> None:
+        """This rank's record, and through Lightning's `restore` its own file."""
+        folder, weights_only = start.folder, lightning_api.is_weights_only()
+        with lightning_api.naming_a_refusal(folder) if weights_only else nullcontext():
+            self.saved = rank_state.read(folder, self._rank, start.manifest.world_size, weights_only=weights_only)
+            unpack(self.saved["place"], weights_only=weights_only)
+            lightning_api.load(self._trainer, restore, folder / layouts.LIGHTNING_FILE, weights_only=weights_only)
+
     def load(self, start: Start) -> None:
         """After Lightning has loaded its file."""
         own = self.saved["own"]
@@ -125,3 +151,21 @@ class LightningJob(Job):
                 f"{found.uri} holds DeepSpeed's shards for {saved.world_size} workers, which Lightning cannot load on "
                 f"{self.manifest.world_size}. Run it with num_workers={saved.world_size}."
             )
+
+
+def _without_credentials(strategy: Any) -> AbstractContextManager[Any]:
+    """Of the hyperparameters, which a resume does not load.
+
+    The strategy gets a checkpoint after every hook, and before any file is written.
+    """
+    pl = lightning_api.pl
+    keys = (pl.LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, pl.LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY)
+    save = strategy.save_checkpoint
+
+    def save_checkpoint(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        given = {key: checkpoint[key] for key in keys if key in checkpoint}
+        if (clean := copy_without_secrets(given)) is not given and strategy.is_global_zero:
+            log_once("the hyperparameters")
+        save({**checkpoint, **clean}, *args, **kwargs)
+
+    return patched(strategy, save_checkpoint=save_checkpoint)

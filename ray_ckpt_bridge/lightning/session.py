@@ -4,14 +4,12 @@ import copy
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..cluster.ray import shards
 from ..cluster.run import Run, keeping_random_state
-from ..core import layouts
 from ..core.log import logger
 from ..core.secrets.redaction import redacted
 from ..engine.engine import Engine
@@ -19,9 +17,9 @@ from ..engine.options import Options
 from ..engine.parts import Start
 from ..state import rank_state
 from ..state.gradient_order import Buckets
-from . import hparams, lightning_api
+from . import lightning_api
 from .job import LightningJob
-from .place import FitPosition, unpack
+from .place import FitPosition
 
 
 class Every(NamedTuple):
@@ -64,7 +62,7 @@ class Session:
         if not self._start and self._group.decide("read ckpt_path", lambda: _names_a_run(given)):
             self.resume(given)
         if self._start:
-            self._load(self._start, restore, weights_only=lightning_api.is_weights_only())
+            self._job.read(self._start, restore)
             return
         if not given:
             self.engine.refuse_starting_over(1)
@@ -72,13 +70,6 @@ class Session:
             whence = f"{redacted(given)}, as Lightning alone would" if given else "step 0"
             logger.info(f"Starting from {whence}: {self._run.uri} has no checkpoint of ours yet.")
         restore(given, weights_only)
-
-    def _load(self, start: Start, restore: Callable[..., None], *, weights_only: bool) -> None:
-        rank, saved_by = self._group.rank, start.manifest.world_size
-        with lightning_api.naming_a_refusal(start.folder) if weights_only else nullcontext():
-            self._job.saved = rank_state.read(start.folder, rank, saved_by, weights_only=weights_only)
-            unpack(self._job.saved["place"], weights_only=weights_only)
-            lightning_api.load(self._trainer, restore, start.folder / layouts.LIGHTNING_FILE, weights_only=weights_only)
 
     def check_sanity(self, check: Callable[[], None]) -> None:
         if not self._start:
@@ -119,7 +110,7 @@ class Session:
             self._warn_of_changes(self._start)
             if not self._is_within_an_epoch():
                 self.place.before_the_next_epoch(self._job.saved["place"], fits=self._fits)
-                self._go_on(self._start)
+                self._finish_resuming(self._start)
         begin()
 
     def count_from_zero(self, reset: Callable[[], None]) -> None:
@@ -130,13 +121,13 @@ class Session:
         validation = self._job.saved.get("validation")
         if self._start and self._job.saved:
             self.place.go_to(self._job.saved["place"], fits=self._fits)
-            self._go_on(self._start)
+            self._finish_resuming(self._start)
         self.place.begin_pass(partial(begin, fetcher))
         if validation:
             self._step, self._is_due = self._step - 1, True  # it is saved again, with its score
             lightning_api.end_the_batch(self._trainer, is_last=validation["is_last"] and self._fits)
 
-    def _go_on(self, start: Start) -> None:
+    def _finish_resuming(self, start: Start) -> None:
         """The generators come last, as all else may draw from them."""
         saved, job = start.manifest, self._job.manifest
         is_same = self._fits and (saved.max_steps, saved.arguments) == (job.max_steps, job.arguments)
@@ -184,7 +175,7 @@ class Session:
         trainer = self._trainer
         if trainer.validating and self._can_save_in_the_validation():
             with keeping_random_state():
-                rest = self._rest(between_epochs=False, last=False)
+                rest = self._rank_record(between_epochs=False, last=False)
             pending = {"is_last": lightning_api.is_last_batch(trainer)}
             self._before_validation = {**rest, "logged": copy.deepcopy(rest["logged"]), "validation": pending}
             self.engine.evaluation_begins()
@@ -209,7 +200,7 @@ class Session:
             self._save(self._trainer.current_epoch, between_epochs=False)
             self._job.put_back_random_state(now, self._group.size)
 
-    def _rest(self, *, between_epochs: bool, last: bool) -> dict[str, Any]:
+    def _rank_record(self, *, between_epochs: bool, last: bool) -> dict[str, Any]:
         """What Lightning's own file leaves out."""
         return {
             "own": self._job.own(),
@@ -221,17 +212,12 @@ class Session:
         }
 
     def _save(self, epoch: int, *, between_epochs: bool, last: bool = False) -> None:
-        trainer, engine, self._is_due = self._trainer, self.engine, False
-        with keeping_random_state(), engine.writing(trainer.global_step) as save:
+        self._is_due = False
+        with keeping_random_state(), self.engine.writing(self._trainer.global_step) as save:
             self._job.take_metrics(epoch, finished=last)
-            rest = self._before_validation or self._rest(between_epochs=between_epochs, last=last)
-            rank_state.write(save.folder, self._group.rank, rest)
-            obstacle = lightning_api.own_way_of_saving(trainer)
-            staging = nullcontext() if last else save.staging.deferring(save.folder, layouts.is_lightnings, obstacle)
-            with staging, hparams.without_credentials(trainer.strategy):
-                lightning_api.save(trainer, save.folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
-            self._job.put_back_random_state(rest["own"], self._group.size)  # a hook may have drawn
-        engine.store(trainer.global_step, last=last)
+            rest = self._before_validation or self._rank_record(between_epochs=between_epochs, last=last)
+            self._job.write(save, rest, between_epochs=between_epochs)
+        self.engine.store(save.step, last=last)
 
 
 def _names_a_run(given: Any) -> bool:

@@ -16,7 +16,7 @@ from harness.jobs.cues import digest
 from harness.jobs.lightning_recipes import Net, pl, shuffled
 from ray_ckpt_bridge import Checkpointer, CheckpointStore, RayTrainReportCallback, export, prepare_trainer, restore
 from ray_ckpt_bridge import lightning as ours
-from ray_ckpt_bridge.cluster.disks import cleaning
+from ray_ckpt_bridge.cluster.disks import redacting
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.core.manifest import Manifest
@@ -181,7 +181,7 @@ def test_named_state_is_resumed_with_the_new_jobs_credentials_and_all_that_train
 
 def test_the_configuration_in_a_manifest():
     configs = {"config.json": json.dumps({"token": f"{SECRET}-2"}), "generation_config.json": '{"top_k":5}'}
-    found = cleaning.of_manifest(Manifest(1, configs=configs)).configs
+    found = redacting.of_manifest(Manifest(1, configs=configs)).configs
     assert (json.loads(found["config.json"]), found["generation_config.json"]) == ({"token": None}, '{"top_k":5}')
 
 
@@ -192,7 +192,7 @@ def test_a_cleaned_archive_keeps_its_tensors_and_other_files_are_not_copied(tmp_
     (tmp_path / "training_args.bin").write_bytes(b"not from torch")
     names = sorted(file.name for file in tmp_path.iterdir())
 
-    with cleaning.copies(tmp_path, names, lambda _: None) as (scratch, sizes):
+    with redacting.copies(tmp_path, names, lambda _: None) as (scratch, sizes):
         [name] = sizes
         for found in (torch.load(scratch / name, mmap=True), torch.load(io.BytesIO((scratch / name).read_bytes()))):
             assert (found["weight"].tolist(), found["ds_config"]) == ([0, 1, 2, 3, 4], {"comet": {"api_key": None}})

@@ -21,22 +21,22 @@ def test_a_step_under_both_names_is_merged_and_the_newer_file_wins(tmp_path):
     write_tree(tmp_path, {"checkpoint-4/a": b"old", "checkpoint-4/b": b"b", "tmp-checkpoint-4/a": b"new"})
     os.utime(tmp_path / "checkpoint-4/a", (0, 0))
     disk = disk_at(tmp_path)
-    disk.pin(4)
-    assert read_tree(disk.pins) == {"a": b"new", "b": b"b"}
-    assert (disk.pins / "b").samefile(tmp_path / "checkpoint-4/b")
+    disk.link_for_upload(4)
+    assert read_tree(disk.upload_folder) == {"a": b"new", "b": b"b"}
+    assert (disk.upload_folder / "b").samefile(tmp_path / "checkpoint-4/b")
 
 
 def test_pins_are_copies_where_links_fail(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(os, "link", refuse)
     disk = disk_at(write_tree(tmp_path, {"checkpoint-4/a": b"a"}))
-    disk.pin(4)
-    assert read_tree(disk.pins) == {"a": b"a"}
-    disk.pin(4)
+    disk.link_for_upload(4)
+    assert read_tree(disk.upload_folder) == {"a": b"a"}
+    disk.link_for_upload(4)
     assert caplog.text.count("Hard links fail") == 1
 
     monkeypatch.setattr("ray_ckpt_bridge.store.transfer.local_disk.free_bytes", lambda folder: 0)
     with pytest.raises(LocalDiskError, match="as hard links fail there"):
-        disk.pin(4)
+        disk.link_for_upload(4)
 
 
 @pytest.mark.parametrize("links", [True, False])
@@ -45,11 +45,11 @@ def test_what_is_written_late_appears_in_the_steps_folder_and_is_pruned_with_it(
         monkeypatch.setattr(os, "link", refuse)
     disk, late = disk_at(tmp_path), {"a": b"a", "deep/shards/.metadata": b"index"}
     write_tree(tmp_path, {"checkpoint-4/early": b"early"})
-    disk.pin(4, is_whole=False)
-    write_tree(disk.pins, late)
+    disk.link_for_upload(4, is_whole=False)
+    write_tree(disk.upload_folder, late)
     assert disk.publish(4, ["a", "deep/shards", "early"]).keys() == late.keys()
     assert read_tree(disk.folder(4)) == late | {"early": b"early"}
-    assert (disk.pins / "a").samefile(disk.folder(4) / "a") == links
+    assert (disk.upload_folder / "a").samefile(disk.folder(4) / "a") == links
     with pytest.raises(LocalDiskError):
         disk.publish(4, ["lost"])
     saved(disk, 5, {"a": b"a"})
@@ -59,14 +59,14 @@ def test_what_is_written_late_appears_in_the_steps_folder_and_is_pruned_with_it(
 
 def test_a_later_attempt_prunes_an_earlier_ones_folders_and_pins_but_no_other_jobs(tmp_path):
     write_tree(tmp_path, {f"checkpoint-{step}/a": b"a" for step in (1, 2, 3, 4, 999)})
-    disk_at(tmp_path, "another run").pin(999)
+    disk_at(tmp_path, "another run").link_for_upload(999)
     earlier = disk_at(tmp_path)
     for step in (1, 2, 3):
-        earlier.pin(step)
+        earlier.link_for_upload(step)
 
     later = disk_at(tmp_path)
-    assert not earlier.pins.exists()
-    later.pin(4)
+    assert not earlier.upload_folder.exists()
+    later.link_for_upload(4)
     later.prune(1, keep={4, 2})
 
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == [f"checkpoint-{n}" for n in (2, 4, 999)]
@@ -84,7 +84,7 @@ def test_a_link_that_cannot_be_followed_is_named(tmp_path, target, message):
 def saved(disk, step, files):
     with disk.writing(step, int) as folder:
         write_tree(folder, files)
-    disk.pin(step)
+    disk.link_for_upload(step)
 
 
 def test_what_was_added_to_our_folder_or_changed_in_it_outlives_pruning(tmp_path, caplog):

@@ -36,7 +36,7 @@ def test_another_kind_of_trainer_is_named_with_its_package():
 
 @pytest.mark.parametrize("value", ["15min", " 15 Min\n", "0.25h", timedelta(minutes=15)])
 def test_options_survive_pickling(value):
-    assert pickle.loads(pickle.dumps(RayTrainReportCallback(save_every=value))).save_every == 900
+    assert pickle.loads(pickle.dumps(RayTrainReportCallback(save_every=value)))._options.save_every == 900
 
 
 @pytest.mark.parametrize("options", [{"save_every": 15}, {"timeout": "soon"}, {"background": "no"}])

@@ -28,7 +28,7 @@ def stager():
     return stager
 
 
-def write_out(stager, folder):
+def write_staged(stager, folder):
     for path, write in stager.take().files.items():
         write(folder / path)
 
@@ -53,7 +53,7 @@ def test_the_files_are_those_of_the_moment_bit_for_bit(stager, tmp_path):
             save(tmp_path / "staged")
         assert len(stager.staged.files) == 2
         flat.add_(1), kinds["half"].add_(1), counts.append(2)
-        write_out(stager, tmp_path / "staged")
+        write_staged(stager, tmp_path / "staged")
         for name in ("optimizer.pt", "model.safetensors"):
             assert (tmp_path / "staged" / name).read_bytes() == (tmp_path / "plain" / name).read_bytes()
 
@@ -77,7 +77,7 @@ def test_the_second_write_of_a_file_counts(stager, tmp_path):
     with stager.intercepting(tmp_path, lambda path: True):
         torch.save(1, tmp_path / "file")
         torch.save(2, tmp_path / "file", pickle_protocol=2)
-    write_out(stager, tmp_path)
+    write_staged(stager, tmp_path)
     assert torch.load(tmp_path / "file") == 2
 
 

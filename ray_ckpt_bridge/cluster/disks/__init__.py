@@ -1,1 +1,1 @@
-"""The nodes' own disks, and the way of files from them to a commit and back."""
+"""The nodes' own disks, and the transfers between them and the store."""

@@ -1,4 +1,4 @@
-"""Which ranks share a disk, and this job's housekeeping in its output folder."""
+"""Which ranks share a disk, and the folders that this job writes and deletes on it."""
 
 import errno
 import os
@@ -18,7 +18,7 @@ from ...core.units import human_size, some
 from ...store.transfer.download import PARTIAL
 from ...store.transfer.local_disk import disk_errors, disk_full, free_bytes, require_room
 from ..group import Group
-from .ledger import Ledger, Marks, marks_of
+from .written_files import Stats, WrittenFiles, stats_of
 
 PRIVATE, ASIDE = "_ray-ckpt", "_moved-aside"  # push_to_hub leaves out names that begin with an underscore
 STEP_FOLDER = re.compile(r"(?:tmp-)?checkpoint-(\d+)")
@@ -63,19 +63,19 @@ def find_leaders(group: Group, folder: Path) -> list[int]:
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError), open(token, "x") as file:
             file.write(str(group.rank))
-        group.agree("mark the disks")
+        group.agree("write the probes")
         first: dict[str, int] = {}
         leaders = group.agree(
             "compare the disks",
             token.read_text(),
-            lambda marks: [first.setdefault(mark, rank) for rank, mark in enumerate(marks)],
+            lambda seen: [first.setdefault(writer, rank) for rank, writer in enumerate(seen)],
         )
         token.unlink(missing_ok=True)
     return leaders
 
 
 class Disk:
-    """The output folder as one rank sees it. Only the leader of each disk changes anything in it."""
+    """The output folder as one rank sees it. Only the disk's leader, its lowest rank, changes anything in it."""
 
     def __init__(self, group: Group, output: Path, run: str, stage: int = 0, neighbours: int = 1) -> None:
         """All ranks call it. `run` tells this job's folders from others' across restarts."""
@@ -87,23 +87,23 @@ class Disk:
         self._token = group.agree("take the output folder", uuid.uuid4().hex)
         self._private = output / PRIVATE
         self.scratch = self._private / "scratch" / self._token
-        self._leftovers: dict[Path, Marks] = {}
+        self._leftovers: dict[Path, Stats] = {}
         self._fetched: int | None = None  # the step whose folder the last download made
-        self._copies_pins = False
-        self._written: dict[str, Marks] = {}  # by the save that was pinned last
-        self._pinned: set[str] = set()
-        self.pins = self.scratch / "pins"
+        self._has_warned_of_copies = False
+        self._written: dict[str, Stats] = {}  # by the latest save
+        self._linked: set[str] = set()
+        self.upload_folder = self.scratch / "upload"
         if self.leads:
             with group.together(), disk_errors(output, 1 << 12, "write checkpoints"):
                 shutil.rmtree(self.scratch.parent, ignore_errors=True)
-                self._ledger = Ledger(self._private / "steps", run, stage)
+                self._written_files = WrittenFiles(self._private / "steps", run, stage)
                 (self._private / "owner").write_text(self._token)
 
     def folder(self, step: int) -> Path:
         return self.output / f"checkpoint-{step}"
 
     def _folders(self, step: int) -> list[Path]:
-        """Some releases of the Trainer stage a save under another name, and rename it on one node only."""
+        """Some releases of the Trainer write a save under another name, and rename it on one node only."""
         return [path for path in (self.folder(step), self.output / f"tmp-checkpoint-{step}") if os.path.lexists(path)]
 
     def _step_folders(self) -> list[Path]:
@@ -119,12 +119,12 @@ class Disk:
 
     def note_leftovers(self) -> None:
         """Remember the files that are here already, to tell them from what a save writes among them."""
-        self._leftovers = {folder: marks_of(folder) for folder in self._step_folders()}
+        self._leftovers = {folder: stats_of(folder) for folder in self._step_folders()}
 
-    def newest_writes(self) -> Marks:
+    def newest_writes(self) -> Stats:
         """Changes for as long as a save is being written."""
-        newest = max(self._step_folders(), key=os.path.getmtime, default=self.pins)
-        return marks_of(newest) | marks_of(self.scratch)
+        newest = max(self._step_folders(), key=os.path.getmtime, default=self.upload_folder)
+        return stats_of(newest) | stats_of(self.scratch)
 
     @contextmanager
     def writing(self, step: int, size: Callable[[], int]) -> Iterator[Path]:
@@ -133,7 +133,7 @@ class Disk:
         if self.leads:
             with disk_errors(self.output, 1 << 12, "write checkpoints"):
                 self._remove(step)
-                self._ledger.note(step)
+                self._written_files.note(step)
                 folder.mkdir()
         self._group.agree(f"write step {step}")
         with self.naming_a_full_disk(step, size):
@@ -149,7 +149,7 @@ class Disk:
             no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
             if not no_space and free > 1 << 20:
                 raise
-            room = free + sum(size for each in (folder, self.scratch) for size, _ in marks_of(each).values())
+            room = free + sum(size for each in (folder, self.scratch) for size, _ in stats_of(each).values())
             full = disk_full(self.output, needed := size(), room, f"save step {step}")
             if needed <= room:  # other ranks' shards or other files took the rest
                 full = LocalDiskError(
@@ -166,47 +166,49 @@ class Disk:
         """Around the leader's download of a step. Gives the folders that may hold some of its blocks."""
         folder = self.folder(step)
         with disk_errors(self.output, 1 << 12, "restore a checkpoint"):
-            copies = [*self._move_others_aside(step), *map(self.folder, self._ledger.steps[::-1][:4])]
-            self._ledger.note(step)
+            copies = [*self._move_foreign_aside(step), *map(self.folder, self._written_files.steps[::-1][:4])]
+            self._written_files.note(step)
         self._fetched = None if folder.exists() else step
         try:
             yield copies
         finally:
-            self._ledger.note(step, {folder.name: marks_of(folder)})
+            self._written_files.note(step, {folder.name: stats_of(folder)})
 
     def discard(self, step: int) -> None:
         """Undo a download that met damage on some disk. What was here before may be the last good copy, and stays."""
-        if self.leads and step in self._ledger.steps:
+        if self.leads and step in self._written_files.steps:
             shutil.rmtree(self.folder(step) / PARTIAL, ignore_errors=True)
             if self._fetched == step:
                 self._remove(step)
-                self.unpin()
+                self.clear_scratch()
 
-    def pin(self, step: int, *, is_whole: bool = True) -> dict[str, Signature]:
-        """Hard-link a step's files into `pins`, safe from rotation. The leader gets their list."""
+    def link_for_upload(self, step: int, *, is_whole: bool = True) -> dict[str, Signature]:
+        """Hard-link a step's files into `upload_folder`, safe from rotation. The leader gets their list."""
         if not self.leads:
             return {}
         fresh: list[tuple[str, Path, Signature]] = []
         written, stale = {}, set()
         for folder in self._folders(step):
-            marks, before = marks_of(folder), self._leftovers.get(folder, {})
-            written[folder.name] = {path: mark for path, mark in marks.items() if before.get(path) != mark}
-            stale |= (old := marks.keys() - written[folder.name].keys())
-            fresh += [(path, folder / path, mark) for path, mark in files_below(folder).items() if path not in old]
+            stats, before = stats_of(folder), self._leftovers.get(folder, {})
+            written[folder.name] = {path: stat for path, stat in stats.items() if before.get(path) != stat}
+            stale |= (old := stats.keys() - written[folder.name].keys())
+            fresh += [(path, folder / path, stat) for path, stat in files_below(folder).items() if path not in old]
         sources = {path: source for path, source, _ in sorted(fresh, key=lambda file: file[2].modified)}
         if left_out := sorted(stale - sources.keys()):
             logger.warning(f"Left out of step {step}, as they were there before training: {some(left_out)}.")
-        with disk_errors(self.output, sum(mark.size for _, _, mark in fresh), f"pin step {step}"):
-            self._written, self._pinned = written, {*sources}
-            self._ledger.note(step, written if is_whole else None)
-            shutil.rmtree(self.pins, ignore_errors=True)
-            for parent in {(self.pins / path).parent for path in sources}:
+        with disk_errors(self.output, sum(stat.size for _, _, stat in fresh), f"link step {step}"):
+            self._written, self._linked = written, {*sources}
+            self._written_files.note(step, written if is_whole else None)
+            shutil.rmtree(self.upload_folder, ignore_errors=True)
+            for parent in {(self.upload_folder / path).parent for path in sources}:
                 parent.mkdir(parents=True, exist_ok=True)
-            self._copy(step, {path: source for path, source in sources.items() if not _link(source, self.pins / path)})
-            return {path: Signature.of(self.pins / path) for path in sources}
+            self._copy(
+                step, {path: source for path, source in sources.items() if not _link(source, self.upload_folder / path)}
+            )
+            return {path: Signature.of(self.upload_folder / path) for path in sources}
 
     def publish(self, step: int, places: Collection[str]) -> dict[str, Signature]:
-        """Link into the step's folder the files and folders that a staged save has written in `pins` since `pin`.
+        """Link into the step's folder the files and folders that a staged save has written in `upload_folder`.
 
         The leader gets their list, also if the step's folder has been removed meanwhile.
         """
@@ -214,50 +216,50 @@ class Disk:
             return {}
         folder = self.folder(step)
         files: dict[str, Signature] = {}
-        with disk_errors(self.output, 1 << 12, f"pin step {step}"):
+        with disk_errors(self.output, 1 << 12, f"link step {step}"):
             for place in places:
-                inside = files_below(self.pins / place) if (self.pins / place).is_dir() else [""]
+                inside = files_below(self.upload_folder / place) if (self.upload_folder / place).is_dir() else [""]
                 paths = [Path(place, path).as_posix() for path in inside]
-                files |= {path: Signature.of(self.pins / path) for path in paths if path not in self._pinned}
+                files |= {path: Signature.of(self.upload_folder / path) for path in paths if path not in self._linked}
         with suppress(FileNotFoundError):
             for path in sorted(files, key=lambda path: files[path].modified):  # an index comes after its shards
-                if not _link(self.pins / path, draft := self.scratch / uuid.uuid4().hex):
-                    shutil.copyfile(self.pins / path, draft)
+                if not _link(self.upload_folder / path, draft := self.scratch / uuid.uuid4().hex):
+                    shutil.copyfile(self.upload_folder / path, draft)
                 for parent in reversed(Path(path).parents[:-1]):
                     (folder / parent).mkdir(exist_ok=True)
                 draft.replace(folder / path)
-        marks = {path: mark for path, mark in marks_of(folder).items() if path in files}
-        self._ledger.note(step, {**self._written, folder.name: self._written.get(folder.name, {}) | marks})
+        stats = {path: stat for path, stat in stats_of(folder).items() if path in files}
+        self._written_files.note(step, {**self._written, folder.name: self._written.get(folder.name, {}) | stats})
         return files
 
     def _copy(self, step: int, sources: dict[str, Path]) -> None:
         if size := sum(source.stat().st_size for source in sources.values()):
             require_room(self.output, size, f"copy step {step}, as hard links fail there")
-            if not self._copies_pins:
-                self._copies_pins = True
+            if not self._has_warned_of_copies:
+                self._has_warned_of_copies = True
                 logger.warning(
                     f"Hard links fail in {self.output}, so each save copies {human_size(size)} while training waits, "
                     "and needs that much more room. Put output_dir on a local disk."
                 )
         for path, source in sources.items():
-            shutil.copyfile(source, self.pins / path)
+            shutil.copyfile(source, self.upload_folder / path)
 
-    def unpin(self) -> None:
+    def clear_scratch(self) -> None:
         if self.leads:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def prune(self, limit: int | None, keep: Collection[int | None]) -> None:
-        """Drop the pins, and this job's oldest folders beyond `limit`. Those of `keep` always stay."""
+        """Delete the links, and this job's oldest folders beyond `limit`. Those of `keep` always stay."""
         if not self.leads:
             return
         # A step is forgotten only once its folder has stayed away, as a late writer may bring it back.
-        for step in [step for step in self._ledger.steps if not self._folders(step)]:
-            self._ledger.forget(step)
-        steps = self._ledger.steps
+        for step in [step for step in self._written_files.steps if not self._folders(step)]:
+            self._written_files.forget(step)
+        steps = self._written_files.steps
         for step in [step for step in steps if step not in keep][: max(0, len(steps) - limit)] if limit else ():
             with suppress(OSError):
                 self._remove(step)
-        self.unpin()
+        self.clear_scratch()
 
     def drop(self, step: int) -> None:
         """A save that was refused, which the Trainer's own resume would otherwise find."""
@@ -272,17 +274,17 @@ class Disk:
                 self.folder(step).rmdir()
 
     def _remove(self, step: int) -> None:
-        """At once, by a rename. `unpin` frees the room."""
-        self._move_others_aside(step)
+        """At once, by a rename. `clear_scratch` frees the room."""
+        self._move_foreign_aside(step)
         for folder in self._folders(step):
             self.scratch.mkdir(parents=True, exist_ok=True)
             folder.rename(self.scratch / uuid.uuid4().hex)
 
-    def _move_others_aside(self, step: int) -> list[Path]:
+    def _move_foreign_aside(self, step: int) -> list[Path]:
         """Whatever this run did not write, or has changed since. Returns where it went."""
         places = []
         for folder in self._folders(step):
-            if not (others := self._ledger.others_in(folder, step)):
+            if not (others := self._written_files.foreign_files(folder, step)):
                 continue
             titles = (f"{folder.name}.{number}" if number else folder.name for number in count())
             place = next(

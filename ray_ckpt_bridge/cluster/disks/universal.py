@@ -16,7 +16,7 @@ from ...store.transfer.local_disk import disk_errors, require_room
 from ...upstream import deepspeed_api
 from ..group import Group
 from .disk import Disk
-from .ledger import marks_of
+from .written_files import stats_of
 
 _PURPOSE = "convert ZeRO's shards for another number of workers"
 
@@ -24,7 +24,7 @@ _PURPOSE = "convert ZeRO's shards for another number of workers"
 def check_room(disk: Disk, saved: Manifest) -> None:
     """On a disk's leader, before the download. The conversion writes the shards twice more: in pieces, and joined."""
     shards = [entry.size for entry in saved.files if entry.path.startswith("global_step")]
-    here = sum(size for size, _ in marks_of(disk.folder(saved.step)).values())
+    here = sum(size for size, _ in stats_of(disk.folder(saved.step)).values())
     require_room(disk.output, max(0, saved.size - here) + 2 * sum(shards), _PURPOSE)
     needed, free = max(shards, default=0) * (disk.neighbours + 1), memory.room(margin=0)
     if needed > free:
@@ -43,7 +43,7 @@ def load(group: Group, disk: Disk, plainly: Callable[..., None], engine: Any, pa
     with group.together(), disk_errors(disk.output, 0, _PURPOSE):
         try:
             if disk.leads:
-                group.pulse_while_changing(lambda: len(marks_of(scratch)), done)
+                group.keep_alive_while_changing(lambda: len(stats_of(scratch)), done)
                 deepspeed_api.convert(folder, scratch)
         except (KeyError, AssertionError, AttributeError, ImportError) as error:
             raise ResumeError(

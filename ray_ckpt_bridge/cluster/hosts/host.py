@@ -31,7 +31,7 @@ class Host(ABC):
     filesystem: Any
     path: str  # of the run's folder, within `filesystem`
     run_id: str  # the same across one driver's retries
-    channel = ""  # tells this start's conversations from earlier ones through the same key-value store
+    channel = ""  # tells this attempt's groups from earlier ones in the same key-value store
     retention = Retention()
     is_elastic = False  # whether Ray may change the number of workers
     may_be_alone = False  # whether it may go down to one

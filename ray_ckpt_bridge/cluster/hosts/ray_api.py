@@ -159,12 +159,12 @@ def when_the_function_ends(hook: Callable[[Host, BaseException | None], None]) -
     if (context := _context()) is None:
         return False
     runner = context.execution_context.training_thread_runner
-    if hasattr(runner, "_exc_queue") and not isinstance(runner._exc_queue, _Outcomes):
-        runner._exc_queue = _Outcomes(runner, partial(hook, _TrainV2(context)))
+    if hasattr(runner, "_exc_queue") and not isinstance(runner._exc_queue, _OutcomeQueue):
+        runner._exc_queue = _OutcomeQueue(runner, partial(hook, _TrainV2(context)))
     return True
 
 
-class _Outcomes:
+class _OutcomeQueue:
     """Around the queue that takes None when the function has returned, and else its error."""
 
     def __init__(self, runner: Any, hook: Callable[[BaseException | None], None]) -> None:
@@ -197,21 +197,21 @@ def current_host() -> Host | None:
     return _TrainV1(session)
 
 
-def controller_callback(watcher: Any) -> Any:
-    """For `RunConfig(callbacks=)`. It calls `watcher.began(run_id)`, `before_a_resize(workers)` and `ended()`."""
+def controller_callback(hooks: Any) -> Any:
+    """For `RunConfig(callbacks=)`. It calls `hooks.began(run_id)`, `before_a_resize(workers)` and `ended()`."""
     from ray.train.v2._internal.execution import callback
 
-    class Watching(callback.ControllerCallback, callback.WorkerGroupCallback):
+    class Callback(callback.ControllerCallback, callback.WorkerGroupCallback):
         _group, _is_resize = None, False
 
-        def __init__(self, watcher: Any) -> None:
-            self.bridged_watcher = watcher
+        def __init__(self, hooks: Any) -> None:
+            self.bridged_hooks = hooks
 
         def __getstate__(self) -> dict[str, Any]:  # the controller sends its RunConfig on to the workers
-            return {"bridged_watcher": self.bridged_watcher}
+            return {"bridged_hooks": self.bridged_hooks}
 
         def after_controller_start(self, context: Any = None) -> None:
-            self.bridged_watcher.began(_plain(getattr(context, "run_id", "")))
+            self.bridged_hooks.began(_plain(getattr(context, "run_id", "")))
 
         def after_worker_group_start(self, worker_group: Any) -> None:
             self._group = worker_group
@@ -219,13 +219,13 @@ def controller_callback(watcher: Any) -> Any:
         def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
             self._is_resize = type(previous_state).__name__ == "ResizingState"  # and no start, nor a restart
             if type(current_state).__name__ in ("FinishedState", "ErroredState", "AbortedState"):
-                self.bridged_watcher.ended()
+                self.bridged_hooks.ended()
 
         def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
             if self._is_resize:
-                self.bridged_watcher.before_a_resize(Workers(self._group))
+                self.bridged_hooks.before_a_resize(Workers(self._group))
 
-    return Watching(watcher)
+    return Callback(hooks)
 
 
 class Workers:

@@ -20,7 +20,7 @@ from ...store.transfer.retry import Retrier, socket_timeout_for
 from ...store.transfer.upload import upload
 
 
-class PatientHandler(arrow.FileSystemHandler):
+class RetryingHandler(arrow.FileSystemHandler):
     def __init__(self, filesystem: arrow.FileSystem, timeout: float, translate: bool) -> None:
         self.bridged_filesystem = filesystem  # `store.location` looks through the wrapper by this name
         self._timeout, self._translate = timeout, translate
@@ -29,7 +29,7 @@ class PatientHandler(arrow.FileSystemHandler):
         return type(self), (self.bridged_filesystem, self._timeout, self._translate)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PatientHandler) and self.bridged_filesystem.equals(other.bridged_filesystem)
+        return isinstance(other, RetryingHandler) and self.bridged_filesystem.equals(other.bridged_filesystem)
 
     @cached_property
     def _remote(self) -> Remote:
@@ -42,7 +42,7 @@ class PatientHandler(arrow.FileSystemHandler):
         folder, name = posixpath.split(path.rstrip("/"))
         return Remote(self._remote.backend.at(folder), self._remote.retry), name
 
-    def _patiently(self, action: str, path: str, method: str, *arguments: Any, **options: Any) -> Any:
+    def _retrying(self, action: str, path: str, method: str, *arguments: Any, **options: Any) -> Any:
         plain = FilesystemBackend(self.bridged_filesystem, path)
 
         def once() -> Any:
@@ -68,50 +68,50 @@ class PatientHandler(arrow.FileSystemHandler):
         remote, name = self._beside(path)
         if remote.backend.parts and names.is_checkpoint(name) and remote.children(name):
             return arrow.FileInfo(path, arrow.FileType.Directory)
-        return self._patiently("read", path, "get_file_info")
+        return self._retrying("read", path, "get_file_info")
 
     def get_file_info_selector(self, selector: arrow.FileSelector) -> list[arrow.FileInfo]:
-        return self._patiently("list", selector.base_dir, "get_file_info", selector)
+        return self._retrying("list", selector.base_dir, "get_file_info", selector)
 
     def create_dir(self, path: str, recursive: bool) -> None:
         if self._remote.backend.parts is None:  # S3 has no folders to create
-            self._patiently("write", path, "create_dir", recursive=recursive)
+            self._retrying("write", path, "create_dir", recursive=recursive)
 
     def delete_dir(self, path: str) -> None:
         remote, name = self._beside(path)
         remote.delete_folder(name)
 
     def delete_dir_contents(self, path: str, missing_dir_ok: bool = False) -> None:
-        self._patiently("delete", path, "delete_dir_contents", missing_dir_ok=missing_dir_ok)
+        self._retrying("delete", path, "delete_dir_contents", missing_dir_ok=missing_dir_ok)
 
     def delete_root_dir_contents(self) -> None:
         raise PermissionError("A run's filesystem never empties the whole store.")
 
     def delete_file(self, path: str) -> None:
-        self._patiently("delete", path, "delete_file")
+        self._retrying("delete", path, "delete_file")
 
     def move(self, source: str, destination: str) -> None:
-        self._patiently("write", destination, "move", source, destination)
+        self._retrying("write", destination, "move", source, destination)
 
     def copy_file(self, source: str, destination: str) -> None:
-        self._patiently("write", destination, "copy_file", source, destination)
+        self._retrying("write", destination, "copy_file", source, destination)
 
     def open_input_stream(self, path: str) -> pyarrow.NativeFile:
-        return self._patiently("read", path, "open_input_stream", compression=None)
+        return self._retrying("read", path, "open_input_stream", compression=None)
 
     def open_input_file(self, path: str) -> pyarrow.NativeFile:
-        return self._patiently("read", path, "open_input_file")
+        return self._retrying("read", path, "open_input_file")
 
     def open_append_stream(self, path: str, metadata: Any) -> pyarrow.NativeFile:
-        return self._patiently("write", path, "open_append_stream", compression=None, metadata=metadata)
+        return self._retrying("write", path, "open_append_stream", compression=None, metadata=metadata)
 
     def open_output_stream(self, path: str, metadata: Any) -> pyarrow.NativeFile:
         remote, name = self._beside(path)
-        spool = _Spool(name, lambda file: upload(remote, file.parent, {name: file.stat().st_size}))
+        spool = _UploadOnClose(name, lambda file: upload(remote, file.parent, {name: file.stat().st_size}))
         return pyarrow.PythonFile(spool, mode="w")
 
 
-class _Spool(io.BufferedWriter):
+class _UploadOnClose(io.BufferedWriter):
     """Collects a stream on disk, so that sending it can be tried again."""
 
     def __init__(self, name: str, send: Callable[[Path], object]) -> None:

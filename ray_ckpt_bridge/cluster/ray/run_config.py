@@ -22,18 +22,18 @@ from ...store.repair import apply_repair, plan_repair
 from ...store.transfer.remote import Remote
 from ...store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier, socket_timeout_for
 from ..hosts import ray_api
-from .retrying_fs import PatientHandler
-from .watcher import Watcher
+from .controller import ControllerHooks
+from .retrying_fs import RetryingHandler
 
 
 def prepare_run(run_config: Any, *, timeout: Duration = DEFAULT_TIMEOUT) -> Any:
-    """Check a `RunConfig`'s storage, mend Ray's list of checkpoints, and return the config to train with.
+    """Check a `RunConfig`'s storage, repair Ray's list of checkpoints, and return the config to train with.
 
     Call it on the driver. Under the returned config, Ray's own storage calls wait out an outage of up to
     `timeout` instead of ending the run, and a resize waits that long for a save. On Train V1 it only checks the
     storage.
     """
-    patience = seconds(timeout, "timeout")
+    limit = seconds(timeout, "timeout")
     if not hasattr(run_config, "storage_path"):
         raise ConfigurationError(f"prepare_run takes a ray.train.RunConfig, not a {type(run_config).__name__}.")
     if ray_api.is_generated(run_config.name):
@@ -50,11 +50,11 @@ def prepare_run(run_config: Any, *, timeout: Duration = DEFAULT_TIMEOUT) -> Any:
         return run_config
 
     open_run = partial(_open_run, filesystem, path, translate)
-    _mend(CheckpointStore.over(open_run(QUICK_TIMEOUT)))
+    _repair(CheckpointStore.over(open_run(QUICK_TIMEOUT)))
     if not isinstance(filesystem, arrow.LocalFileSystem):
-        filesystem = arrow.PyFileSystem(PatientHandler(filesystem, patience, translate))
-    callbacks = [each for each in run_config.callbacks or () if not hasattr(each, "bridged_watcher")]
-    callbacks.append(ray_api.controller_callback(Watcher(partial(open_run, 0), patience)))
+        filesystem = arrow.PyFileSystem(RetryingHandler(filesystem, limit, translate))
+    callbacks = [each for each in run_config.callbacks or () if not hasattr(each, "bridged_hooks")]
+    callbacks.append(ray_api.controller_callback(ControllerHooks(partial(open_run, 0), limit)))
     return dataclasses.replace(run_config, storage_path=root, storage_filesystem=filesystem, callbacks=callbacks)
 
 
@@ -68,7 +68,7 @@ def _resolve(run_config: Any) -> tuple[arrow.FileSystem, str]:
     where, filesystem = str(run_config.storage_path or "~/ray_results").strip(), run_config.storage_filesystem
     if filesystem is not None:
         handler = getattr(filesystem, "handler", None)
-        filesystem = handler.bridged_filesystem if isinstance(handler, PatientHandler) else filesystem
+        filesystem = handler.bridged_filesystem if isinstance(handler, RetryingHandler) else filesystem
     elif (place := location.parse(where)).scheme:
         filesystem, where = _open(place)
     else:
@@ -92,7 +92,7 @@ def _open(place: redaction.Place) -> tuple[arrow.FileSystem, str]:
     )
 
 
-def _mend(store: CheckpointStore) -> None:
+def _repair(store: CheckpointStore) -> None:
     repair = apply_repair(store.remote, plan_repair(store.remote, store.list, None))
     kept = f" The old list is kept as {repair.backup}." if repair.backup else ""
     if repair.rebuilt:

@@ -46,11 +46,11 @@ def callbacks(trainer: Any) -> dict[str, Any]:
 
 def walk(trainer: Any, named: Mapping[str, Any], context: Context) -> Nodes:
     model, own = models.unwrapped(trainer.model), vars(trainer)
-    machinery = [own[name] for name in _trainers_own() if name in own and own[name] is not model]
-    machinery = [each for each in machinery if not isinstance(each, int | float | str | tuple)]
-    machinery += [*optimizer_loading.layers(trainer.optimizer), getattr(own.get("accelerator"), "scaler", None)]
-    machinery += [trainer, getattr(trainer.lr_scheduler, "scheduler", None)]
-    found = Walk(context, machinery, _OF_THE_PROCESS, classes.packages_of(type(trainer)))
+    internals = [own[name] for name in _trainers_own() if name in own and own[name] is not model]
+    internals = [each for each in internals if not isinstance(each, int | float | str | tuple)]
+    internals += [*optimizer_loading.layers(trainer.optimizer), getattr(own.get("accelerator"), "scaler", None)]
+    internals += [trainer, getattr(trainer.lr_scheduler, "scheduler", None)]
+    found = Walk(context, internals, _OF_THE_PROCESS, classes.packages_of(type(trainer)))
 
     found.add_model((MODEL,), model, weights=holds_the_adapter(trainer), flattened=fsdp_api.is_fsdp1(trainer.model))
     for name, value in named.items():
@@ -70,4 +70,6 @@ def _trainers_own() -> frozenset[str]:
     methods = [inspect.unwrap(each) for each in vars(Trainer).values() if inspect.isfunction(each)]
     steps = (step for method in methods for step in dis.get_instructions(method))
     assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-    return frozenset(assigned | {"_session", "_borrowed", "_default_callback", "_named_state"}) - {"compute_loss_func"}
+    return frozenset(assigned | {"_session", "_overridden", "_default_callback", "_named_state"}) - {
+        "compute_loss_func"
+    }

@@ -16,7 +16,7 @@ from harness.jobs.recipes import build, fsdp, gpt2, lora, zero
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import RayTrainReportCallback
 from ray_ckpt_bridge.cluster.disks.disk import Disk
-from ray_ckpt_bridge.cluster.disks.post import Post
+from ray_ckpt_bridge.cluster.disks.messages import LargeMessages
 from ray_ckpt_bridge.engine import engine
 from ray_ckpt_bridge.hf.readers import is_large
 from ray_ckpt_bridge.upstream import serialization_api
@@ -56,7 +56,7 @@ def test_files_that_are_written_after_the_next_steps_equal_those_written_at_once
     need_programs("g++")
 
     def work():
-        write_out, later = engine.write_out, threading.Event()
+        write_staged, later = engine.write_staged, threading.Event()
 
         def release(control):
             note("early", large_files(2))
@@ -65,7 +65,7 @@ def test_files_that_are_written_after_the_next_steps_equal_those_written_at_once
         for make in LAYOUTS.values():
             train(make(max_steps=4, save_steps=2), RayTrainReportCallback(staged=False))
             later.clear()
-            with patch.object(engine, "write_out", lambda *all: later.wait(120) and write_out(*all)):
+            with patch.object(engine, "write_staged", lambda *all: later.wait(120) and write_staged(*all)):
                 train(make(max_steps=4, save_steps=2), On("step_end", 4, release))
 
     done = job.submit(work).succeeded(timeout=800)
@@ -104,15 +104,15 @@ def test_a_folder_that_is_removed_before_or_after_the_late_write_is_stored_whole
         def writing(group, place, disk, step, *rest):
             if step == 2:
                 rotate(step)
-            return write_out(group, place, disk, step, *rest)
+            return write_staged(group, place, disk, step, *rest)
 
         def agreeing(post, purpose, *rest):
             if purpose == "write out step 3":
                 rotate(3)
             return scatter(post, purpose, *rest)
 
-        write_out, scatter = engine.write_out, Post.scatter
-        with patch.object(engine, "write_out", writing), patch.object(Post, "scatter", agreeing):
+        write_staged, scatter = engine.write_staged, LargeMessages.scatter
+        with patch.object(engine, "write_staged", writing), patch.object(LargeMessages, "scatter", agreeing):
             for name in ("ddp", "fsdp2-sharded"):
                 train(LAYOUTS[name](max_steps=4, save_steps=1))
                 note("left", [Path(f"out/checkpoint-{step}").exists() for step in (2, 3)])

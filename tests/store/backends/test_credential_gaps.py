@@ -9,7 +9,7 @@ from pyarrow import fs as arrow
 
 from harness.s3 import BUCKET, KEY, SECRET
 from ray_ckpt_bridge import StorageError
-from ray_ckpt_bridge.cluster.ray.retrying_fs import PatientHandler
+from ray_ckpt_bridge.cluster.ray.retrying_fs import RetryingHandler
 from ray_ckpt_bridge.cluster.run import Run
 from ray_ckpt_bridge.store.backends import location
 from ray_ckpt_bridge.store.transfer import retry
@@ -82,7 +82,7 @@ def test_a_ranks_first_upload_waits_out_a_gap(credentials, filesystem, s3):
 
 def test_rays_controller_waits_out_a_gap_at_its_first_request(credentials, filesystem, s3):
     prefix = s3.new_prefix()
-    patient = pickle.loads(pickle.dumps(arrow.PyFileSystem(PatientHandler(filesystem, 20, True))))
+    patient = pickle.loads(pickle.dumps(arrow.PyFileSystem(RetryingHandler(filesystem, 20, True))))
     credentials.file.unlink()
     with patient.open_output_stream(f"{BUCKET}/{prefix}/list") as stream:
         stream.write(json.dumps([]).encode())
@@ -93,7 +93,7 @@ def test_retention_waits_out_a_gap(credentials, s3):
     prefix = f"{s3.new_prefix()}/checkpoint_a000001_000001_step00000001_a"
     s3.write(f"{prefix}/manifest.json", b"")
     credentials.file.unlink()
-    patient = arrow.PyFileSystem(PatientHandler(arrow_s3(s3.port, access_key=None, secret_key=None), 20, True))
+    patient = arrow.PyFileSystem(RetryingHandler(arrow_s3(s3.port, access_key=None, secret_key=None), 20, True))
     assert patient.get_file_info(f"{BUCKET}/{prefix}").type == arrow.FileType.Directory  # Ray asks this first
     patient.delete_dir(f"{BUCKET}/{prefix}")
     assert (s3.keys(prefix), credentials.pauses) == ([], 3)

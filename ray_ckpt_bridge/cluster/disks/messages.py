@@ -15,35 +15,35 @@ from ..group import Group
 _INLINE = 1024  # bytes, once compressed
 
 
-class Post:
+class LargeMessages:
     def __init__(self, group: Group, folder: Remote) -> None:
         self._group, self._folder = group, folder
 
     def scatter(self, purpose: str, value: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
         """As `Group.scatter`. Each rank then deletes what was stored by it or for it."""
 
-        def answer(letters: list[Any]) -> list[Any]:
-            first, *others = decide([value, *self._each(self._open, letters[1:])])
-            return [[first], *self._each(self._seal, others)]
+        def answer(messages: list[Any]) -> list[Any]:
+            first, *others = decide([value, *self._each(self._decode, messages[1:])])
+            return [[first], *self._each(self._encode, others)]
 
-        question = self._seal(value) if self._group.rank else None
+        question = self._encode(value) if self._group.rank else None
         reply = self._group.scatter(purpose, question, answer)
-        opened = self._open(reply)
-        for letter in (question, reply):
-            if isinstance(letter, str):
-                self._folder.delete(letter)
+        opened = self._decode(reply)
+        for message in (question, reply):
+            if isinstance(message, str):
+                self._folder.delete(message)
         return opened
 
-    def _seal(self, value: Any) -> list[Any] | str:
+    def _encode(self, value: Any) -> list[Any] | str:
         packed = zlib.compress(json.dumps(value).encode(), 1)
         if len(packed) <= _INLINE:
             return [value]
         self._folder.write(key := f".message-{uuid.uuid4().hex}", packed)
         return key
 
-    def _open(self, letter: list[Any] | str) -> Any:
-        if isinstance(letter, list):
-            return letter[0]
+    def _decode(self, message: list[Any] | str) -> Any:
+        if isinstance(message, list):
+            return message[0]
 
         def parse(data: bytes, where: str) -> Any:
             try:
@@ -53,8 +53,8 @@ class Post:
                 raise StorageError(problem, "Check the store.", "inconsistent") from None
 
         self._group.pulse()
-        if (value := self._folder.load(letter, MAX_BYTES, parse)) is None:
-            raise StorageError(f"{self._folder.uri(letter)} is gone.", "Check for another job under this run's name.")
+        if (value := self._folder.load(message, MAX_BYTES, parse)) is None:
+            raise StorageError(f"{self._folder.uri(message)} is gone.", "Check for another job under this run's name.")
         return value
 
     def _each(self, call: Callable[[Any], Any], items: list[Any]) -> list[Any]:

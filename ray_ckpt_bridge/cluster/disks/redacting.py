@@ -22,7 +22,7 @@ _DEEPSPEEDS = re.compile(r"\w*mp_rank_\d+_(model|optim)_states\.pt")  # each hol
 
 
 @cache
-def say_once(where: str) -> None:
+def log_once(where: str) -> None:
     logger.info(f"The credentials in {where} are not stored. docs/format.md says what counts as one.")
 
 
@@ -61,7 +61,7 @@ def _copy(file: Path, to: Path, progress: Progress) -> bool:
 
 @contextmanager
 def _writing(file: Path, size: int) -> Iterator[None]:
-    say_once(file.name)
+    log_once(file.name)
     with disk_errors(file.parent, size, f"copy {file.name} without its credentials"):
         file.parent.mkdir(parents=True, exist_ok=True)
         yield

@@ -1,4 +1,4 @@
-"""From files on the ranks' disks to one commit: plan, upload, commit. Every rank takes part in each."""
+"""Upload the files of all disks and commit them as one checkpoint. All ranks plan, upload and commit together."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -16,12 +16,12 @@ from ...store.transfer.remote import Progress, Remote
 from ...store.transfer.upload import block_hashes, upload
 from ..group import Group
 from ..run import Run
-from . import cleaning
+from . import redacting
 from .disk import Signature
-from .post import Post
+from .messages import LargeMessages
 
 # Given the paths of all disks, on rank 0: the manifest without its files, or an error if they are not enough.
-Judge = Callable[[Collection[str]], Manifest]
+Describe = Callable[[Collection[str]], Manifest]
 Send = Callable[[Remote, Path, Mapping[str, int], int, Progress], list[FileEntry]]
 
 
@@ -32,35 +32,35 @@ def upload_and_commit(
     source: Path,
     listing: Mapping[str, Signature],
     leaders: list[int],
-    judge: Judge,
+    describe: Describe,
     send: Send = upload,
 ) -> Manifest | None:
     """Store `source` as the folder `name`. Each disk's leader passes its `listing`. Rank 0 gets the manifest."""
     remote, claim = run.store(group).remote, run.claim
-    post = Post(group, remote.below(name))
+    messages = LargeMessages(group, remote.below(name))
     manifest: Manifest | None = None
 
     def assign(listings: list[dict[str, Signature]]) -> list[Any]:
         nonlocal manifest
-        sizes = {rank: {path: mark[0] for path, mark in listings[rank].items()} for rank in set(leaders)}
+        sizes = {rank: {path: stat[0] for path, stat in listings[rank].items()} for rank in set(leaders)}
         uploaders = plan.assign(sizes, leaders)
-        manifest = cleaning.of_manifest(judge(uploaders.keys()))
+        manifest = redacting.of_manifest(describe(uploaders.keys()))
         shares: list[dict[str, Signature]] = [{} for _ in leaders]
         for path, rank in uploaders.items():
             shares[rank][path] = listings[leaders[rank]][path]
         chosen = {path: sizes[leaders[rank]][path] for path, rank in uploaders.items()}
         commit.announce(remote, claim, name, manifest.folder, chosen)
-        twins = {
+        replicas = {
             rank: [path for path in sizes[rank] if leaders[uploaders[path]] != rank]
             for rank in (sizes if layouts.replicas_must_match(manifest.layout) else ())
         }
-        return [(join(name, manifest.folder), share, twins.get(rank, [])) for rank, share in enumerate(shares)]
+        return [(join(name, manifest.folder), share, replicas.get(rank, [])) for rank, share in enumerate(shares)]
 
-    def seal(shares: list[tuple[list[dict[str, Any]], dict[str, list[str]]]]) -> list[None]:
+    def write_manifest(shares: list[tuple[list[dict[str, Any]], dict[str, list[str]]]]) -> list[None]:
         nonlocal manifest
         assert manifest
         files = sorted((FileEntry(**entry) for share, _ in shares for entry in share), key=lambda entry: entry.path)
-        _check_twins(files, [twins for _, twins in shares], name)
+        _check_replicas(files, [replicas for _, replicas in shares], name)
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         manifest = replace(manifest, files=files, time=now, attempt=claim.attempt)
         commit.commit(remote, claim, name, manifest)
@@ -69,29 +69,29 @@ def upload_and_commit(
     with group.together():
         if names.is_numbered(name):  # Train V1 hands out an unreported name again
             group.decide(f"clear {name}", lambda: remote.delete_folder(name))
-        folder, share, twins = post.scatter(f"plan {name}", dict(listing), assign)
+        folder, share, replicas = messages.scatter(f"plan {name}", dict(listing), assign)
         entries = _upload(group, remote.below(folder), source, share, send)
         for path, signature in share.items():
             _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
-        with cleaning.copies(source, twins, group.pulse) as (scratch, cleaned):
+        with redacting.copies(source, replicas, group.pulse) as (scratch, cleaned):
             hashes = {
-                path: block_hashes((scratch if path in cleaned else source) / path, group.pulse) for path in twins
+                path: block_hashes((scratch if path in cleaned else source) / path, group.pulse) for path in replicas
             }
-        post.scatter(f"commit {name}", ([vars(entry) for entry in entries], hashes), seal)
+        messages.scatter(f"commit {name}", ([vars(entry) for entry in entries], hashes), write_manifest)
     return manifest
 
 
 def _upload(group: Group, to: Remote, source: Path, share: dict[str, Signature], send: Send) -> list[FileEntry]:
     """A copy without credentials goes in the place of each file that has some."""
-    with cleaning.copies(source, share, group.pulse) as (scratch, cleaned):
+    with redacting.copies(source, share, group.pulse) as (scratch, cleaned):
         entries = upload(to, scratch, cleaned, group.rank, group.pulse) if cleaned else []
     sizes = {path: size for path, (size, _) in share.items() if path not in cleaned}
     return entries + send(to, source, sizes, group.rank, group.pulse)
 
 
-def _check_twins(files: list[FileEntry], twins: list[dict[str, list[str]]], name: str) -> None:
+def _check_replicas(files: list[FileEntry], replicas: list[dict[str, list[str]]], name: str) -> None:
     stored = {entry.path: entry for entry in files}
-    for rank, hashes in enumerate(twins):
+    for rank, hashes in enumerate(replicas):
         for path in (path for path in hashes if hashes[path] != stored[path].blocks):
             raise IncompleteCheckpointError(
                 f"{name} was not committed: the disks of ranks {stored[path].rank} and {rank} hold different files "

@@ -1,4 +1,4 @@
-"""Save and restore whatever changes in training and hangs on the Trainer, its model, its loss or a callback."""
+"""Save and restore whatever training changes on the Trainer, its model, its loss or a callback."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -298,7 +298,7 @@ class ExtraState(TrainerCallback, Part):
         if unfit:
             self._warn(f"The checkpoint holds {some(unfit)}, for which this job has no place, {_DIFFERS}")
 
-    def go_on(self) -> None:
+    def end_the_saved_epoch(self) -> None:
         """Before more steps. The Trainer does not end an epoch whose last step was saved, so that is made up for."""
         trainer = self._trainer
         if self._saved and self._saved.facts["in_epoch"] and is_between_epochs(trainer.state):

@@ -1,4 +1,4 @@
-"""What `prepare_run` has Ray's controller do: give signs of life, and ask for a save before a resize."""
+"""What `prepare_run` has Ray's controller do: write the run's heartbeat, and ask for a save before a resize."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,26 +11,26 @@ from ..hosts.ray_api import Workers
 from . import resizing
 
 
-class Watcher:
+class ControllerHooks:
     def __init__(self, open_run: Callable[[], Remote], timeout: float) -> None:
         self._open_run, self._timeout = open_run, timeout
-        self._heart: HeartbeatWriter | None = None
+        self._heartbeat: HeartbeatWriter | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Watcher, (self._open_run, self._timeout)
+        return ControllerHooks, (self._open_run, self._timeout)
 
     def began(self, run_id: str) -> None:
         self._run, self._run_id = self._open_run(), run_id
-        self._heart = HeartbeatWriter(self._run)
+        self._heartbeat = HeartbeatWriter(self._run)
 
     def before_a_resize(self, workers: Workers) -> None:
         resizing.wait_for_a_save(workers, self._timeout)
 
     def ended(self) -> None:
-        if not self._heart:
+        if not self._heartbeat:
             return
         with suppress(BridgeError):
             drivers = [claim.run_id for claim in claims.listed(self._run)]
             if self._run_id not in drivers or drivers[-1] == self._run_id:  # or else a newer job has the run
-                self._heart.set("ended")
-        self._heart.stop()
+                self._heartbeat.set("ended")
+        self._heartbeat.stop()

@@ -9,15 +9,15 @@ from ...state.staging.stager import Staged
 from ...store.transfer.remote import Remote
 from ..group import Group
 from .disk import Disk, Signature
-from .post import Post
+from .messages import LargeMessages
 
 
-def write_out(
+def write_staged(
     group: Group, place: Remote, disk: Disk, step: int, staged: Staged, size: Callable[[], int]
 ) -> dict[str, Signature]:
     """All ranks call it. Each leader gets the new files of its disk.
 
-    They are written among the pins, which no rotation touches, and then appear whole in the step's folder.
+    They are written in the upload folder, which no rotation touches, and then appear whole in the step's folder.
     """
     unfinished = disk.scratch / f"{disk.folder(step).name}-rank-{group.rank}"
 
@@ -29,16 +29,19 @@ def write_out(
             written[disk.leaders[rank]] += [*files, *(places if disk.leaders[rank] == rank else ())]
         return written
 
-    group.agree(f"pin step {step}")  # or a leader's `pin` could clear away what another rank has written
+    group.agree(f"link step {step}")  # or a leader's `link_for_upload` could clear away what another rank has written
     with group.together(), disk.naming_a_full_disk(step, size):
         for path, write in staged.files.items():
-            if (disk.pins / path).exists():  # something wrote it after it was staged
+            if (disk.upload_folder / path).exists():  # something wrote it after it was staged
                 continue
-            for parent in (unfinished, (disk.pins / path).parent):
+            for parent in (unfinished, (disk.upload_folder / path).parent):
                 parent.mkdir(parents=True, exist_ok=True)
             write(file := unfinished / posixpath.basename(path))  # torch puts a file's name inside it
-            file.replace(disk.pins / path)
-        places = {path: base64.b64encode(late.write(disk.pins / path)).decode() for path, late in staged.shards.items()}
+            file.replace(disk.upload_folder / path)
+        places = {
+            path: base64.b64encode(late.write(disk.upload_folder / path)).decode()
+            for path, late in staged.shards.items()
+        }
         return disk.publish(
-            step, Post(group, place).scatter(f"write out step {step}", [[*staged.files], places], conclude)
+            step, LargeMessages(group, place).scatter(f"write out step {step}", [[*staged.files], places], conclude)
         )
