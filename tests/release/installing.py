@@ -19,3 +19,9 @@ def install_release(folder):
     env = {"UV_SYSTEM_CERTS": "1", **os.environ}
     subprocess.run([*install, "--target", folder, f"git+{ROOT.as_uri()}@{COMMIT}"], env=env, check=True)
     return folder
+
+
+def released_docs():
+    """The text of its README and of every page."""
+    command = ["git", "grep", "-h", "", COMMIT, "--", "README.md", "docs/*.md"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout

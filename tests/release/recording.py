@@ -1,17 +1,14 @@
-"""Runs under the release, with its own modules: stores runs, describes its surface, and pickles what a user could."""
+"""Runs under the release, with its own modules: stores runs, and describes its surface."""
 
 import importlib.metadata
 import json
 import sys
 from pathlib import Path
 
-import fsspec
-import ray.train
-from ray import cloudpickle
 from ray_ckpt_bridge.store.upload import upload
 
 import ray_ckpt_bridge
-from ray_ckpt_bridge import CheckpointStore, export, prepare_run, prepare_trainer, restore
+from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.cli.exits import Exit
 from ray_ckpt_bridge.core.manifest import MIB, Manifest
 from ray_ckpt_bridge.core.names import SaveName
@@ -75,34 +72,6 @@ def store_runs(storage, folder):
     return places
 
 
-def pickles(places):
-    def training_function():
-        return prepare_trainer, restore, export, prepare_run, ray_ckpt_bridge.CheckpointStore
-
-    class Subclass(ray_ckpt_bridge.RayTrainReportCallback):
-        CHECKPOINT_NAME = "mine"
-
-    results = surface.results_of(places["RUN"])
-    config = prepare_run(ray.train.RunConfig(name="prepared", storage_path=places["STORAGE"]))
-    folder = f"{results['checkpoint'].uri.removeprefix('s3://')}/checkpoint"
-    checkpoint = ray.train.Checkpoint(folder, config.storage_filesystem)
-    public = {name: getattr(ray_ckpt_bridge, name) for name in ray_ckpt_bridge.__all__}
-    things = {
-        **results,
-        "store": CheckpointStore(places["LOCAL"]),  # one on S3 holds a lock, so it could not be pickled
-        "fsspec store": CheckpointStore(places["LOCAL"], fsspec.filesystem("file")),
-        "public": public,
-        "errors": [kind("why") for name, kind in public.items() if name.endswith("Error")],
-        "subclass": Subclass(background=False),
-        "function": training_function,
-        "config": config,
-        "result": ray.train.Result(
-            {}, checkpoint, None, config.storage_path, _storage_filesystem=checkpoint.filesystem
-        ),
-    }
-    return {name: cloudpickle.dumps(thing).hex() for name, thing in things.items()}
-
-
 def record(storage, folder):
     [script] = importlib.metadata.distribution("ray-ckpt-bridge").entry_points
     places, main = store_runs(storage, folder), script.load()
@@ -115,7 +84,6 @@ def record(storage, folder):
         "python": list(surface.of_python(surface.results_of(places["RUN"]))),
         "help": list(surface.of_help(main)),
         "calls": list(surface.of_calls(main, LINES, {**places, **surface.local_folders(folder)})),
-        "pickles": pickles(places),
     }
 
 

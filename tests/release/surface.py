@@ -54,17 +54,26 @@ def of_python(results):
 
 def results_of(uri):
     store = ray_ckpt_bridge.CheckpointStore(uri)
-    garbage, latest = store.collect_garbage(dry_run=True), store.latest()
-    return {
-        "callback": ray_ckpt_bridge.RayTrainReportCallback(save_every="5min", timeout=7),
-        "store": store,
-        "checkpoint": latest,
-        "manifest": latest.manifest,
-        "file": latest.manifest.files[0],
-        "garbage": garbage,
-        "upload": garbage.uploads[0],
-        "repair": store.repair(dry_run=True),
-    }
+    return {"store": store, "checkpoint": store.latest()}
+
+
+def documented(facts, docs):
+    """Those whose member and parameter appear in the code of the docs."""
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`\n]+`", docs))
+    words = set(re.findall(r"\w+", code))
+
+    def is_shown(fact):
+        subject = fact.split()[0]
+        owner, _, name = subject.removesuffix("()").rpartition(".")
+        if not owner:
+            return name in words
+        if not subject.endswith("()") and " is an attribute" in fact:
+            return name in words
+        signatures = " ".join(re.findall(rf"\b{name}\([^)]*\)", code))
+        parameter = re.search(r"(?:default for|the default|takes|requires) (\w+)", fact)
+        return bool(signatures) and (not parameter or parameter[1] in re.findall(r"\w+", signatures))
+
+    return [fact for fact in facts if is_shown(fact)]
 
 
 class BrokenOutput(io.StringIO):

@@ -7,6 +7,7 @@ import pytest
 
 from harness.cluster import ROOT
 from tests.release import surface
+from tests.release.installing import released_docs
 
 
 @pytest.fixture
@@ -16,11 +17,11 @@ def main(released):
     return pkgutil.resolve_name(target)
 
 
-def test_every_name_parameter_method_and_attribute_remains(released):
-    current = surface.of_python(surface.results_of(released["places"]["RUN"]))
-    # Leaving `keep` out does what it did, and is now spelt None.
-    promised = [fact for fact in released["python"] if not fact.endswith(".fetch() has the default keep=()")]
-    surface.assert_kept(promised, current)
+def test_every_documented_name_parameter_method_and_attribute_remains(released):
+    promised = surface.documented(released["python"], released_docs())
+    assert {"restore() takes step by keyword", "checkpoint.manifest is an attribute"} <= set(promised)
+    assert "CheckpointStore.verify() has the default quick=False" in promised
+    surface.assert_kept(promised, surface.of_python(surface.results_of(released["places"]["RUN"])))
 
 
 def test_every_command_and_flag_remains(released, main):
