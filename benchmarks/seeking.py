@@ -8,7 +8,6 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 from transformers import PrinterCallback, TrainerCallback
 
@@ -16,7 +15,7 @@ from harness.jobs.data_recipes import stream
 from harness.jobs.recipes import build, gpt2
 from ray_ckpt_bridge import prepare_trainer
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
-from ray_ckpt_bridge.cluster.run import Run
+from ray_ckpt_bridge.cluster.run import hosted_by
 
 from .report import summary
 
@@ -38,7 +37,7 @@ def trainer(folder, steps, on_read=None):
 
 def train(made, folder):
     (folder / "run").mkdir(exist_ok=True)
-    with patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=Run(LocalHost(folder / "run"))):
+    with hosted_by(LocalHost(folder / "run")):
         prepare_trainer(made).train()
 
 

@@ -18,7 +18,7 @@ from harness.s3 import free_port
 from harness.second_device import RealGpu, Tagged
 from ray_ckpt_bridge import Checkpointer
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
-from ray_ckpt_bridge.cluster.run import Run
+from ray_ckpt_bridge.cluster.run import hosted_by
 from ray_ckpt_bridge.state.staging.stager import Stager
 
 
@@ -92,8 +92,7 @@ def fit_on_a_stream(devices, folder, state, stop_at=None, **options):
     trainer = pl.Trainer(
         accelerator=devices.accelerator, devices=1, max_epochs=1, default_root_dir=folder, callbacks=[callback], **quiet
     )
-    run = Run(LocalHost(folder / "run"))
-    with patch("ray_ckpt_bridge.lightning.callback.current_run", lambda: run), suppress(InterruptedError):
+    with hosted_by(LocalHost(folder / "run")), suppress(InterruptedError):
         trainer.fit(Net(), Stream(devices), **options)
     return seen
 

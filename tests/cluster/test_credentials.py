@@ -18,7 +18,7 @@ from ray_ckpt_bridge import Checkpointer, CheckpointStore, RayTrainReportCallbac
 from ray_ckpt_bridge import lightning as ours
 from ray_ckpt_bridge.cluster.disks import redacting
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
-from ray_ckpt_bridge.cluster.run import Run
+from ray_ckpt_bridge.cluster.run import hosted_by
 from ray_ckpt_bridge.core.manifest import Manifest
 
 SECRET = "s3cr3t"  # every credential here has it
@@ -27,14 +27,7 @@ URI = f"s3://KEY:{SECRET}/1@bucket/earlier"
 
 @contextmanager
 def as_a_worker(folder):
-    run = Run(LocalHost(folder))
-    with (
-        patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=run),
-        patch("ray_ckpt_bridge.lightning.callback.current_run", return_value=run),
-        patch("ray_ckpt_bridge.engine.export.current_run", return_value=run),
-        patch("ray_ckpt_bridge.loop.checkpointer.current_run", return_value=run),
-        suppress(InterruptedError),
-    ):
+    with hosted_by(LocalHost(folder)), suppress(InterruptedError):
         yield
 
 

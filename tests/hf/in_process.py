@@ -2,14 +2,13 @@
 
 import shutil
 from contextlib import suppress
-from unittest.mock import patch
 
 from transformers import TrainerCallback
 
 from harness.jobs.recipes import build
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
-from ray_ckpt_bridge.cluster.run import Run
+from ray_ckpt_bridge.cluster.run import hosted_by
 
 
 class Stopped(Exception):
@@ -29,14 +28,9 @@ def stopping_at(step):
 def attempt(folder, make=build, *, stop_at=None, prepared=True, state=None, resume=None, **options):
     """Four steps with a save after every second, on an empty disk. Returns the Trainer."""
     shutil.rmtree(folder / "out", ignore_errors=True)
-    run = Run(LocalHost(folder / "run"))
     trainer = make(output_dir=str(folder / "out"), max_steps=4, save_steps=2)
     trainer.callback_handler.callbacks += [stopping_at(stop_at), RayTrainReportCallback(**options)]
-    with (
-        patch("ray_ckpt_bridge.hf.trainer.current_run", lambda: run),
-        patch("ray_ckpt_bridge.hf.callback.current_run", lambda: run),
-        suppress(Stopped),
-    ):
+    with hosted_by(LocalHost(folder / "run")), suppress(Stopped):
         (prepare_trainer(trainer, state=state) if prepared else trainer).train(resume)
     return trainer
 

@@ -4,7 +4,6 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
@@ -51,9 +50,9 @@ def resume_in_process(run):
     if run.name.endswith("loop"):
         return train(run.name, output_dir=run)[:2]
     from ray_ckpt_bridge.cluster.hosts.local import LocalHost
-    from ray_ckpt_bridge.cluster.run import Run
+    from ray_ckpt_bridge.cluster.run import hosted_by
 
-    with patch("ray_ckpt_bridge.hf.trainer.current_run", return_value=Run(LocalHost(run))):
+    with hosted_by(LocalHost(run)):
         return train(run.name, output_dir=str(run.parent / "out"))[:2]
 
 

@@ -4,7 +4,6 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import torch.distributed as dist
 
@@ -13,7 +12,7 @@ from harness.jobs.lightning_recipes import Net, build, fit, pl
 from harness.second_device import as_under_nccl
 from ray_ckpt_bridge import ConfigurationError, ResumeError
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
-from ray_ckpt_bridge.cluster.run import Run
+from ray_ckpt_bridge.cluster.run import hosted_by
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
 from tests.state.test_stored_code import MakesAFolder
 
@@ -34,12 +33,12 @@ class WithCode(Net):
 
 
 def train(run, strategy, *callbacks, **options):
-    worker = LocalHost(Path(os.environ["JOB_FOLDER"], "runs", run))
+    host = LocalHost(Path(os.environ["JOB_FOLDER"], "runs", run))
     ours = RayTrainReportCallback(checkpoint_frequency=9, every_n_train_steps=2, background=False)
     trainer = prepare_trainer(build(strategy, *callbacks, ours, max_steps=4))
     outcome = None
     try:
-        with patch("ray_ckpt_bridge.lightning.callback.current_run", lambda: Run(worker)), suppress(InterruptedError):
+        with hosted_by(host), suppress(InterruptedError):
             outcome = fit(trainer, **options)
     except (ConfigurationError, ResumeError) as error:
         outcome = str(error)
