@@ -8,6 +8,7 @@ TORCH := torch==2.13.0
 DEV := $(ENVS)/main
 STACKS := $(filter-out common no-torch,$(basename $(notdir $(wildcard tests/stacks/*.txt))))
 export UV_SYSTEM_CERTS := 1
+export PYTHONDONTWRITEBYTECODE :=
 export DS_ACCELERATOR := cpu
 export STACKS_DIR := $(abspath $(ENVS))
 USERS_PATH := $(PATH)
@@ -19,9 +20,9 @@ demo: $(ENVS)/demo/.ready
 	$(ENVS)/demo/bin/python -m demo --model '$(MODEL)'
 
 check: lint
-	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m 'not cluster or quick' $(ARGS)
+	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m 'not slow or quick' $(ARGS)
 
-# One process runs all tests that need a cluster, and the other runs the rest beside it.
+# One process runs all tests that need a cluster. The other starts on the rest, which they then share.
 test: $(DEV)/.ready stacks
 	$(DEV)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 

@@ -1,4 +1,4 @@
-"""A Ray cluster on loopback that needs no root. Each node has its own address and its own working directory.
+"""Nodes on loopback that need no root, with Ray on them or without. Each node has its own working directory.
 
 A relative `output_dir` is therefore on a private disk, and an absolute one on a disk that all nodes share.
 """
@@ -33,14 +33,18 @@ def kill_tree(process):
     process.wait()
 
 
-class Cluster:
-    """A head that runs no training, and the nodes 1 to `nodes`. `warm` starts workers by forking."""
+class Nodes:
+    """The nodes 1 to `nodes`, and node 0 for the driver. No Ray runs on them: a job's driver forks its ranks itself.
 
-    def __init__(self, nodes=2, *, warm=True, gpus=0, env=None):
-        self.nodes, self.warm, self.gpus = range(1, nodes + 1), warm, gpus
+    `warm` starts drivers and workers by forking them from a process that has imported the libraries.
+    """
+
+    has_ray = False
+
+    def __init__(self, nodes=2, *, warm=True, env=None):
+        self.nodes, self.warm = range(1, nodes + 1), warm
         self.folder = Path(tempfile.mkdtemp(prefix="ckpt"))  # short, as Ray's sockets go below it
-        self.address = f"{self.ip(0)}:{free_port()}"
-        self.processes, self.metrics_ports = {}, {}
+        self.processes = {}
         # Ray asks cloud metadata services where it runs, whatever the opt-out says, unless this file exists.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.env = {
@@ -56,32 +60,14 @@ class Cluster:
             "DS_ACCELERATOR": "cpu",
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
-            "RAY_ADDRESS": self.address,
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_CHDIR_TO_TRIAL_DIR": "0",
-            "RAY_DEDUP_LOGS": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
-            "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.3",
-            "RAY_enable_worker_prestart": "0",
-            "RAY_worker_niceness": "0",
-            "RAY_task_events_report_interval_ms": "0",
-            "RAY_enable_timeline": "0",
-            "RAY_prestart_worker_first_driver": "0",
-            "RAY_health_check_period_ms": "1000",
-            "RAY_health_check_failure_threshold": "3",
-            # A worker's first report calls getenv from a thread of gRPC. That can crash it (ray#62028) if a Trainer
-            # is being built just then, as Accelerate empties and refills the environment.
-            "RAY_metrics_report_interval_ms": "86400000",
-            "REPORTER_UPDATE_INTERVAL_MS": "60000",
+            **self._ray_env(),
             **(env or {}),
         }
         if warm:
             self.env.update(PYTHONPATH=f"{WARM}{os.pathsep}{ROOT}", WARM_SOCKET=str(self.folder / "warm"))
 
-    @staticmethod
-    def ip(node):
-        return f"127.0.0.1{node}"
+    def _ray_env(self):
+        return {"RAY_ENABLE_AUTO_CONNECT": "0"}  # or a stray call would start a cluster
 
     def disk(self, node):
         return self.folder / f"node{node}"
@@ -108,6 +94,74 @@ class Cluster:
         """The command line that runs `command` on a node."""
         return command
 
+    def start(self, *nodes):
+        for node in nodes:
+            self.disk(node).mkdir(exist_ok=True)
+
+    def wipe(self, *nodes):
+        for node in nodes or self.nodes:
+            for path in self.disk(node).iterdir():
+                shutil.rmtree(path, ignore_errors=True)
+
+    def heal(self):
+        """Replace the nodes that were killed, which only a `Cluster`'s can be."""
+
+    def renew(self):
+        """As if no job had run here."""
+        self.wipe()
+
+    def _log(self, name):
+        return self.folder / f"{name}.log"
+
+    def _spawn(self, name, command, cwd, **env):
+        with open(self._log(name), "w") as log:
+            env = {**self.env, "PYTHONUNBUFFERED": "1", **env}
+            self.processes[name] = subprocess.Popen(
+                command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def _wait_for(self, name, condition):
+        wait_until(lambda: condition() or self.processes[name].poll() is not None, f"{name} to start", 240)
+        if not condition():
+            raise RuntimeError(f"{name} did not start:\n{self._log(name).read_text()}")
+
+
+class Cluster(Nodes):
+    """With Ray on each node, at an address of its own. Node 0 is the head, which runs no training."""
+
+    has_ray = True
+
+    def __init__(self, nodes=2, *, warm=True, gpus=0, env=None):
+        self.gpus, self.metrics_ports = gpus, {}
+        self.address = f"{self.ip(0)}:{free_port()}"
+        super().__init__(nodes, warm=warm, env=env)
+
+    def _ray_env(self):
+        return {
+            "RAY_ADDRESS": self.address,
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_CHDIR_TO_TRIAL_DIR": "0",
+            "RAY_DEDUP_LOGS": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
+            "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.3",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_worker_niceness": "0",
+            "RAY_task_events_report_interval_ms": "0",
+            "RAY_enable_timeline": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_health_check_period_ms": "1000",
+            "RAY_health_check_failure_threshold": "3",
+            # A worker's first report calls getenv from a thread of gRPC. That can crash it (ray#62028) if a Trainer
+            # is being built just then, as Accelerate empties and refills the environment.
+            "RAY_metrics_report_interval_ms": "86400000",
+            "REPORTER_UPDATE_INTERVAL_MS": "60000",
+        }
+
+    @staticmethod
+    def ip(node):
+        return f"127.0.0.1{node}"
+
     def _own_options(self, node):
         if node == 0:
             return [f"--temp-dir={self.folder}/ray"]
@@ -133,12 +187,12 @@ class Cluster:
         kill_tree(self.processes.pop(node))
         self.wipe(node)
 
-    def wipe(self, *nodes):
-        for node in nodes or self.nodes:
-            for path in self.disk(node).iterdir():
-                shutil.rmtree(path, ignore_errors=True)
+    def renew(self):
+        self.heal()
+        self.wipe()
+        self._forget_old_logs()
 
-    def forget_old_logs(self):
+    def _forget_old_logs(self):
         """Ray looks through all of them ten times a second, which slows a cluster that has run hundreds of jobs."""
         for path in (self.folder / "ray/session_latest/logs").glob("*"):
             pid = re.fullmatch(r"(?:worker|python-core)-.*[-_](\d+)\.(?:out|err|log)", path.name)
@@ -153,18 +207,3 @@ class Cluster:
 
     def heal(self):
         self.start(*(node for node in self.nodes if node not in self.processes))
-
-    def _log(self, name):
-        return self.folder / f"{name}.log"
-
-    def _spawn(self, name, command, cwd, **env):
-        with open(self._log(name), "w") as log:
-            env = {**self.env, "PYTHONUNBUFFERED": "1", **env}
-            self.processes[name] = subprocess.Popen(
-                command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
-
-    def _wait_for(self, name, condition):
-        wait_until(lambda: condition() or self.processes[name].poll() is not None, f"{name} to start", 240)
-        if not condition():
-            raise RuntimeError(f"{name} did not start:\n{self._log(name).read_text()}")

@@ -1,12 +1,15 @@
+import gc
 import os
 
 import pytest
 
+from harness.cluster import Nodes
 from harness.s3 import AWS_ENV, S3Server
 
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
 os.environ.update(AWS_ENV)
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and torch's idle threads spin on cores that others need
 
 
 @pytest.fixture(scope="session")
@@ -15,10 +18,24 @@ def s3(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def nodes():
+    with Nodes(env={"WARM_LIGHTNING": "1", "WARM_PACKAGE": "1"}) as started:
+        yield started
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    """Tests that need a cluster stay in one process. So do a file's other tests, which share its fixtures."""
     for item in items:
         if {"cluster", "kubectl"} & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
-        if item.get_closest_marker("cluster") and item.config.pluginmanager.has_plugin("xdist"):
-            item.add_marker(pytest.mark.xdist_group("cluster"))
+        if item.get_closest_marker("cluster") or {"jobs", "nodes"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+        if config.pluginmanager.has_plugin("xdist"):
+            group = "cluster" if item.get_closest_marker("cluster") else f"{item.path.parent.name}.{item.path.stem}"
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every train() collects garbage, and would spend most of its time on the libraries' objects

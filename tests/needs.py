@@ -17,3 +17,9 @@ def need(condition, what):
 def need_programs(*programs):
     for program in programs:
         need(shutil.which(program), f"`{program}` on PATH")
+
+
+def some_on_ray(cases, *chosen):
+    """For `parametrize`: the jobs of the chosen cases run on Ray, and the others' on local ranks."""
+    assert set(chosen) <= set(cases)
+    return [pytest.param(case, marks=[pytest.mark.cluster] * (case in chosen)) for case in cases]

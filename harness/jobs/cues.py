@@ -8,7 +8,7 @@ import shutil
 import signal
 from pathlib import Path
 
-import ray.train
+import ray
 import torch
 import torch.distributed as dist
 
@@ -18,12 +18,12 @@ from ray_ckpt_bridge import CheckpointStore
 
 
 def rank():
-    return ray.train.get_context().get_world_rank()
+    return int(os.environ["RANK"])
 
 
 def node_number():
-    """This worker's node, as `Cluster` numbers them."""
-    return int(ray.util.get_node_ip_address()[-1])
+    """This worker's node, as `Nodes` numbers them."""
+    return int(ray.util.get_node_ip_address()[-1]) if ray.is_initialized() else int(os.environ["NODE_RANK"]) + 1
 
 
 def _shared(name):

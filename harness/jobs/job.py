@@ -30,6 +30,7 @@ DEFAULTS = {
     "launch": None,  # is given a function that builds the TorchTrainer
     "after": None,  # is given the Result, on the driver
 }
+WITHOUT_RAY = {"workers", "per_node", "max_failures", "storage"}  # the settings that mean something there
 
 
 def run_in(store):
@@ -98,6 +99,10 @@ class Job:
 
 class Submission:
     def __init__(self, job, work, settings):
+        if not job.cluster.has_ray:
+            needs_ray = settings.keys() - WITHOUT_RAY or settings.get("max_failures", 0) < 0
+            assert not needs_ray, f"Only Ray knows {settings}: mark this test `cluster`"
+        driver = Path(__file__).with_name("driver.py" if job.cluster.has_ray else "local_driver.py")
         self.job, self._id = job, str(len(job.submissions))
         self._spec = job.folder / f"submission-{self._id}.pickle"
         spec = {**DEFAULTS, "name": job.name, "storage": job.storage, "run": job.uri, **settings}
@@ -106,7 +111,7 @@ class Submission:
         )
         with open(self._spec.with_suffix(".log"), "w") as log:
             self.process = subprocess.Popen(
-                job.cluster.on(0, [sys.executable, Path(__file__).with_name("driver.py"), self._spec]),
+                job.cluster.on(0, [sys.executable, driver, self._spec]),
                 cwd=job.cluster.disk(0),
                 env=job.cluster.env,
                 stdin=subprocess.DEVNULL,
@@ -150,7 +155,7 @@ class Submission:
 
     @property
     def kept(self):
-        """The steps of the checkpoints that Ray lists."""
+        """The steps of the checkpoints that Ray lists, or without Ray of those that were reported."""
         return [int(name.partition("_step")[2][:8]) for name, _ in self.result["kept"] if "_step" in name]
 
     def wait_for(self, condition, what="the job to get there"):

@@ -1,9 +1,11 @@
 """A tiny Lightning job: dropout, a shuffled and noisy loader, two batches to a step, validation and schedulers."""
 
 import contextlib
+import os
 from functools import partial
 from unittest.mock import patch
 
+import ray
 import ray.train.lightning as rays
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -56,8 +58,30 @@ class Net(pl.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
+class LocalEnvironment(rays.RayLightningEnvironment):
+    """Ray's own asks Ray Train, and so works only in its workers. So do its strategies, for their device."""
+
+    def world_size(self):
+        return int(os.environ["WORLD_SIZE"])
+
+    def global_rank(self):
+        return int(os.environ["RANK"])
+
+    def local_rank(self):
+        return int(os.environ["LOCAL_RANK"])
+
+    def node_rank(self):
+        return int(os.environ["NODE_RANK"])
+
+
+class LocalDDP(rays.RayDDPStrategy):
+    root_device = torch.device("cpu")
+
+
 class CpuFSDP(rays.RayFSDPStrategy):
     """Lightning names a device by its index, which a CPU lacks."""
+
+    root_device = torch.device("cpu")
 
     def _setup_model(self, model):
         from torch.distributed.fsdp import FullyShardedDataParallel, _optim_utils
@@ -79,6 +103,8 @@ class CpuFSDP(rays.RayFSDPStrategy):
 class CpuDeepSpeed(rays.RayDeepSpeedStrategy):
     """Lightning insists on CUDA, though DeepSpeed does not."""
 
+    root_device = torch.device("cpu")
+
     def setup_environment(self):
         with patch.object(pl.strategies.deepspeed, "_validate_device_index_selection"):
             pl.strategies.DDPStrategy.setup_environment(self)
@@ -99,7 +125,7 @@ def zero(stage):
 
 
 STRATEGIES = {
-    "ddp": rays.RayDDPStrategy,
+    "ddp": lambda: rays.RayDDPStrategy() if ray.is_initialized() else LocalDDP(),
     "fsdp-full": partial(CpuFSDP, state_dict_type="full"),
     "fsdp-sharded": partial(CpuFSDP, state_dict_type="sharded"),
     "deepspeed": partial(zero, 3),
@@ -127,7 +153,7 @@ def build(strategy, *callbacks, **settings):
     return pl.Trainer(
         accelerator="cpu",
         strategy=STRATEGIES[strategy](),
-        plugins=[rays.RayLightningEnvironment()],
+        plugins=[rays.RayLightningEnvironment() if ray.is_initialized() else LocalEnvironment()],
         callbacks=list(callbacks),
         **{**usual, **settings},
     )

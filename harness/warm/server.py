@@ -1,7 +1,7 @@
 """Imports torch, Transformers and Ray once, and forks a process for each request.
 
-The workers are Ray's own, each in its own process; they only skip some 15 s of imports. The package under test is
-not imported here, so each of them loads it afresh.
+The workers are Ray's own, each in its own process; they only skip some 15 s of imports. Each loads the package under
+test afresh, unless WARM_PACKAGE=1.
 """
 
 import argparse
@@ -9,7 +9,9 @@ import ctypes
 import gc
 import importlib
 import json
+import logging
 import os
+import pkgutil
 import runpy
 import signal
 import socket
@@ -18,15 +20,52 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from importlib.metadata import version
 
 MODULES = [
     "ray.train.torch", "ray.train.huggingface.transformers", "ray.data", "ray.tune", "transformers.trainer",
     "transformers.models.gpt2.modeling_gpt2", "torch.distributed.checkpoint", "torch._dynamo", "boto3", "pytest",
-    "boto3.s3.inject", "deepspeed", "peft", "trl.trainer.sft_trainer",
+    "boto3.s3.inject", "deepspeed", "peft", "trl.trainer.sft_trainer", "torchdata.stateful_dataloader",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
 ]  # fmt: skip
-TORCH_ONLY = ["ray.train.torch", "torch.distributed.checkpoint.state_dict", "torch._dynamo", "boto3", "pytest"]
+TORCH_ONLY = [
+    "ray.train.torch", "torch.distributed.checkpoint.state_dict", "torch._dynamo", "boto3", "pytest",
+    "torchdata.stateful_dataloader",
+]  # fmt: skip
 LIGHTNING = ["ray.train.lightning", "lightning.pytorch", "deepspeed"]  # with WARM_LIGHTNING=1
+PACKAGE = "ray_ckpt_bridge"
+
+
+def fill_caches(with_transformers, with_the_package):
+    """Each of these would take every worker some tenths of a second. One that is not found only costs that time."""
+
+    def call(name, *arguments):
+        with suppress(ImportError, AttributeError):
+            return pkgutil.resolve_name(name)(*arguments)
+
+    if with_transformers:
+        call("transformers.conversion_mapping:get_checkpoint_conversion_mapping", "gpt2")
+    if with_the_package:
+        package = importlib.import_module(PACKAGE)
+        left_out = set() if with_transformers else {"RayTrainReportCallback", "prepare_trainer"}
+        for name in set(package.__all__) - left_out:
+            getattr(package, name)
+        call(f"{PACKAGE}.store.installed:installed_versions")
+        if settings := call(f"{PACKAGE}.store.backends.s3_client:S3Settings"):
+            call(f"{PACKAGE}.store.backends.s3_client:connect", settings, 1)  # it sends nothing
+        if with_transformers:
+            call(f"{PACKAGE}.hf.extra_state.roots:_trainers_own")
+
+
+def make_way_for_another_copy():
+    """Forget the package, if this process's PYTHONPATH leads to another than the one that was imported."""
+    loaded, wanted = sys.modules.get(PACKAGE), PathFinder.find_spec(PACKAGE)
+    if loaded and wanted and loaded.__file__ != wanted.origin:
+        for name in [name for name in sys.modules if name.partition(".")[0] == PACKAGE]:
+            del sys.modules[name]
+        logging.getLogger(PACKAGE).filters.clear()
+        logging.getLogger(PACKAGE).handlers.clear()
 
 
 def enter_namespaces_of(client):
@@ -43,7 +82,8 @@ def become(client):
     for number, descriptor in enumerate(descriptors):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    os.setsid()
+    if not argv[0].endswith("/local_driver.py"):
+        os.setsid()
     enter_namespaces_of(client)
     os.chdir(cwd)
     os.environ.clear()
@@ -63,6 +103,7 @@ def become(client):
         setup, argv = parser.parse_known_args(argv[1:])
         os.environ.update(json.loads(setup.context or "{}").get("env_vars") or {})
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    make_way_for_another_copy()
     if argv[0].endswith("/elastic.py"):  # it imports the example beside it
         sys.path.insert(0, os.path.dirname(argv[0]))
     sys.argv, status = argv, 0
@@ -82,11 +123,13 @@ def become(client):
 def main(path):
     # An older Ray reads the worker's job from the environment when it is imported.
     rays_too = tuple(map(int, version("ray").split(".")[:2])) >= (2, 61)
-    modules = MODULES if os.environ.get("WARM_TRANSFORMERS") != "0" else TORCH_ONLY
+    with_transformers = os.environ.get("WARM_TRANSFORMERS") != "0"
+    modules = MODULES if with_transformers else TORCH_ONLY
     modules = modules + LIGHTNING if os.environ.get("WARM_LIGHTNING") == "1" else modules
     for name in (name for name in modules if rays_too or not name.startswith("ray")):
         with suppress(ImportError, RuntimeError):  # an older stack lacks some
             importlib.import_module(name)
+    fill_caches(with_transformers, rays_too and os.environ.get("WARM_PACKAGE") == "1")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(socket.AF_UNIX) as listener:

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 
-SCRIPTS = ("/default_worker.py", "/jobs/driver.py", "/finetune.py", "/elastic.py")
+SCRIPTS = ("/default_worker.py", "/jobs/driver.py", "/jobs/local_driver.py", "/finetune.py", "/elastic.py")
 if "WARM_SOCKET" in os.environ and any(argument.endswith(SCRIPTS) for argument in sys.orig_argv[1:3]):
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(os.environ["WARM_SOCKET"])

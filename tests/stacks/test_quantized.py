@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from harness.cluster import ROOT
 
 
+@pytest.mark.slow
 def test_an_adapter_on_a_quantized_base(tmp_path):
     env = {"UV_SYSTEM_CERTS": "1", **os.environ, "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     install = ["uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target", tmp_path]

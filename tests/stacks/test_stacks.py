@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import ROOT
-from tests.needs import need
+from tests.needs import need, some_on_ray
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 CASES = {
     "transformers-4.25.1": "rotation or exact",
@@ -21,6 +21,7 @@ CASES = {
     "ray-2.9.3": "swapped or exact",
     "torch-1.12.1": "exact or single_worker or zero3 or test_tcpstore_api",
 }
+OLDER_RAYS = ("transformers-4.57.6", "ray-2.9.3", "torch-1.12.1")  # the others' Ray is the one that all tests use
 
 
 def python_of(stack):
@@ -29,7 +30,7 @@ def python_of(stack):
     return python
 
 
-@pytest.mark.parametrize("stack", CASES)
+@pytest.mark.parametrize("stack", some_on_ray(CASES, *OLDER_RAYS))
 def test_a_stack(stack):
     python = python_of(stack)
     command = [
@@ -44,7 +45,8 @@ def test_a_stack(stack):
         "-k",
         CASES[stack],
     ]
-    assert subprocess.run(command, cwd=ROOT, env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""}).returncode == 0
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "STACK_ON_RAY": str(int(stack in OLDER_RAYS))}
+    assert subprocess.run(command, cwd=ROOT, env=env).returncode == 0
 
 
 @pytest.mark.parametrize("stack", ["ray-2.9.3", "transformers-4.25.1"])

@@ -4,6 +4,7 @@ import os
 import socket
 import uuid
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -34,18 +35,22 @@ class LocalHost(Host):
         # torchrun keeps its key-value store when it restarts the workers.
         self.channel = f"local-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_started)}/"
 
+    @cached_property
+    def _store(self) -> CheckpointStore:
+        return CheckpointStore(self.path, self.filesystem)
+
     def listed(self, store: CheckpointStore) -> list[str]:
         return store.listed_by_ray() or []
 
     def report(self, name: str, metrics: dict[str, Any]) -> None:
         """Keep the list that Ray would, by which a lost manifest is told from an unfinished save."""
         if self.rank == 0:
-            store = CheckpointStore(self.path, self.filesystem)
+            store = self._store
             names = sorted({*self.listed(store), name} & {*store.remote.children()}, key=order)
             store.remote.write(ray_list.FILE, ray_list.RayList.of([(each, Manifest(0)) for each in names]).dumps())
 
     def forget(self, names: list[str]) -> None:
-        remote = CheckpointStore(self.path, self.filesystem).remote
+        remote = self._store.remote
         with suppress(DamagedCheckpointError):
             if known := ray_list.read(remote):
                 remote.write(ray_list.FILE, known.without(names).dumps())

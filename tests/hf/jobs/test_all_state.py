@@ -1,6 +1,6 @@
 """State that the Trainer does not save. Many cases share one job, which is killed once.
 
-Each case has a run of its own in a folder, and stops after its save. The last case of a job uses Ray's run.
+Each case has a run of its own in a folder, and stops after its save. The last case of a job uses the job's own run.
 """
 
 import argparse
@@ -110,7 +110,7 @@ TOGETHER["sharded"] = partial(with_callback, Sharded)
 
 
 @pytest.fixture(scope="module")
-def together(cluster, s3, tmp_path_factory):
+def together(nodes, s3, tmp_path_factory):
     def work():
         if is_first := first_time("begin"):
             begin(TOGETHER)
@@ -129,13 +129,12 @@ def together(cluster, s3, tmp_path_factory):
             attempt("foreign", partial(with_foreign_state, "FULL"))
         note("refused", str(refusal.value))
 
-    cluster.heal()
-    cluster.wipe()
-    return Job(cluster, s3, tmp_path_factory.mktemp("together")).run(work, max_failures=1)
+    nodes.wipe()
+    return Job(nodes, s3, tmp_path_factory.mktemp("together")).run(work, max_failures=1)
 
 
 @pytest.fixture(scope="module")
-def alone(cluster, s3, tmp_path_factory, together):
+def alone(nodes, s3, tmp_path_factory, together):
     def best_of_p_tuning(**changes):
         return scored({2: 1.0}, model=RECIPES["p-tuning"]().model, load_best_model_at_end=True, **changes)
 
@@ -162,9 +161,8 @@ def alone(cluster, s3, tmp_path_factory, together):
         wipe()
         note("best", [digest(plain.model), digest(attempt("best", best_of_p_tuning).model)])
 
-    cluster.heal()
-    cluster.wipe()
-    job = Job(cluster, s3, tmp_path_factory.mktemp("alone"))
+    nodes.wipe()
+    job = Job(nodes, s3, tmp_path_factory.mktemp("alone"))
     shutil.copytree(together.job.folder / "runs/resized", job.folder / "runs/resized")
     return job.run(work, workers=1, max_failures=1)
 

@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 import ray.train
 
 from harness.jobs.cues import note, wait_for_commit, wait_for_signal
@@ -14,6 +15,7 @@ from harness.jobs.worker import On, train
 from ray_ckpt_bridge import RayTrainReportCallback
 
 
+@pytest.mark.cluster
 def test_training_goes_on_until_the_next_save_which_waits_its_turn(job, proxy, uninterrupted):
     def rotate(control):
         shutil.rmtree(Path("out/checkpoint-4").rename("out/rotated"))
@@ -66,6 +68,7 @@ def test_a_step_saved_twice_makes_two_checkpoints_with_their_own_bytes(job, prox
     assert (first - second, second - first) == ({"first"}, {"second"})
 
 
+@pytest.mark.cluster
 def test_a_commit_is_reported_though_no_later_save_follows(job):
     def look(control):
         note("listed", len(ray.train.get_all_reported_checkpoints()))
@@ -92,6 +95,7 @@ def test_an_upload_that_fails_on_one_rank_stops_all_with_its_cause(job, proxy):
     assert job.steps() == [4]
 
 
+@pytest.mark.cluster
 def test_an_exception_in_training_lets_the_pending_save_commit_and_the_next_attempt_reports_it(
     job, proxy, uninterrupted
 ):
@@ -131,6 +135,7 @@ def test_a_file_rewritten_in_mid_upload_is_never_committed(job, proxy):
     assert job.steps() == []
 
 
+@pytest.mark.cluster
 def test_background_off_commits_before_the_next_step(job):
     def look(control):
         note("listed", len(ray.train.get_all_reported_checkpoints()))

@@ -19,6 +19,7 @@ def noting_weights(trainer, step):
 LAYOUTS = {"ddp": dict, "fsdp2": lambda: fsdp(2, "SHARDED_STATE_DICT"), "zero2": lambda: zero(2)}
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_rank_ends_with_the_best_weights_after_a_restart_on_empty_disks(job, name):
     layout = LAYOUTS[name]
@@ -80,6 +81,7 @@ def test_saving_only_the_best(job):
     assert done.weights == done.expected == job.run(plain).expected
 
 
+@pytest.mark.cluster
 def test_a_checkpoint_is_never_ranked_on_another_steps_score(job):
     done = job.run(
         lambda: train(scored({2: 1.0, 6: 2.0, 12: 3.0}, save_steps=3)), retention={**BY_SCORE, "num_to_keep": 1}
@@ -88,6 +90,7 @@ def test_a_checkpoint_is_never_ranked_on_another_steps_score(job):
     assert done.lines("saved without being evaluated")
 
 
+@pytest.mark.cluster
 def test_retention_that_could_drop_the_best_is_refused_at_start(job):
     failed = job.fail(lambda: train(scored({}, load_best_model_at_end=True)), retention={"num_to_keep": 2})
     assert "checkpoint_score_attribute='eval_score'" in failed.error

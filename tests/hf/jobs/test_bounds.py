@@ -17,6 +17,7 @@ from harness.jobs.worker import On, train
 from tests.needs import need
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind):
     """FSDP makes its state anew for each save, and the cycle collector is off."""

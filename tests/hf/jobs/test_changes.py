@@ -48,6 +48,7 @@ def test_zero_is_not_downloaded_for_a_conversion_that_has_no_room(job, proxy):
     assert proxy.requests("GET", "/checkpoint/") == []
 
 
+@pytest.mark.cluster
 def test_another_model_is_an_error(begun):
     failed = begun.fail(lambda: train(build(gpt2(layers=1))), max_failures=-1)
     assert "checkpoint of another model" in failed.error
@@ -77,6 +78,7 @@ def test_an_adapter_on_another_base_is_an_error_where_zero3_has_split_it(job):
     assert "base model under the adapter" in failed.error
 
 
+@pytest.mark.cluster
 def test_ranks_that_would_train_apart_are_refused_and_not_retried(job):
     failed = job.fail(lambda: (note("attempt"), train(build(use_cpu=False, ddp_backend="gloo"))), max_failures=-1)
     assert "gradients are never averaged" in failed.error
@@ -98,6 +100,7 @@ class Noting(Trainer):
         return super().training_step(model, inputs, *args)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("saved", [4, 6], ids=["in the second pass", "at the end of a pass"])
 def test_a_ray_data_shard_in_a_fixed_order_resumes_exactly(job, jobs, saved):
     from ray.train.huggingface.transformers import prepare_trainer as rays

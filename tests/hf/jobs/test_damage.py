@@ -73,6 +73,7 @@ def test_no_intact_checkpoint_is_an_error_not_a_fresh_start(begun):
     assert failed.steps == []
 
 
+@pytest.mark.cluster
 def test_a_lost_snapshot_loses_nothing(begun, uninterrupted):
     begun.s3.delete(f"{begun.prefix}/run/{SNAPSHOT}")
     done = begun.run(work)
@@ -81,6 +82,7 @@ def test_a_lost_snapshot_loses_nothing(begun, uninterrupted):
     assert done.kept == [4, 8, 12]
 
 
+@pytest.mark.cluster
 def test_prepare_run_mends_a_list_that_names_a_deleted_folder(begun, uninterrupted):
     begun.s3.delete(begun.key(8))
     assert "does not exist anymore" in begun.fail(work).error
@@ -92,6 +94,7 @@ def test_prepare_run_mends_a_list_that_names_a_deleted_folder(begun, uninterrupt
     assert any(key.endswith(".bak") for key in begun.s3.keys(f"{begun.prefix}/run/{SNAPSHOT}"))
 
 
+@pytest.mark.cluster
 def test_prepare_run_rebuilds_a_broken_list_that_ray_then_accepts(begun):
     truncate(begun.s3, f"{begun.prefix}/run/{SNAPSHOT}")
     done = begun.run(work, prepare=True)
@@ -99,6 +102,7 @@ def test_prepare_run_rebuilds_a_broken_list_that_ray_then_accepts(begun):
     assert done.kept == [4, 8, 12]
 
 
+@pytest.mark.cluster
 def test_a_damaged_checkpoint_leaves_rays_list_and_the_disks_and_retention_keeps_intact_ones(begun):
     def look(control):
         note("folders", sorted(path.name for path in Path("out").glob("checkpoint-*")))
@@ -115,6 +119,7 @@ def test_a_damaged_checkpoint_leaves_rays_list_and_the_disks_and_retention_keeps
     assert damaged not in begun.store.listed_by_ray()
 
 
+@pytest.mark.cluster
 def test_damage_stays_on_rays_list_while_nothing_intact_can_take_its_place(begun):
     """Off the list, a folder with no manifest would pass for an unfinished upload, and the run for a new one."""
     for key in [begun.key(step, "manifest.json") for step in (4, 8)]:

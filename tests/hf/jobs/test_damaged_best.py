@@ -28,7 +28,7 @@ def stopped(cluster, s3, tmp_path_factory):
         ray.train.get_all_reported_checkpoints()
         raise RuntimeError("stopped on purpose")
 
-    cluster.heal()
+    cluster.renew()
     job = Job(cluster, s3, tmp_path_factory.mktemp("best"))
     failed = job.fail(lambda: work(On("step_begin", 9, stop)), retention=RANKED)
     assert job.steps() == [2, 4, 6, 8]
@@ -47,6 +47,7 @@ def best_in(result):
         return digest(AutoModelForCausalLM.from_pretrained(f"{folder}/checkpoint"))
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("harm", "path"), [(flip, "checkpoint/model.safetensors"), (truncate, "manifest.json"), (remove, "")]
 )
@@ -67,6 +68,7 @@ def test_the_newest_resumes_and_the_best_intact_one_takes_its_place(job, weights
     assert job.local_folders() == [["checkpoint-12", "checkpoint-6"]] * 2
 
 
+@pytest.mark.cluster
 def test_damaged_runners_up_are_passed_over_and_a_later_step_can_beat_the_substitute(job, weights_at):
     for step in (2, 6, 4):
         flip(job.s3, job.key(step, "checkpoint/model.safetensors"))

@@ -3,6 +3,7 @@
 import os
 import pickle
 
+import pytest
 import ray.train
 from ray.train.huggingface import transformers as rays
 
@@ -24,6 +25,7 @@ def comparable(metrics):
     return {key: None if "runtime" in key or "per_second" in key else value for key, value in metrics.items()}
 
 
+@pytest.mark.cluster
 def test_results_files_and_weights_equal_those_under_rays_callback(jobs):
     retention = {"num_to_keep": 2, "checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min"}
 
@@ -53,6 +55,7 @@ def test_results_files_and_weights_equal_those_under_rays_callback(jobs):
         assert ours.log.count("Reporting training result") == theirs.log.count("Reporting training result")
 
 
+@pytest.mark.cluster
 def test_rays_recipe_resumes_with_a_subclass_that_skips_saves(job, uninterrupted):
     class EveryOther(RayTrainReportCallback):
         CHECKPOINT_NAME = "hf"
@@ -82,6 +85,7 @@ def test_rays_recipe_resumes_with_a_subclass_that_skips_saves(job, uninterrupted
     assert done.kept == [4, 8, 12]
 
 
+@pytest.mark.cluster
 def test_a_run_begun_with_rays_callback_continues_under_ours(job, uninterrupted):
     settle = On("step_begin", 5, lambda control: ray.train.get_all_reported_checkpoints())
     job.fail(lambda: train(build(), rays.RayTrainReportCallback(), settle, crash_at(6), prepare=rays.prepare_trainer))
@@ -105,6 +109,7 @@ def test_the_callback_alone_does_not_let_a_resume_drop_the_optimizer(begun):
     assert failed.steps == []
 
 
+@pytest.mark.cluster
 def test_starting_over_beside_commits_is_refused(begun):
     failed = begun.fail(lambda: train_alone(build()), max_failures=-1, retention={"num_to_keep": 1})
     assert "has a checkpoint of step 8" in failed.error

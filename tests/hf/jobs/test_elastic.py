@@ -40,6 +40,7 @@ def until_ray_asks(control):
     time.sleep(0.6)
 
 
+@pytest.mark.cluster
 def test_a_node_leaves_and_returns(job, cluster):
     def make(name):
         return noting_rows(
@@ -73,6 +74,7 @@ def test_a_node_leaves_and_returns(job, cluster):
     assert done.lines("WARNING") == []
 
 
+@pytest.mark.cluster
 def test_a_stuck_save_does_not_block_a_resize(job, cluster):
     def work():
         note("workers", dist.get_world_size())
@@ -90,6 +92,7 @@ def test_a_stuck_save_does_not_block_a_resize(job, cluster):
     assert "Resizing without a save" in done.log
 
 
+@pytest.mark.cluster
 def test_what_could_not_be_resized_is_refused_before_the_first_step(job):
     need_programs("g++")
 
@@ -133,6 +136,7 @@ def test_later_calls_keep_the_batch_and_a_kill_after_a_resize_resumes_exactly(jo
     assert killed.lines("Step 5 repeated exactly")
 
 
+@pytest.mark.cluster
 def test_ray_data_gives_each_row_once_across_a_resize(job):
     def work(*callbacks):
         batches = ray_data.batches(2)

@@ -12,6 +12,8 @@ import pytest
 from harness.cluster import ROOT, WARM
 from tests.needs import need_programs
 
+pytestmark = pytest.mark.cluster
+
 EXAMPLES = ROOT / "examples"
 
 
@@ -65,14 +67,23 @@ def test_the_example_trains_a_pretrained_model_whose_tokenizer_cannot_pad(job, t
     assert {"model.safetensors", "tokenizer.json"} <= set(job.files(2))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job_runs_outside_the_checkout_from_an_installed_package(job, tmp_path, source):
-    def pip(*arguments):
-        subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True, cwd=tmp_path)
+def pip(folder, *arguments):
+    subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True, cwd=folder)
 
-    if source == "wheel":
-        pip("wheel", ROOT)
-    pip("install", "--target=site", *(tmp_path.glob("*.whl") if source == "wheel" else [f"git+file://{ROOT}"]))
+
+def test_an_install_from_git_has_every_file_of_the_package_and_its_command(tmp_path):
+    """So it trains as the wheel does."""
+    pip(tmp_path, "install", "--no-compile", "--target=site", f"git+file://{ROOT}")
+    site, command = tmp_path / "site", ["git", "ls-tree", "-r", "--name-only", "HEAD", "ray_ckpt_bridge"]
+    installed = {str(path.relative_to(site)) for path in site.glob("ray_ckpt_bridge/**/*") if path.is_file()}
+
+    assert installed == set(subprocess.check_output(command, cwd=ROOT, text=True).split())
+    subprocess.run([site / "bin/ray-ckpt", "--help"], env={"PYTHONPATH": str(site)}, cwd=tmp_path, check=True)
+
+
+def test_the_main_job_runs_outside_the_checkout_from_an_installed_wheel(job, tmp_path):
+    pip(tmp_path, "wheel", ROOT)
+    pip(tmp_path, "install", "--target=site", *tmp_path.glob("*.whl"))
     site = tmp_path / "site"
     shutil.copy(EXAMPLES / "finetune.py", tmp_path)
     copied = tmp_path / "finetune.py"

@@ -18,6 +18,7 @@ def work():
     train(build())
 
 
+@pytest.mark.cluster
 def test_rays_controller_outlives_an_outage_just_after_a_save(job, proxy, uninterrupted):
     held = proxy.hold(path="checkpoint_manager_snapshot.json", when=lambda request: request.method in ("PUT", "POST"))
     running = job.submit(work, prepare=True, retention={"num_to_keep": 1})
@@ -54,8 +55,15 @@ STAGES = {  # the rank that dies, and the request that is in flight
 }
 
 
-@pytest.mark.parametrize("victim", ["worker", "node", "driver"])
-@pytest.mark.parametrize("stage", STAGES)
+def death(stage, victim):
+    """Ray has a part in it if a node goes, or if its controller dies with a report still to come."""
+    is_rays = victim == "node" or (victim == "driver" and stage in ("upload", "commit"))
+    return pytest.param(stage, victim, marks=[pytest.mark.cluster] * is_rays)
+
+
+@pytest.mark.parametrize(
+    ("stage", "victim"), [death(stage, victim) for stage in STAGES for victim in ("worker", "node", "driver")]
+)
 def test_a_death_at_any_stage_loses_nothing(begun, proxy, uninterrupted, victim, stage):
     rank, method, folder, file = STAGES[stage]
     held = proxy.hold(method, folder, when=lambda request: request.path.endswith(file))
@@ -82,6 +90,7 @@ def test_a_death_at_any_stage_loses_nothing(begun, proxy, uninterrupted, victim,
     assert not list(begun.cluster.folder.glob("node*/out/_ray-ckpt/scratch/*/*"))
 
 
+@pytest.mark.cluster
 def test_what_a_node_killed_in_mid_upload_leaves_is_collected(job, proxy, uninterrupted):
     def add_a_large_file(control):
         with open("out/checkpoint-8/large", "wb") as file:
@@ -109,6 +118,7 @@ def test_what_a_node_killed_in_mid_upload_leaves_is_collected(job, proxy, uninte
     assert [(found.step, found.status) for found in job.store.list()] == [(step, "committed") for step in (4, 8, 12)]
 
 
+@pytest.mark.cluster
 def test_of_two_drivers_on_one_name_the_older_stops_for_good(job):
     def older():
         note("started")
@@ -128,6 +138,7 @@ def test_of_two_drivers_on_one_name_the_older_stops_for_good(job):
     assert job.store.listed_by_ray() == [found.name for found in job.store.list()]
 
 
+@pytest.mark.cluster
 def test_a_missing_bucket_stops_prepare_run_before_any_worker_starts(job):
     failed = job.fail(work, prepare=True, storage=job.storage.replace(f"//{BUCKET}/", "//no-such-bucket/"))
     assert "Create the bucket" in failed.error

@@ -17,9 +17,9 @@ def by_epochs(epochs=2, **changes):
 
 
 @pytest.fixture(scope="module")
-def stopped(cluster, s3, tmp_path_factory):
-    cluster.heal()
-    job = Job(cluster, s3, tmp_path_factory.mktemp("epochs"))
+def stopped(nodes, s3, tmp_path_factory):
+    nodes.wipe()
+    job = Job(nodes, s3, tmp_path_factory.mktemp("epochs"))
     job.fail(lambda: train(by_epochs(), crash_at(13, committed=12)), workers=1)
     return job
 

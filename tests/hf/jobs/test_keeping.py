@@ -34,6 +34,7 @@ def run_example(job, name, *options):
     return job.submit(None, launch=launch).succeeded(timeout=800)
 
 
+@pytest.mark.cluster
 def test_a_live_run_is_kept_copied_and_followed_and_the_copy_resumes_exactly(jobs, uninterrupted, monkeypatch):
     job, copy = jobs(), jobs()
     pause = On("step_begin", 9, lambda control: wait_for_signal("go"))
@@ -69,6 +70,7 @@ def test_a_live_run_is_kept_copied_and_followed_and_the_copy_resumes_exactly(job
     assert done.lines("WARNING") == []
 
 
+@pytest.mark.cluster
 def test_two_stages_survive_a_crash_under_retention_by_score_and_export_once(job):
     def work():
         wipe()
@@ -119,6 +121,7 @@ def test_a_retry_exports_again_only_what_differs_or_is_damaged(job):
     assert counts == {"same": 1, "changed": 2, "damaged": 2, "fewer": 2, "more": 2}
 
 
+@pytest.mark.cluster
 def test_the_sft_then_dpo_example_gives_an_adapter_that_loads_on_another_machine(job, tmp_path):
     from tokenizers.pre_tokenizers import ByteLevel
 
@@ -143,6 +146,7 @@ def test_the_sft_then_dpo_example_gives_an_adapter_that_loads_on_another_machine
         assert weights.equal(merged.transformer.h[0].attn.c_attn.weight)
 
 
+@pytest.mark.cluster
 def test_the_tune_example_keeps_its_best_trial(job):
     done = run_example(job, "tune.py", "--steps=2", "--rates", "0.0", "0.01")
     assert "Best: run-rate-0.01" in done.log

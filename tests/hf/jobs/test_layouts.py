@@ -9,7 +9,7 @@ from harness.jobs.cues import digest, note, rank, whole_state, wipe
 from harness.jobs.recipes import build, fsdp, gpt2, lora, zero
 from harness.jobs.worker import crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import export, restore
-from tests.needs import need_programs
+from tests.needs import need_programs, some_on_ray
 
 
 def sft():
@@ -97,7 +97,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", some_on_ray(LAYOUTS, "fsdp2-sharded", "zero3"))
 def test_a_killed_job_resumes_exactly(job, proxy, name):
     make, wrapper, layout, stored = LAYOUTS[name]
     has_plain_weights = layout not in ("zero3", "fsdp-sharded")

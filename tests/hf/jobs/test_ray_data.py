@@ -11,6 +11,8 @@ from harness.jobs.recipes import build
 from harness.jobs.worker import crash_at, train
 from ray_ckpt_bridge import get_dataset_shard
 
+pytestmark = pytest.mark.cluster
+
 
 class Noting(Trainer):
     def training_step(self, model, inputs, *args):

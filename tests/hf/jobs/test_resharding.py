@@ -156,14 +156,13 @@ def train_case(name, make, turn, folder, start):
 
 
 @pytest.fixture(scope="module")
-def resized(cluster, s3, tmp_path_factory):
+def resized(nodes, s3, tmp_path_factory):
     @cache
     def chain(family):
         folder, jobs, starts = tmp_path_factory.mktemp(family), [], {}
         cases = FAMILIES[family]
         if family == "zero":
             need_programs("g++")
-        cluster.heal()
         for turn, workers in enumerate(WORKERS, 1):
 
             def work(turn=turn, starts=starts):
@@ -173,8 +172,8 @@ def resized(cluster, s3, tmp_path_factory):
                     if turn <= last_turn(name):
                         train_case(name, make, turn, folder, starts.get(name))
 
-            cluster.wipe()
-            job = Job(cluster, s3, folder / str(turn))
+            nodes.wipe()
+            job = Job(nodes, s3, folder / str(turn))
             jobs.append(job.submit(work, workers=workers, per_node=1 + (workers > 2)).wait(800))
             if jobs[-1].error:
                 break

@@ -13,6 +13,7 @@ from ray_ckpt_bridge import CheckpointNotFoundError, CheckpointStore, restore
 from tests.store.saving import read_tree, save, trainer_files, write_tree
 
 
+@pytest.mark.cluster
 def test_a_plain_loop_restores_by_its_own_uri_from_its_first_start_on(job, tmp_path):
     uri = job.store.uri
     storage = uri.rpartition("/")[0]

@@ -38,6 +38,7 @@ def test_a_resubmitted_job_ends_as_if_never_killed_and_each_node_downloads_once(
     assert again.lines("WARNING") == []
 
 
+@pytest.mark.cluster
 def test_ray_restarts_the_workers_and_files_still_on_disk_are_not_downloaded(job, proxy):
     def trainer():
         return build(save_strategy="epoch", num_train_epochs=3, max_steps=-1)
@@ -104,6 +105,7 @@ def test_a_new_run_rolls_back_to_an_older_checkpoint(begun, jobs, uninterrupted,
     assert done.weights == uninterrupted
 
 
+@pytest.mark.cluster
 def test_the_callback_alone_resumes_through_restore(job, uninterrupted):
     def work():
         start = restore()

@@ -62,6 +62,7 @@ def test_one_worker(job):
     assert SHARED | rng_files(1) <= set(job.files(4))
 
 
+@pytest.mark.cluster
 def test_one_shared_disk_that_is_also_the_storage_path(job, tmp_path):
     shared = tmp_path / "shared disk"
     done = job.run(lambda: train_alone(build(max_steps=8, output_dir=str(shared))), storage=f"{shared}/")
@@ -145,6 +146,7 @@ def wrapped_filesystem(endpoint):
     return arrow.SubTreeFileSystem(BUCKET, arrow.S3FileSystem(endpoint_override=endpoint, region="us-east-1"))
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(("make", "root"), [(s3fs_filesystem, f"{BUCKET}/"), (wrapped_filesystem, "")])
 def test_a_users_own_filesystem(job, make, root):
     endpoint = job.s3.endpoint

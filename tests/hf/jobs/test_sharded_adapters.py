@@ -104,7 +104,7 @@ def try_the_limits(layout):
 
 
 @pytest.fixture(scope="module")
-def tried(cluster, s3, tmp_path_factory):
+def tried(nodes, s3, tmp_path_factory):
     @cache
     def run(family):
         def work():
@@ -114,9 +114,8 @@ def tried(cluster, s3, tmp_path_factory):
 
         if family == "zero":
             need_programs("g++")
-        cluster.heal()
-        cluster.wipe()
-        return Job(cluster, s3, tmp_path_factory.mktemp(family)).submit(work).wait(400)
+        nodes.wipe()
+        return Job(nodes, s3, tmp_path_factory.mktemp(family)).submit(work).wait(400)
 
     def succeeded(layout):
         done = run(layout[:4])

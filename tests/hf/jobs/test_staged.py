@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import Trainer
@@ -187,6 +188,7 @@ def test_a_failure_and_a_kill_in_the_late_write_cost_only_that_save(job):
     assert done.lines("Moved") == []
 
 
+@pytest.mark.cluster
 def test_frozen_weights_are_sent_once_and_each_checkpoint_stands_alone(job, proxy):
     def make():
         model = gpt2()

@@ -1,7 +1,11 @@
 """The runs that commit bf25e56 stored part-way, continued by this code."""
 
+import pytest
+
 from tests.needs import need_programs
 from tests.release.stored_runs import assert_resumes_on_ray
+
+pytestmark = pytest.mark.cluster
 
 
 def test_ddp_goes_on_with_its_extra_state_its_best_model_and_its_kept_checkpoint(jobs):

@@ -4,6 +4,7 @@ import re
 import time
 import urllib.request
 
+import pytest
 import ray
 
 from harness.jobs.cues import node_number, note, rank, wait_for_signal
@@ -13,6 +14,7 @@ from harness.s3 import wait_until
 from ray_ckpt_bridge import RayTrainReportCallback
 
 
+@pytest.mark.cluster
 def test_a_preemption_repeats_no_step_from_before_its_notice(job, uninterrupted):
     def work():
         note("node", [ray.get_runtime_context().get_node_id(), node_number()])
@@ -50,6 +52,7 @@ def test_saves_by_the_clock_fall_on_the_same_step_on_all_ranks_and_leave_the_res
     assert done.weights == done.expected
 
 
+@pytest.mark.cluster
 def test_metrics_reach_rays_prometheus_endpoint(begun, proxy):
     begun.s3.delete(begun.key(8, "checkpoint/scheduler.pt"))
     proxy.inject("503", "PUT", "optimizer.pt")

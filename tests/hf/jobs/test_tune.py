@@ -1,10 +1,13 @@
 """A TorchTrainer launched from a Tune trial."""
 
+import pytest
 import ray.tune
 
 from harness.jobs.cues import wipe
 from harness.jobs.recipes import build
 from harness.jobs.worker import crash_at, train
+
+pytestmark = pytest.mark.cluster
 
 
 def test_a_trial_saves_and_resumes(job, uninterrupted):

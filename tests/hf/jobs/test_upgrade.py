@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from transformers import AutoModelForCausalLM
 
 import ray_ckpt_bridge
@@ -10,6 +11,8 @@ from harness.jobs.cues import digest, note, wait_for_commit
 from harness.jobs.recipes import scored
 from harness.jobs.worker import On, note_uninterrupted, train
 from tests.release.installing import install_release
+
+pytestmark = pytest.mark.cluster
 
 SCORES = {2: 2.0, 4: 1.0}
 BY_SCORE = {"checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min", "num_to_keep": 1}

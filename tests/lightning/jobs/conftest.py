@@ -7,5 +7,5 @@ from tests.job_fixtures import job, jobs  # noqa: F401
 
 @pytest.fixture(scope="package")
 def cluster():
-    with Cluster(env=ENV) as started:
+    with Cluster(env={**ENV, "WARM_PACKAGE": "1"}) as started:
         yield started

@@ -107,6 +107,7 @@ def test_deepspeed_saves_only_between_its_own_steps_and_refuses_other_workers(jo
     job.run(elsewhere, workers=1)
 
 
+@pytest.mark.cluster
 def test_an_elastic_job_refuses_deepspeed_at_the_start(job):
     failed = job.fail(
         lambda: fit(build("deepspeed", Steps(), every_step(), max_epochs=1)), workers=(1, 2), max_failures=-1
@@ -115,6 +116,7 @@ def test_an_elastic_job_refuses_deepspeed_at_the_start(job):
     assert failed.steps == []
 
 
+@pytest.mark.cluster
 def test_ray_data_gives_each_row_once_across_a_resume(job):
     class OnRayData(Net):
         def training_step(self, batch):

@@ -15,6 +15,8 @@ from harness.jobs.lightning_recipes import Net, Steps, build, fit
 from ray_ckpt_bridge import ResumeError
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
 
+pytestmark = pytest.mark.cluster
+
 
 def test_rays_own_callback_loses_the_other_nodes_shards_and_ours_reports_what_it_does(job):
     def work():

@@ -23,10 +23,10 @@ def note_plain(strategy="ddp", **settings):
 @pytest.mark.parametrize(
     ("strategy", "layout", "workers"),
     [
-        ("ddp", "lightning-ddp", 3),  # where the order of DDP's sums matters
+        pytest.param("ddp", "lightning-ddp", 3, marks=pytest.mark.cluster),  # where the order of DDP's sums matters
         ("fsdp-full", "lightning-fsdp-full", 2),
-        ("fsdp-sharded", "lightning-fsdp-sharded", 2),
-        ("deepspeed", "lightning-zero3", 2),
+        pytest.param("fsdp-sharded", "lightning-fsdp-sharded", 2, marks=pytest.mark.cluster),
+        pytest.param("deepspeed", "lightning-zero3", 2, marks=pytest.mark.cluster),
     ],
 )
 def test_a_killed_job_resumes_exactly_within_an_epoch_and_at_its_end(job, tmp_path, strategy, layout, workers):
@@ -81,6 +81,7 @@ def test_every_kind_of_state_resumes_exactly_from_another_checkpoint(job):
     assert done.lines("WARNING") == []
 
 
+@pytest.mark.cluster
 def test_a_preemption_repeats_no_step_from_before_its_notice(job):
     def before_step(done):
         time.sleep(0.3 if done < 7 and first_time(f"slow{done}") else 0)

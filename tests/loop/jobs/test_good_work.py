@@ -13,6 +13,7 @@ from ray_ckpt_bridge import Checkpointer, CheckpointNotFoundError, restore
 from ray_ckpt_bridge.upstream import fsdp_api
 
 
+@pytest.mark.cluster
 def test_weights_that_stop_being_finite_are_retried_once_from_each_checkpoint(job):
     def work():
         model = fsdp2(network())
@@ -30,6 +31,7 @@ def test_weights_that_stop_being_finite_are_retried_once_from_each_checkpoint(jo
     assert job.steps() == [3, 4]
 
 
+@pytest.mark.cluster
 def test_a_function_that_returns_without_closing_reports_its_last_save_and_a_caught_refusal_costs_no_retry(job):
     def work():
         with pytest.raises(CheckpointNotFoundError):
@@ -63,6 +65,7 @@ def test_ranks_restore_the_same_checkpoint_after_one_has_asked_alone(job):
     assert job.run(work).notes("restored") == ["1", "2", "2"]
 
 
+@pytest.mark.cluster
 def test_a_copy_that_cannot_be_kept_stops_nothing_and_retention_spares_its_source(job, proxy):
     def work(*steps):
         with Checkpointer("out", keep_every=2) as checkpoints:

@@ -28,6 +28,7 @@ from harness.jobs.cues import (
 )
 from harness.jobs.loops import loop_state, steps_of
 from ray_ckpt_bridge import BridgeError, Checkpointer, restore
+from tests.needs import some_on_ray
 
 
 def everything(state):
@@ -71,7 +72,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", some_on_ray(WAYS, "ddp", "fsdp2"))
 def test_a_killed_loop_resumes_exactly_within_an_epoch_and_on_its_last_batch(job, way):
     workers = WAYS[way][1]
     epoch = {2: 4, 3: 3}[workers]
@@ -121,6 +122,7 @@ def test_modules_and_optimizers_load_on_another_number_of_workers_and_merge(job,
     assert all(merged[name.removeprefix("module.")].tolist() == weight for name, weight in expected[0].items())
 
 
+@pytest.mark.cluster
 def test_saves_go_on_in_the_background_and_retention_ranking_fallback_and_result_hold(job, proxy):
     ranked = {"num_to_keep": 1, "checkpoint_score_attribute": "score", "checkpoint_score_order": "min"}
     held = proxy.hold("PUT", "rank_1.pt")
@@ -204,6 +206,7 @@ def test_ranks_that_make_different_calls_are_named(job):
     assert job.steps() == []
 
 
+@pytest.mark.cluster
 def test_of_two_drivers_on_one_name_the_older_stops_for_good(job):
     def older():
         with Checkpointer("older", background=False) as checkpoints:
@@ -225,6 +228,7 @@ def test_of_two_drivers_on_one_name_the_older_stops_for_good(job):
     assert job.steps() == [1, 11]
 
 
+@pytest.mark.cluster
 def test_the_example_trains_on_ray(job):
     options = [f"--storage-path={job.storage}", "--name=run", "--epochs=2"]
 
@@ -236,6 +240,7 @@ def test_the_example_trains_on_ray(job):
     assert job.steps() == [16, 32]
 
 
+@pytest.mark.cluster
 def test_a_preemption_repeats_no_step_from_before_its_notice(job):
     def each_step(step):
         time.sleep(0.3)

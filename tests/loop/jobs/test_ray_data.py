@@ -2,9 +2,13 @@
 
 import sys
 
+import pytest
+
 from harness.jobs.cues import note
 from harness.jobs.ray_data import RECORDED, ROWS, batches
 from ray_ckpt_bridge import Checkpointer
+
+pytestmark = pytest.mark.cluster
 
 
 def loop(stop):

@@ -16,6 +16,8 @@ from harness.jobs.worker import On, crash_at, note_uninterrupted, train, train_a
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
 from tests.store.saving import save
 
+pytestmark = [pytest.mark.cluster] if os.environ.get("STACK_ON_RAY") == "1" else []
+
 WHOLE = {"optimizer.pt", "scheduler.pt", "trainer_state.json", "rng_state_0.pth", "rng_state_1.pth"}
 
 
@@ -33,9 +35,10 @@ def crash_and_resume():
 
 
 def test_only_the_callback_swapped_stores_every_nodes_files(job):
-    done = job.run(lambda: train_alone(build(max_steps=8, save_total_limit=1)), retention={"num_to_keep": 1})
+    settings = {"retention": {"num_to_keep": 1}} if job.cluster.has_ray else {}
+    done = job.run(lambda: train_alone(build(max_steps=8, save_total_limit=1)), **settings)
 
-    assert stored(job) == [8]
+    assert stored(job) == ([8] if settings else [4, 8])
     assert done.result["metrics"]["step"] == 8
     assert sorted(job.local_folders()) == [["checkpoint-8"], ["tmp-checkpoint-8"]]
 
