@@ -22,8 +22,7 @@ from ..store.installed import installed_versions
 from ..store.run_folder import is_run
 from ..store.selection.choice import Choice, exactly
 from ..store.selection.selector import Selector
-from ..store.transfer.download import locked
-from ..store.transfer.local_disk import disk_errors
+from ..store.transfer.local_disk import disk_errors, locked
 from . import origins
 from .sources import open_source
 

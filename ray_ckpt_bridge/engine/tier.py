@@ -19,8 +19,8 @@ from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.records import commit
 from ..store.selection.choice import Choice
-from ..store.transfer.copy import copy_files
 from ..store.transfer.sender import Sender
+from ..store.transfer.upload import copy_files
 from . import kept_copies, origins
 from .parts import Job, Part, Start, with_state
 from .sources import open_source

@@ -17,7 +17,7 @@ from ..core import names
 from ..core.log import logger
 from .catalog import StoredCheckpoint
 from .run_folder import RunFolder
-from .transfer.download import locked
+from .transfer.local_disk import locked
 
 LOCK = ".ray-ckpt-restoring"
 _HOLD = ".held"  # the suffix of the file beside a folder that its holders lock

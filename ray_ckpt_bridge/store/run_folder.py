@@ -20,7 +20,7 @@ from .backends.backend import join
 from .catalog import StoredCheckpoint
 from .records import ray_list
 from .records.commit import size_problems
-from .transfer import download
+from .transfer import blocks
 from .transfer.remote import Progress, Remote, no_progress
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class RunFolder:
         problems = size_problems(self.remote, checkpoint.name, checkpoint.contents)
         if quick or problems:
             return problems
-        return download.check(self.files_of(checkpoint), checkpoint.contents.files, progress)
+        return blocks.check(self.files_of(checkpoint), checkpoint.contents.files, progress)
 
     def files_of(self, checkpoint: StoredCheckpoint) -> Remote:
         """The folder that the paths in the checkpoint's manifest are relative to."""

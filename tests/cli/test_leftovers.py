@@ -27,8 +27,8 @@ def killed_writing(name, *arguments):
     assert subprocess.run([sys.executable, "-c", DIES, name, *map(str, arguments)], cwd=ROOT).returncode == 9
 
 
-def age(folder):
-    for path in Path(folder).rglob("*"):
+def age(folder, pattern="*"):
+    for path in Path(folder).rglob(pattern):
         os.utime(path, (0, 0))
 
 
@@ -103,9 +103,9 @@ def test_gc_spares_a_copy_that_is_under_way(any_run, tmp_path):
 
 def test_a_long_copy_renews_its_marker(run, monkeypatch):
     run.save(1, {"only": b"file"})
-    store, found = CheckpointStore(run.uri), []
+    store, found, marker = CheckpointStore(run.uri), [], "*-copying.tmp"
     monkeypatch.setattr(replica, "_RENEWAL", -1)
-    store.keep(store.get(), progress=lambda size: (found.append(store.collect_garbage()), age(run.uri)))
+    store.keep(store.get(), progress=lambda size: (found.append(store.collect_garbage()), age(run.uri, marker)))
     assert len(found) > 1 and not any(found)
 
 

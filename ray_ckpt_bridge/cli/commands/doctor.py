@@ -15,7 +15,7 @@ from ...store import probe
 from ...store.backends.backend import Parts, Transient
 from ...store.checkpoints import CheckpointStore
 from ...store.installed import installed_versions
-from ...store.transfer import download
+from ...store.transfer import blocks
 from ...store.transfer.local_disk import disk_errors
 from ...store.transfer.remote import Remote
 from ...store.transfer.upload import upload
@@ -127,7 +127,7 @@ def _round_trip(folder: Remote) -> None:
     with disk_errors(Path(tempfile.gettempdir()), size, "hold a trial file"), tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "large").write_bytes(os.urandom(size))
         entries = upload(folder, Path(scratch), {"large": size})
-    if problems := download.check(folder, entries):
+    if problems := blocks.check(folder, entries):
         remedy = "Check for a proxy or cache in front of the store that changes objects."
         raise StorageError(f"{problems[0]}.", remedy, "inconsistent")
 

@@ -15,8 +15,8 @@ from ..catalog import StoredCheckpoint
 from ..records import claims, heartbeat, ray_list
 from ..run_folder import RunFolder
 from ..selection import history, ranking
-from ..transfer.copy import in_one_store
 from ..transfer.remote import Progress, Remote
+from ..transfer.upload import in_one_store
 from . import contention, keeping, replica
 
 Plan = dict[str, StoredCheckpoint]  # what goes to each path below the destination, in the order of copying

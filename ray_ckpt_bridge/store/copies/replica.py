@@ -15,9 +15,9 @@ from ..backends import temporary
 from ..backends.backend import join
 from ..catalog import StoredCheckpoint
 from ..records import commit, ray_list
-from ..transfer import download
-from ..transfer.copy import copy_files, goes_in_parts
+from ..transfer import blocks
 from ..transfer.remote import Progress, Remote
+from ..transfer.upload import copy_files, in_parts
 
 _RECORD = ".next-steps-"
 _RENEWAL = 60.0  # seconds between two writes of a copy's marker
@@ -111,19 +111,19 @@ def _make(
     if problems := commit.size_problems(source, found.name, found.contents):
         raise DamagedCheckpointError(problems[0])
     garbage.abort_uploads(target, path)
-    if in_parts := [join(folder, entry.path) for entry in lacking if goes_in_parts(copy, entry)]:
-        target.write(join(path, commit.INTENT), json.dumps(in_parts).encode())
+    if multipart := [join(folder, entry.path) for entry in lacking if in_parts(copy, entry.size, entry.block_size)]:
+        target.write(join(path, commit.INTENT), json.dumps(multipart).encode())
     # With no manifest, the Trainer's state is what makes a folder look like a checkpoint.
     last = [entry for entry in lacking if not is_commit and posixpath.basename(entry.path) == layouts.STATE]
     for batch in ([entry for entry in lacking if entry not in last], last):
         copy_files(origin, copy, batch, progress)
-    problems = [] if quick else download.check(copy, lacking, progress)
-    if problems and (damage := download.check(origin, lacking, lambda size: progress(0))):
+    problems = [] if quick else blocks.check(copy, lacking, progress)
+    if problems and (damage := blocks.check(origin, lacking, lambda size: progress(0))):
         raise DamagedCheckpointError(damage[0])
     if problems := problems or commit.size_problems(target, path, found.contents):
         raise StorageError(f"After the copy, {problems[0]}.", "Check the store, and try again.", "inconsistent")
     _copy_records(source, found, target, path)
-    if in_parts:
+    if multipart:
         target.delete(join(path, commit.INTENT))
     if manifest and not was_whole:
         target.write(join(path, names.MANIFEST), manifest)
@@ -143,9 +143,9 @@ def _holds(target: Remote, path: str, found: StoredCheckpoint) -> bool:
 
 def _intact(folder: Remote, entries: list[FileEntry], progress: Progress) -> list[FileEntry]:
     hashed = [entry for entry in entries if entry.blocks]
-    if not download.check(folder, hashed, progress):
+    if not blocks.check(folder, hashed, progress):
         return entries
-    return [entry for entry in entries if not (entry.blocks and download.check(folder, [entry], progress))]
+    return [entry for entry in entries if not (entry.blocks and blocks.check(folder, [entry], progress))]
 
 
 def _manifest_of(source: Remote, found: StoredCheckpoint) -> bytes:

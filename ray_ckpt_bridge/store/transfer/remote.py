@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,13 +19,17 @@ Progress = Callable[[int], None]
 
 
 def no_progress(size: int) -> None:
-    """The default for callbacks that are told of each chunk moved."""
+    """The default `Progress`. A real one is called, from any thread, with the bytes moved since its last call."""
 
 
 @dataclass(frozen=True)
 class Remote:
     backend: Backend
     retry: Retrier
+
+    @property
+    def connections(self) -> int:
+        return self.backend.connections
 
     def uri(self, key: str = "") -> str:
         return self.backend.uri(key)
@@ -53,15 +57,15 @@ class Remote:
     def walk(self, folder: str) -> dict[str, Stat]:
         return self.retry(f"list {self.uri(folder)}", lambda: self.backend.walk(folder))
 
+    def chunks(self, key: str, offset: int, length: int) -> Generator[bytes, None, None]:
+        """Stream a range, in one try."""
+        with self.backend.get(key, offset, length) as chunks:
+            yield from chunks
+
     def read(self, key: str, limit: int) -> bytes | None:
         """A small object, cut off one byte past `limit`; None if it does not exist."""
-
-        def once() -> bytes:
-            with self.backend.get(key, 0, limit + 1) as chunks:
-                return b"".join(chunks)
-
         try:
-            return self.retry(f"read {self.uri(key)}", once)
+            return self.retry(f"read {self.uri(key)}", lambda: b"".join(self.chunks(key, 0, limit + 1)))
         except Missing:
             return None
 
@@ -88,7 +92,7 @@ class Remote:
         self.retry(f"delete {self.uri(folder)}", lambda: self.backend.delete_folder(folder))
 
     def drop_if_empty(self, folder: str) -> None:
-        """Neither way can take a file with it."""
+        """Remove an empty folder, or the empty object that stands for one on S3. This never deletes a file."""
         parent, name = posixpath.split(join(self.backend.root, folder))
         if getattr(self.backend, "is_local", False):
             with suppress(OSError):

@@ -1,8 +1,8 @@
-"""Blocks that the save before has stored, which the store can copy in place of being sent them again.
+"""Blocks that have not changed since the previous save are copied server-side instead of uploaded again.
 
-A store answers a copy with the tag of the bytes that it read, as it answers an upload. If the two tags differ, the
-source has changed or tags mean nothing there, and the block is sent. For a store that repeats a tag without reading,
-every `CHAIN`th save sends everything.
+A store answers a copy, as it answers an upload, with the ETag of the bytes that it read. If the two ETags differ, the
+stored block has changed or this store's ETags are not hashes, and the block is uploaded. A store might also repeat an
+ETag without reading the bytes, so every `CHAIN`th save uploads everything.
 """
 
 from collections.abc import Callable
@@ -13,47 +13,46 @@ from ...core.errors import StorageError
 from ...core.manifest import FileEntry
 from ...core.plan import lasting_name
 from ..backends.backend import Missing, OpenUpload, Parts, Transient
+from .blocks import Block
 
 CHAIN = 20
-_TRIES = 8  # failures with no success, after which the store is taken to be unable
+_TRIES = 8  # after this many failed copies and no successful one, stop asking the store
 
 
-class Stored(NamedTuple):
-    place: str
+class StoredFile(NamedTuple):
+    key: str  # with the bucket
     entry: FileEntry
     tags: list[str]
 
 
 @dataclass
 class Reuse:
-    files: dict[str, Stored] = field(default_factory=dict)
+    files: dict[str, StoredFile] = field(default_factory=dict)  # of the previous save
     saves: int = 0
     copied: int = 0
     failed: int = 0
 
-    def copy(
-        self, parts: Parts, upload: OpenUpload, entry: FileEntry, index: int, digest: Callable[[], str]
-    ) -> str | None:
-        """The part's tag, if it was copied. One try: sending has the retries."""
-        before = self.files.get(lasting_name(entry.path))
-        if not before or before.entry.size != entry.size or (self.failed >= _TRIES and not self.copied):
+    def copy(self, parts: Parts, upload: OpenUpload, block: Block, digest: Callable[[], str]) -> str | None:
+        """The part's ETag, if it was copied. There are no retries: after any failure the block is uploaded."""
+        name = lasting_name(block.entry.path)
+        before = self.files.get(name)
+        if not before or before.entry.size != block.entry.size or (self.failed >= _TRIES and not self.copied):
             return None
-        if digest() != (before.entry.blocks or ())[index]:
+        if digest() != (before.entry.blocks or ())[block.number]:
             return None
-        start = index * entry.block_size
         try:
-            tag = parts.copy_part(upload, index + 1, before.place, start, min(entry.block_size, entry.size - start))
+            tag = parts.copy_part(upload, block.number + 1, before.key, block.offset, block.length)
         except Missing:
-            self.files.pop(lasting_name(entry.path), None)
+            self.files.pop(name, None)
             return None
         except (Transient, StorageError):
             tag = ""
-        if tag.strip('"') != before.tags[index].strip('"'):
+        if tag.strip('"') != before.tags[block.number].strip('"'):
             self.failed += 1
             return None
         self.copied += 1
-        return before.tags[index]
+        return before.tags[block.number]
 
-    def remember(self, files: list[Stored]) -> None:
+    def remember(self, files: list[StoredFile]) -> None:
         self.saves += 1
         self.files = {lasting_name(file.entry.path): file for file in files} if self.saves % CHAIN else {}

@@ -1,26 +1,40 @@
-"""Upload files in parallel parts, hashing each byte in the read that sends it."""
+"""Write files to the store in parallel parts: a new save's files (`upload`), or stored ones (`copy_files`).
 
+Each file appears whole or not at all. The two differ only in where the bytes come from.
+"""
+
+import io
 import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import xxhash
 
 from ...core.errors import BridgeError, IncompleteCheckpointError, LocalDiskError, StorageError
-from ...core.manifest import FileEntry, block_size_for
-from ..backends.backend import CHUNK, Missing, OpenUpload, Transient, join
+from ...core.manifest import MIB, FileEntry, block_size_for
+from ..backends.backend import CHUNK, Body, Missing, OpenUpload, Parts, Transient, join
+from .blocks import Block, LocalFolder, Source, blocks_of, move
 from .remote import Progress, Remote, in_parallel, no_progress
-from .reuse import Reuse, Stored
+from .reuse import Reuse, StoredFile
 
 T = TypeVar("T")
+_Chunks = Callable[[], Iterator[bytes]]  # each call starts again from the first byte
+_COPY_MEMORY = 512 * MIB  # for all blocks in flight
+_READ_AHEAD = 4  # blocks that are read at once for a file that must be written in order
 
 
-def in_parts(remote: Remote, size: int) -> bool:
-    return remote.backend.parts is not None and size > block_size_for(size)
+def in_parts(target: Remote, size: int, block_size: int | None = None) -> bool:
+    """Whether a file goes as a multipart upload, a part for each block. Smaller blocks than ours cannot be parts."""
+    usual = block_size_for(size)
+    return target.backend.parts is not None and size > (block_size or usual) >= usual
 
 
 def upload(
@@ -32,28 +46,36 @@ def upload(
     reuse: Reuse | None = None,
 ) -> list[FileEntry]:
     """Store the files below `source` that `sizes` names. Memory is one chunk for each connection."""
-    stop = threading.Event()
+    transfer = _Transfer(remote, progress)
     files = [
-        _FileUpload(
-            remote, source / path, FileEntry(path, size, rank, block_size_for(size), None), progress, stop, reuse
-        )
+        _NewFile(transfer, FileEntry(path, size, rank, block_size_for(size), None), LocalFolder(source), reuse)
         for path, size in sorted(sizes.items(), key=lambda item: -item[1])
     ]
-    pieces = ((file, index) for file in files for index in range(len(file.pieces)))
-    try:
-        in_parallel(lambda piece: piece[0].send(piece[1]), pieces, remote.backend.connections, stop)
-    except BaseException:
-        with suppress(Transient, BridgeError):  # what stays open is collected by a later attempt
-            for file in files:
-                file.abort()
-        raise
+    transfer.run(files, remote.connections)
     if reuse:
-        reuse.remember([file.stored() for file in files if file.parts])
-    return [file.result() for file in files]
+        root = remote.backend.root
+        reuse.remember([StoredFile(join(root, f.entry.path), f.hashed_entry(), f.tags) for f in files if f.parts])
+    return [file.hashed_entry() for file in files]
+
+
+def copy_files(source: Remote, target: Remote, entries: Sequence[FileEntry], progress: Progress) -> None:
+    """Copy server-side where the store can. Bytes that pass through this process are verified."""
+    transfer = _Transfer(target, progress, server_side=in_one_store(source, target))
+    files = [_CopiedFile(transfer, entry, source) for entry in entries]
+    buffered = [min(f.entry.size, f.entry.block_size * (1 if f.parts else _READ_AHEAD)) for f in files]
+    transfer.run(files, max(1, min(source.connections, target.connections, _COPY_MEMORY // max([1, *buffered]))))
+
+
+def in_one_store(first: Remote, second: Remote) -> bool:
+    """Whether both are S3 at one endpoint."""
+    one, other = (getattr(remote.backend, "connection", None) for remote in (first, second))
+    if one is None or other is None:
+        return False
+    return one is other or one.client().meta.endpoint_url == other.client().meta.endpoint_url
 
 
 def block_hashes(file: Path, progress: Progress = no_progress) -> list[str]:
-    """What an upload of this file would record."""
+    """The hashes that an upload of this file would record."""
     hashes = []
     with open(file, "rb") as source:
         while block := source.read(block_size_for(os.fstat(source.fileno()).st_size)):
@@ -62,85 +84,202 @@ def block_hashes(file: Path, progress: Progress = no_progress) -> list[str]:
     return hashes
 
 
-class _FileUpload:
-    def __init__(
-        self,
-        remote: Remote,
-        source: Path,
-        entry: FileEntry,
-        progress: Progress,
-        stop: threading.Event,
-        reuse: Reuse | None,
-    ) -> None:
-        self.reuse = reuse
-        self.remote, self.source, self.entry, self.progress, self.stop = remote, source, entry, progress, stop
-        self.parts = remote.backend.parts if in_parts(remote, entry.size) else None
-        self.pieces = entry.ranges() if self.parts else [(0, entry.size)]
-        self.hashes: dict[int, list[str]] = {}
-        self.tags: dict[int, str] = {}
-        self.open: OpenUpload | None = None
-        self.lock = threading.Lock()
+@dataclass
+class _Transfer:
+    """What the files of one call share."""
 
-    def send(self, index: int) -> None:
+    target: Remote
+    progress: Progress
+    server_side: bool = False  # whether to ask the store to copy parts; its first refusal turns this off
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, files: Sequence["_File"], workers: int) -> None:
+        requests = (partial(file.send, part) for file in files for part in file.ranges)
         try:
-            descriptor = os.open(self.source, os.O_RDONLY)
-        except OSError as error:
-            raise LocalDiskError(f"Cannot read {self.source} to upload it: {error}. Check the disk.") from error
+            in_parallel(lambda send: send(), requests, workers, self.stop)
+        except BaseException:
+            with suppress(Transient, BridgeError):  # the next attempt, or `gc`, aborts any upload that stays open
+                for file in files:
+                    file.abort()
+            raise
+
+
+class _File(ABC):
+    """One file on its way to the store: a multipart upload with a part for each block, or a single PUT."""
+
+    def __init__(self, transfer: _Transfer, entry: FileEntry) -> None:
+        self.transfer, self.entry, self.uri = transfer, entry, transfer.target.uri(entry.path)
+        self.parts = transfer.target.backend.parts if in_parts(transfer.target, entry.size, entry.block_size) else None
+        self.ranges = blocks_of(entry) if self.parts else [Block(entry, 0, 0, entry.size)]  # one for each request
+        self.tags = [""] * len(self.ranges)  # the ETag of each part
+        self._unsent = len(self.ranges)
+        self._reported = [0] * len(self.ranges)
+        self._upload: OpenUpload | None = None
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def _open(self, part: Block) -> AbstractContextManager[_Chunks]:
+        """The bytes of one of `ranges`."""
+
+    @abstractmethod
+    def _copy_server_side(self, parts: Parts, upload: OpenUpload, part: Block) -> str | None:
+        """The part's ETag if the store copied it from another object, and None if it must be sent."""
+
+    def send(self, part: Block) -> None:
         try:
-            body = _Slice(self, descriptor, *self.pieces[index])
-            self._send(index, body)
-            self.hashes[index] = body.hashes
+            if self.parts:
+                self._send_part(self.parts, part)
+            else:
+                self._put(partial(self.transfer.target.backend.put, self.entry.path), part)
         except Missing:
             raise StorageError(
-                f"The upload of {self.remote.uri(self.entry.path)} was aborted from outside.",
-                "Check for another job under this run's name, and for a lifecycle rule that aborts uploads too soon.",
+                f"The upload of {self.uri} was aborted from outside.",
+                "Check for another job under this run's name, another copy to the same place, and a lifecycle rule "
+                "that aborts uploads too soon.",
             ) from None
-        finally:
-            os.close(descriptor)
-
-    def _send(self, index: int, body: "_Slice") -> None:
-        key, parts, retry = self.entry.path, self.parts, self.remote.retry
-        what = f"upload {self.remote.uri(key)}"
-        if parts is None:
-            retry(what, lambda: body.sent(lambda: self.remote.backend.put(key, body)), self.stop)
-            return
-        with self.lock:
-            opened = self.open = self.open or retry(what, lambda: parts.begin(key), self.stop)
-        if not (tag := self.reuse and self.reuse.copy(parts, opened, self.entry, index, body.digest)):
-            tag = retry(what, lambda: body.sent(lambda: parts.put_part(opened, index + 1, body)), self.stop)
-        with self.lock:
-            self.tags[index] = tag
-            if len(self.tags) < len(self.pieces):
-                return
-        tags = [self.tags[number] for number in range(len(self.pieces))]
-        retry(what, lambda: parts.complete(opened, tags, self.entry.size), self.stop)
-        self.open = None
+        self._report(part, part.length)
 
     def abort(self) -> None:
-        if self.parts and self.open:
-            self.parts.abort(self.open)
+        if self.parts and self._upload:
+            self.parts.abort(self._upload)
 
-    def stored(self) -> Stored:
-        tags = [self.tags[number] for number in range(len(self.pieces))]
-        return Stored(join(self.remote.backend.root, self.entry.path), self.result(), tags)
+    def _send_part(self, parts: Parts, part: Block) -> None:
+        """The first part to start opens the upload, and the last to finish completes it."""
+        with self._lock:
+            upload = self._upload = self._upload or self._retry(lambda: parts.begin(self.entry.path))
+        copied = self._copy_server_side(parts, upload, part)
+        self.tags[part.number] = copied or self._put(partial(parts.put_part, upload, part.number + 1), part)
+        with self._lock:
+            self._unsent -= 1
+            if self._unsent:
+                return
+        self._retry(lambda: parts.complete(upload, self.tags, self.entry.size))
+        self._upload = None
 
-    def result(self) -> FileEntry:
-        blocks = [block for index in range(len(self.pieces)) for block in self.hashes[index]]
+    def _put(self, request: Callable[[Body], T], part: Block) -> T:
+        with self._open(part) as chunks:
+            body = _Body(chunks, part.length, partial(self._report, part))
+            return self._retry(lambda: body.send_with(request))
+
+    def _retry(self, call: Callable[[], T]) -> T:
+        return self.transfer.target.retry(f"upload {self.uri}", call, self.transfer.stop)
+
+    def _report(self, part: Block, position: int) -> None:
+        """Count each byte once, however often a checksum or a retry reads it."""
+        self.transfer.progress(max(0, position - self._reported[part.number]))
+        self._reported[part.number] = max(position, self._reported[part.number])
+
+
+class _NewFile(_File):
+    """A file of a new save. Its blocks are hashed in the same read that sends them."""
+
+    def __init__(self, transfer: _Transfer, entry: FileEntry, source: Source, reuse: Reuse | None) -> None:
+        super().__init__(transfer, entry)
+        self._source, self._reuse = source, reuse
+        self._hashes: dict[int, list[str]] = {}  # by part, from its latest read
+
+    def hashed_entry(self) -> FileEntry:
+        blocks = [digest for part in self.ranges for digest in self._hashes[part.number]]
         if len(blocks) != len(self.entry.ranges()):
             raise StorageError(
-                f"The store accepted {self.remote.uri(self.entry.path)} before it was sent in full.",
+                f"The store accepted {self.uri} before it was sent in full.",
                 "Check the endpoint and any proxy in front of it.",
                 "inconsistent",
             )
         return replace(self.entry, blocks=blocks)
 
+    def _open(self, part: Block) -> AbstractContextManager[_Chunks]:
+        return nullcontext(partial(self._start_reading, part))
 
-class _Slice:
-    """A range of a file as a request body."""
+    def _copy_server_side(self, parts: Parts, upload: OpenUpload, part: Block) -> str | None:
+        def digest() -> str:
+            for _ in self._start_reading(part):
+                self.transfer.progress(0)
+            return self._hashes[part.number][0]
 
-    def __init__(self, file: _FileUpload, descriptor: int, start: int, length: int) -> None:
-        self._file, self._descriptor, self._start, self._length = file, descriptor, start, length
-        self._counted = 0
+        return self._reuse.copy(parts, upload, part, digest) if self._reuse else None
+
+    def _start_reading(self, part: Block) -> Iterator[bytes]:
+        """Not a generator: the earlier read's hashes must go even if the store never asks for a byte."""
+        self._hashes[part.number] = []
+        return self._read(part, self._hashes[part.number])
+
+    def _read(self, part: Block, hashes: list[str]) -> Iterator[bytes]:
+        path, digest, at = self.entry.path, xxhash.xxh3_128(), 0
+        try:
+            for chunk in self._source.chunks(path, part.offset, part.length):
+                if self.transfer.stop.is_set():
+                    raise BridgeError("The upload was given up.")
+                if len(chunk) < min(CHUNK, part.length - at):
+                    raise IncompleteCheckpointError(
+                        f"{path} shrank while it was being uploaded. Do not change a checkpoint's files after on_save."
+                    )
+                digest.update(chunk)
+                at += len(chunk)
+                if at % self.entry.block_size == 0 or at == part.length:
+                    hashes.append(digest.hexdigest())
+                    digest.reset()
+                yield chunk
+        except OSError as error:
+            raise LocalDiskError(
+                f"Cannot read {self._source.uri(path)} to upload it: {error}. Check the disk."
+            ) from error
+
+
+class _CopiedFile(_File):
+    """A stored file. Each block is verified in memory before any of it is sent."""
+
+    def __init__(self, transfer: _Transfer, entry: FileEntry, source: Remote) -> None:
+        super().__init__(transfer, entry)
+        self._source = source
+
+    @contextmanager
+    def _open(self, part: Block) -> Iterator[_Chunks]:
+        blocks = [part] if self.parts else blocks_of(self.entry)
+        if len(blocks) <= 1:
+            data = [*map(self._read, blocks)]
+            yield lambda: iter(data)
+        else:
+            with ThreadPoolExecutor(_READ_AHEAD, thread_name_prefix="ray-ckpt-transfer") as pool:
+                yield lambda: self._read_ahead(pool, blocks)
+
+    def _copy_server_side(self, parts: Parts, upload: OpenUpload, part: Block) -> str | None:
+        """A store may refuse, as between accounts. If the source file is at fault, reading it says how."""
+        if self.transfer.server_side:
+            key = join(self._source.backend.root, self.entry.path)
+            try:
+                return self._retry(lambda: parts.copy_part(upload, part.number + 1, key, part.offset, part.length))
+            except (Missing, StorageError) as error:
+                if getattr(error, "code", None) == "unreachable":
+                    raise
+                self.transfer.server_side = False
+        return None
+
+    def _read_ahead(self, pool: ThreadPoolExecutor, blocks: list[Block]) -> Iterator[bytes]:
+        reads: deque[Future[bytes]] = deque()
+        for block in blocks:
+            reads.append(pool.submit(self._read, block))
+            if len(reads) == _READ_AHEAD:
+                yield reads.popleft().result()
+        while reads:
+            yield reads.popleft().result()
+
+    def _read(self, block: Block) -> bytes:
+        buffer = io.BytesIO()
+
+        def write(chunk: bytes, at: int) -> None:
+            buffer.seek(at - block.offset)
+            buffer.write(chunk)
+
+        move(block, self._source, write, self.transfer.stop)
+        return buffer.getvalue()
+
+
+class _Body:
+    """A request body. It can be rewound to the start, and `seek(0, SEEK_END)` tells its length."""
+
+    def __init__(self, chunks: _Chunks, length: int, on_read: Callable[[int], None]) -> None:
+        self._start, self._length, self._on_read = chunks, length, on_read
         self._failure: Exception | None = None
         self.seek(0)
 
@@ -151,59 +290,29 @@ class _Slice:
         return self._at
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        """Only the two ends are meaningful: hashes need the bytes in order."""
-        self._at = offset + (self._length if whence == os.SEEK_END else 0)
-        self._hash = xxhash.xxh3_128()
-        self.hashes: list[str] = []
+        self._at, self._chunks = (self._length, iter(())) if whence == os.SEEK_END else (0, self._start())
         return self._at
-
-    def digest(self) -> str:
-        """Of a slice that is one block."""
-        self.seek(0)
-        while self.read():
-            pass
-        return self.hashes[0]
-
-    def sent(self, request: Callable[[], T]) -> T:
-        """Make one request with this body. HTTP clients report a body's own failure as the network's."""
-        self.seek(0)
-        try:
-            return request()
-        except Exception:
-            if self._failure is None:
-                raise
-        raise self._failure
 
     def read(self, size: int = -1) -> bytes:
         # `size` is ignored. The HTTP client asks for small pieces but sends whatever it gets, and every
-        # trip through Python takes the interpreter lock from the training thread.
+        # call into Python takes the GIL from the training thread.
         try:
-            return self._next_chunk()
+            chunk = next(self._chunks, b"")
+            self._at += len(chunk)
+            self._on_read(self._at)
         except Exception as error:
             self._failure = error
             raise
-
-    def _next_chunk(self) -> bytes:
-        file = self._file
-        wanted = min(CHUNK, self._length - self._at)
-        if file.stop.is_set():
-            raise BridgeError("The upload was given up.")
-        if wanted <= 0:
-            return b""
-        try:
-            chunk = os.pread(self._descriptor, wanted, self._start + self._at)
-        except OSError as error:
-            raise LocalDiskError(f"Cannot read {file.source} to upload it: {error}. Check the disk.") from error
-        if len(chunk) < wanted:
-            raise IncompleteCheckpointError(
-                f"{file.entry.path} shrank while it was being uploaded. Do not change a checkpoint's files "
-                "after on_save."
-            )
-        self._hash.update(chunk)
-        self._at += wanted
-        if self._at % file.entry.block_size == 0 or self._at == self._length:
-            self.hashes.append(self._hash.hexdigest())
-            self._hash.reset()
-        file.progress(max(0, self._at - self._counted))
-        self._counted = max(self._counted, self._at)
         return chunk
+
+    def send_with(self, request: Callable[[Body], T]) -> T:
+        """Make one request. If reading failed, raise that error: HTTP clients would report it as the network's."""
+        self.seek(0)
+        try:
+            return request(self)
+        except Exception:
+            if self._failure is None:
+                raise
+        finally:
+            self._chunks = iter(())  # closes the file
+        raise self._failure

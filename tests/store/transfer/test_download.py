@@ -158,7 +158,7 @@ def test_the_lock_has_one_holder_though_its_file_comes_and_goes(tmp_path):
     inside, crowds = [], set()
 
     def visit(number):
-        with download.locked(tmp_path):
+        with local_disk.locked(tmp_path):
             inside.append(number)
             time.sleep(0.001)  # lets the others run
             crowds.add(len(inside))

@@ -11,7 +11,7 @@ import pytest
 from harness.cluster import ROOT
 from harness.s3 import BUCKET, wait_until
 from ray_ckpt_bridge import StorageError
-from ray_ckpt_bridge.store.transfer import download, reuse, sender
+from ray_ckpt_bridge.store.transfer import blocks, reuse, sender
 from ray_ckpt_bridge.store.transfer.sender import Sender
 
 BLOCK = 5 << 20
@@ -30,7 +30,7 @@ class Saves:
         (self.folder / path).write_bytes(DATA[:BLOCK] + bytes([self.count]) + DATA[BLOCK + 1 :])
         self.proxy.log.clear()
         entries = self.sender.send(self.run, self.folder, {path: len(DATA)}, 0, progress)
-        assert download.check(self.run, entries) == []
+        assert blocks.check(self.run, entries) == []
         return sum(request.bytes_in == BLOCK for request in self.proxy.log)
 
 
