@@ -1,8 +1,9 @@
-"""What each way of training writes: who owns a file, who reads it, and when a set of files is whole."""
+"""The layouts of a checkpoint: which files each needs, which rank writes a file, and which ranks read it."""
 
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from .errors import IncompleteCheckpointError, ResumeError
 from .manifest import Manifest
@@ -19,12 +20,46 @@ ROW_IDS = "_state/rows"
 EXTRA_STATE = "extra_state"  # in a Trainer's manifest: whether each rank has a file of what the Trainer leaves out
 FINITE = "finite"  # in a manifest's state: its trained weights were checked before the commit
 PICKLED_STATE = ("optimizer.pt", "optimizer.bin", "scheduler.pt")
-FSDP = ("fsdp-full", "fsdp-sharded")
-ZERO = ("zero1", "zero2", "zero3")
-LIGHTNING_FILE = "checkpoint.ckpt"  # a folder, where there are shards
+LIGHTNING_FILE = "checkpoint.ckpt"  # a folder, if the checkpoint is sharded
 LIGHTNING_DDP, LIGHTNING_FULL, LIGHTNING_SHARDED = "lightning-ddp", "lightning-fsdp-full", "lightning-fsdp-sharded"
-LIGHTNING_ZERO = tuple(f"lightning-zero{stage}" for stage in range(4))
-LIGHTNING = (LIGHTNING_DDP, LIGHTNING_FULL, LIGHTNING_SHARDED, *LIGHTNING_ZERO)
+
+
+@dataclass(frozen=True)
+class Layout:
+    framework: Literal["trainer", "lightning", "loop"] = "trainer"
+    files: tuple[str, ...] = ()  # needed for a resume, besides the random state; "{rank}" stands for every rank
+    zero_stage: int | None = None  # DeepSpeed's, which decides the shards that are needed too
+    index: str | None = None  # a pattern for the files that say which bytes of the shards each rank reads
+
+
+def _distcp(folder: str) -> tuple[str, ...]:
+    """The files that `torch.distributed.checkpoint` writes."""
+    return f"{folder}/.metadata", f"{folder}/__{{rank}}_0.distcp"
+
+
+_CKPT_ZERO = (f"{LIGHTNING_FILE}/latest", f"{LIGHTNING_FILE}/checkpoint/mp_rank_00_model_states.pt")
+LAYOUTS = {
+    "ddp": Layout(files=("optimizer.pt", "scheduler.pt")),
+    "fsdp-full": Layout(files=("pytorch_model_fsdp.bin", "optimizer.bin", "scheduler.pt")),
+    "fsdp-sharded": Layout(
+        files=("scheduler.pt", *_distcp(FSDP_WEIGHTS), *_distcp(FSDP_OPTIMIZER)), index=r"[^/]+/\.metadata"
+    ),
+    "zero1": Layout(files=("latest",), zero_stage=1),
+    "zero2": Layout(files=("latest",), zero_stage=2),
+    "zero3": Layout(files=("latest",), zero_stage=3),
+    LIGHTNING_DDP: Layout("lightning", (LIGHTNING_FILE,)),
+    LIGHTNING_FULL: Layout("lightning", (LIGHTNING_FILE,)),
+    LIGHTNING_SHARDED: Layout("lightning", (f"{LIGHTNING_FILE}/meta.pt", *_distcp(LIGHTNING_FILE))),
+    "lightning-zero0": Layout("lightning", _CKPT_ZERO, zero_stage=0),
+    "lightning-zero1": Layout("lightning", _CKPT_ZERO, zero_stage=1),
+    "lightning-zero2": Layout("lightning", _CKPT_ZERO, zero_stage=2),
+    "lightning-zero3": Layout("lightning", (f"{LIGHTNING_FILE}/latest",), zero_stage=3),
+    LOOP: Layout("loop", index=r"_state/.+/\.metadata"),  # its manifest names its folders
+}
+FSDP = tuple(name for name in LAYOUTS if name.startswith("fsdp"))
+ZERO = tuple(name for name in LAYOUTS if name.startswith("zero"))
+LIGHTNING = tuple(name for name in LAYOUTS if name.startswith("lightning"))
+LIGHTNING_ZERO = tuple(name for name in LAYOUTS if name.startswith("lightning-zero"))  # by stage
 
 _WEIGHTS = re.compile(
     r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -39,18 +74,15 @@ _ZERO_FOLDER = r"(?:global_step\d+|checkpoint\.ckpt/checkpoint)"
 _ZERO_SHARD = rf"{_ZERO_FOLDER}/(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt"
 _LOOP_OWN = r"_state/(?:\w+/[^/]+/)?rank_(\d+)\.pt"
 _OWNED = re.compile(rf"rng_state_(\d+)\.pth|(?:_state/\w+/)?[^/]+/__(\d+)_\d+\.distcp|{_LOOP_OWN}|{_ZERO_SHARD}")
-_INDEX = {"fsdp-sharded": r"[^/]+/\.metadata", LOOP: r"_state/.+/\.metadata"}
 _RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
 _NO_TENSORS = re.compile(r".*\.(json|jsonl|txt|md|jinja|py|ya?ml|csv|log|png|model|tiktoken|vocab|spm|codes)")
 _TENSORS = re.compile(r".*\.(pt|pth|bin|safetensors|ckpt|distcp|npz)")
 _MODEL_PARALLEL = re.compile(r"global_step\d+/.*(mp_rank_(?!00)|layer_\d|expert).*")
 
 
-@dataclass(frozen=True)
-class Verdict:
-    layout: str
-    resumable: bool
-    missing: list[str]
+def _layout(name: str) -> Layout:
+    """An export, or a layout that this release does not know, is read whole by every rank."""
+    return LAYOUTS.get(name, Layout())
 
 
 def is_replicated(layout: str) -> bool:
@@ -83,7 +115,7 @@ def is_loaded(path: str) -> bool:
 
 
 def owner(path: str) -> int | None:
-    """The one rank that writes this file, or None for a file that any writer may have."""
+    """The one rank that writes this file, or None if any rank may write it."""
     match = _OWNED.fullmatch(path)
     return int(match[1] or match[2] or match[3] or match[4]) if match else None
 
@@ -100,123 +132,104 @@ def detect(paths: Collection[str]) -> str:
     return "ddp"
 
 
-def judge(paths: Collection[str], layout: str, world_size: int, *, weights_only: bool = False) -> Verdict:
-    """Say what a checkpoint lacks. A layout that is not known here needs only the Trainer's state."""
+def missing_files(paths: Collection[str], layout: str, world_size: int, *, weights_only: bool = False) -> list[str]:
+    """What a Trainer's checkpoint lacks. The unknown layout needs only trainer_state.json."""
     paths = set(paths)
     missing = [] if STATE in paths else [STATE]
     if layout == UNKNOWN:
-        return Verdict(layout, not weights_only, missing)
+        return missing
     if weights_only:
-        return Verdict(layout, False, missing + missing_weights(paths))
+        return missing + missing_weights(paths)
 
-    ranks = range(world_size)
-    needed = [f"rng_state_{rank}.pth" for rank in ranks] if world_size > 1 else ["rng_state.pth"]
-    if layout in ZERO:
-        needed.append("latest")
-        missing += _missing_zero_shards(paths, ZERO.index(layout) + 1, ranks)
-        if layout != "zero3" and not any(path.endswith("/mp_rank_00_model_states.pt") for path in paths):
-            missing.append("mp_rank_00_model_states.pt")
-    elif layout == "fsdp-sharded":
-        needed.append("scheduler.pt")
-        for folder in (FSDP_WEIGHTS, FSDP_OPTIMIZER):
-            needed += [f"{folder}/.metadata", *(f"{folder}/__{rank}_0.distcp" for rank in ranks)]
-    elif layout == "fsdp-full":
-        needed += ["pytorch_model_fsdp.bin", "optimizer.bin", "scheduler.pt"]
-    else:
-        needed += ["optimizer.pt", "scheduler.pt"]
-    if layout == "ddp" or any(map(is_weights, paths)):
+    if LAYOUTS[layout].zero_stage in (1, 2) and not any(path.endswith("/mp_rank_00_model_states.pt") for path in paths):
+        missing.append("mp_rank_00_model_states.pt")
+    if is_replicated(layout) or any(map(is_weights, paths)):
         missing += missing_weights(paths)
-    return Verdict(layout, True, missing + [path for path in needed if path not in paths])
+    random_state = "rng_state_{rank}.pth" if world_size > 1 else "rng_state.pth"
+    return missing + _missing(paths, LAYOUTS[layout], world_size, random_state)
+
+
+def _missing(paths: Collection[str], layout: Layout, world_size: int, *also: str) -> list[str]:
+    """Which of the layout's ZeRO shards, of the files in `also` and of the layout's files are not in `paths`."""
+    ranks = range(world_size)
+    shards = {(int(m[1]), m[2]) for path in paths if (m := re.fullmatch(_ZERO_SHARD, path))}
+    kinds = ("optim", "model") if layout.zero_stage == 3 else ("optim",) if layout.zero_stage else ()
+    missing = [f"ZeRO {kind} states of rank {rank}" for kind in kinds for rank in ranks if (rank, kind) not in shards]
+    needed = dict.fromkeys(file.replace("{rank}", str(rank)) for file in (*also, *layout.files) for rank in ranks)
+    return missing + [path for path in needed if path not in paths]
 
 
 def require_whole(draft: Manifest, paths: Collection[str], *, own_way: Collection[str] = ()) -> Manifest:
     """The draft, with the layout that these files have, or an error if they are not enough.
 
-    `own_way` names what a subclass of the Trainer saves itself: "weights", "optimizer" or "random". It may give those
-    files other names. Nothing excuses a checkpoint with no weights, or with some ranks' files and not the others'.
+    `own_way` names what a subclass of the Trainer saves itself, perhaps under other file names: "weights", "optimizer"
+    or "random". A checkpoint with no weights, or with only some ranks' files, is always refused.
     """
     if draft.layout == UNKNOWN or any(map(_MODEL_PARALLEL.fullmatch, paths)):
-        ddp = judge(paths, "ddp", draft.world_size, weights_only=not draft.resumable).missing
+        ddp = missing_files(paths, "ddp", draft.world_size, weights_only=not draft.resumable)
         missing = [path for path in ddp if path == STATE or _RANDOM_STATE.fullmatch(path)]
-        missing += [] if has_weights(paths) or any(map(_is_stand_in, paths)) else [ANY_WEIGHTS]
+        missing += [] if has_weights(paths) or any(map(_may_hold_state, paths)) else [ANY_WEIGHTS]
         stored = replace(draft, layout=UNKNOWN)
     else:
-        missing = judge(paths, draft.layout, draft.world_size, weights_only=not draft.resumable).missing
+        missing = missing_files(paths, draft.layout, draft.world_size, weights_only=not draft.resumable)
         stored = replace(draft, layout=UNKNOWN) if missing else draft
 
-    stand_ins = [path for path in paths if _is_stand_in(path)]
-    are_tensors = any(map(_TENSORS.fullmatch, stand_ins))
+    unknown_files = [path for path in paths if _may_hold_state(path)]
+    are_tensors = any(map(_TENSORS.fullmatch, unknown_files))
     has_shards = any(owner(path) is not None and not _RANDOM_STATE.fullmatch(path) for path in paths)
 
-    def is_excused(path: str) -> bool:
+    def may_be_absent(path: str) -> bool:
         if path == ANY_WEIGHTS:
-            return are_tensors or (bool(stand_ins) and "weights" in own_way)
+            return are_tensors or (bool(unknown_files) and "weights" in own_way)
         if _RANDOM_STATE.fullmatch(path):
             return "random" in own_way and not any(map(_RANDOM_STATE.fullmatch, paths))
         if path == STATE or is_weights(path):
             return False
-        has_any_weights = bool(stand_ins) or has_weights(paths)
+        has_any_weights = bool(unknown_files) or has_weights(paths)
         return (path == "optimizer.pt" and are_tensors) or (
             "optimizer" in own_way and has_any_weights and not has_shards
         )
 
-    _refuse(draft, [path for path in missing if not is_excused(path)])
-    has_optimizer = bool(stand_ins) or has_shards or not {"optimizer.pt", "optimizer.bin"}.isdisjoint(paths)
+    _refuse(draft, [path for path in missing if not may_be_absent(path)])
+    has_optimizer = bool(unknown_files) or has_shards or not {"optimizer.pt", "optimizer.bin"}.isdisjoint(paths)
     return replace(stored, resumable=draft.resumable and (has_optimizer or draft.layout == UNKNOWN))
 
 
 def require_usual(draft: Manifest, paths: Collection[str]) -> Manifest:
-    """As `require_whole`, with no file standing in for another."""
-    _refuse(draft, judge(paths, draft.layout, draft.world_size, weights_only=not draft.resumable).missing)
+    """As `require_whole`, but every file must have its usual name."""
+    _refuse(draft, missing_files(paths, draft.layout, draft.world_size, weights_only=not draft.resumable))
     return draft
 
 
 def require_extra_state(draft: Manifest, paths: Collection[str]) -> list[str]:
-    """The Trainer's own files, if each rank's file of the other state is there too."""
+    """The Trainer's own files. It is an error if any rank's file of extra state is missing."""
     ours = [loop_rank_file(rank) for rank in range(len(draft.state["ranks"])) if draft.state.get(EXTRA_STATE)]
     _refuse(draft, [path for path in ours if path not in paths])
     return sorted({*paths}.difference(ours))
 
 
-def loop_rank_file(rank: int) -> str:
+def loop_rank_file(rank: int | str) -> str:
     return f"_state/{loop_own_file(rank)}"
 
 
-def loop_own_file(rank: int) -> str:
+def loop_own_file(rank: int | str) -> str:
     return f"rank_{rank}.pt"
 
 
 def require_loop(draft: Manifest, paths: Collection[str]) -> Manifest:
     """The draft, if each rank's files are there for every module and optimizer that it names."""
-    ranks = range(draft.world_size)
-    needed = [loop_rank_file(rank) for rank in ranks]
+    files = [loop_rank_file("{rank}")]
     for folder, is_shared in draft.state["folders"].items():
-        shards = [".metadata", *(f"__{rank}_0.distcp" for rank in ranks)]
-        needed += [f"{folder}/{name}" for name in (shards if is_shared else map(loop_own_file, ranks))]
-    _refuse(draft, [path for path in needed if path not in paths])
+        files += _distcp(folder) if is_shared else [f"{folder}/{loop_own_file('{rank}')}"]
+    _refuse(draft, _missing(paths, LAYOUTS[LOOP], draft.world_size, *files))
     return draft
 
 
 def require_lightning(draft: Manifest, paths: Collection[str]) -> Manifest:
     """The draft, if Lightning's file or every rank's shards are there, and each rank's own state."""
-    ranks, layout = range(draft.world_size), draft.layout
-    inside: list[str] = []
-    missing: list[str] = []
-    if layout == LIGHTNING_SHARDED:
-        inside = ["meta.pt", ".metadata", *(f"__{rank}_0.distcp" for rank in ranks)]
-    elif layout in LIGHTNING_ZERO:
-        stage = LIGHTNING_ZERO.index(layout)
-        inside = ["latest"] if stage == 3 else ["latest", "checkpoint/mp_rank_00_model_states.pt"]
-        missing = _missing_zero_shards(paths, stage, ranks)
-    needed = [f"{LIGHTNING_FILE}/{path}" for path in inside] or [LIGHTNING_FILE]
-    _refuse(draft, missing + [path for path in (*needed, *map(loop_rank_file, ranks)) if path not in paths])
+    layout = LAYOUTS.get(draft.layout, LAYOUTS[LIGHTNING_DDP])
+    _refuse(draft, _missing(paths, layout, draft.world_size, loop_rank_file("{rank}")))
     return draft
-
-
-def _missing_zero_shards(paths: Collection[str], stage: int, ranks: range) -> list[str]:
-    shards = {(int(m[1]), m[2]) for path in paths if (m := re.fullmatch(_ZERO_SHARD, path))}
-    kinds = {0: (), 3: ("optim", "model")}.get(stage, ("optim",))
-    return [f"ZeRO {kind} states of rank {rank}" for kind in kinds for rank in ranks if (rank, kind) not in shards]
 
 
 def is_lightnings(path: str) -> bool:
@@ -238,7 +251,7 @@ def _refuse(draft: Manifest, lacking: list[str]) -> None:
         )
 
 
-def _is_stand_in(path: str) -> bool:
+def _may_hold_state(path: str) -> bool:
     """Whether a file whose name is not known here could hold weights or optimizer state."""
     return not (is_loaded(path) or path == ARGUMENTS or _NO_TENSORS.fullmatch(path))
 
@@ -255,7 +268,7 @@ def missing_weights(paths: Collection[str]) -> list[str]:
 
 def for_ranks(paths: Iterable[str], layout: str, ranks: Collection[int]) -> list[str]:
     """What these ranks read on a resume. A ZeRO rank opens only its own shards; a loop's new rank reads rank 0's."""
-    if layout not in (LOOP, *ZERO, *LIGHTNING):
+    if _layout(layout).framework == "trainer" and layout not in ZERO:
         return list(paths)
     own = re.compile(f"{_LOOP_OWN}|{_ZERO_SHARD}")
     return [path for path in paths if not own.fullmatch(path) or owner(path) in ranks or path == loop_rank_file(0)]
@@ -263,7 +276,8 @@ def for_ranks(paths: Iterable[str], layout: str, ranks: Collection[int]) -> list
 
 def shard_indexes(paths: Iterable[str], layout: str) -> list[str]:
     """The files that say which bytes of the others each rank reads."""
-    return [path for path in paths if _INDEX.get(layout) and re.fullmatch(_INDEX[layout], path)]
+    index = _layout(layout).index
+    return [path for path in paths if index and re.fullmatch(index, path)]
 
 
 def for_inference(paths: Collection[str]) -> list[str]:
@@ -280,7 +294,7 @@ def weight_shards(paths: Collection[str]) -> list[str]:
 
 
 def merged_files(paths: Collection[str], configs: Collection[str]) -> dict[str, str]:
-    """The plain weights that `weight_shards` make, each with the folder of its shards. ZeRO's is the top one."""
+    """The plain weights that `weight_shards` make, each with the folder of its shards. ZeRO's is ""."""
     modules = sorted({path.split("/")[2] for path in paths if path.startswith(f"{LOOP_MODULES}/")})
     if modules:
         return {f"{name if modules[1:] else 'model'}.safetensors": f"{LOOP_MODULES}/{name}" for name in modules}
@@ -300,7 +314,9 @@ def placeholders(unread: Iterable[str]) -> list[str]:
 
 
 def refuse_another_layout(saved: Manifest, now: Manifest, uri: str) -> None:
-    if _family(saved.layout, now.layout) != _family(now.layout, saved.layout):
+    """ZeRO-1 and ZeRO-2 write the same files. An unknown layout of the Trainer's may be any of its layouts."""
+    both = {layout.replace("zero1", "zero2") for layout in (saved.layout, now.layout)}
+    if len(both) > 1 and not (UNKNOWN in both and all(_layout(layout).framework == "trainer" for layout in both)):
         raise ResumeError(
             f"{uri} was saved as {saved.layout}, and this job runs as {now.layout}, which cannot read its optimizer "
             "state. Go back to that setting, or start a new run from restore(uri, weights_only=True)."
@@ -308,10 +324,5 @@ def refuse_another_layout(saved: Manifest, now: Manifest, uri: str) -> None:
 
 
 def must_be_converted(saved: Manifest, world_size: int) -> bool:
-    """Whether that many ranks cannot read the shards as they are."""
+    """Whether the shards must be converted before `world_size` ranks can read them."""
     return saved.layout in ZERO and saved.world_size != world_size
-
-
-def _family(layout: str, other: str) -> str:
-    is_trainers = {layout, other}.isdisjoint((LOOP, *LIGHTNING))
-    return "any" if UNKNOWN in (layout, other) and is_trainers else layout.replace("zero1", "zero2")

@@ -28,7 +28,7 @@ class StoredCheckpoint:
 
     `status` is "committed" (it has a manifest), "unverified" (Ray stored it, so there are no hashes),
     "incomplete" (never committed) or "damaged". `problem` explains the last two. The status comes from the
-    manifest alone: `CheckpointStore.verify` reads the files. `plain` marks an unverified one that is no Trainer's.
+    manifest alone: `CheckpointStore.verify` reads the files. `plain` marks an unverified one that no Trainer wrote.
     The `name` of a kept copy is its path below the run.
     """
 
@@ -89,7 +89,7 @@ class StoredCheckpoint:
 
 
 def newest_first(children: Collection[str], listed: Collection[str] | None) -> list[str]:
-    """The names of a run's checkpoints: its own, then copies that it has saved past, then those that Ray named."""
+    """The run's own checkpoints first, then copied-in ones that it has outranked, then those that Ray named."""
     present = set(children)
     folders = set(filter(names.is_checkpoint, present.union(listed or ())))
     # Names that the user chose are known only from Ray's reports, and so is their order.
@@ -104,9 +104,10 @@ def newest_first(children: Collection[str], listed: Collection[str] | None) -> l
     return sorted(folders | chosen, key=order, reverse=True)
 
 
-def folders_below(run: Remote, shelf: str, only: Collection[str] | None = None) -> list[str]:
-    """The paths of the checkpoints in `kept` or `exports`, or in some of its names."""
-    below = [join(shelf, name) for name in (run.children(shelf) if only is None else only) if names.is_safe_path(name)]
+def folders_below(run: Remote, subfolder: str, only: Collection[str] | None = None) -> list[str]:
+    """The paths of the checkpoints in `kept` or `exports`. `only` limits them to some kept or export names."""
+    wanted = run.children(subfolder) if only is None else only
+    below = [join(subfolder, name) for name in wanted if names.is_safe_path(name)]
     with ThreadPoolExecutor(_READERS) as pool:
         listings = list(pool.map(run.children, below))
     pairs = zip(below, listings, strict=True)
@@ -123,7 +124,7 @@ def inspect_all(run: Remote, folders: Sequence[str], listed: Collection[str] | N
     """Inspect folders in the given order, a growing batch at a time: most callers stop at the first."""
     at, batch = 0, 1
     while at < len(folders):
-        # Never yield inside the pool. The collector would close it, and its join can deadlock a starting thread.
+        # Never yield inside the pool: the garbage collector would close it, and that join can deadlock a new thread.
         with ThreadPoolExecutor(_READERS) as pool:
             results = [pool.submit(inspect, run, name, listed) for name in folders[at : at + batch]]
         yield from (result.result() for result in results)
@@ -131,7 +132,7 @@ def inspect_all(run: Remote, folders: Sequence[str], listed: Collection[str] | N
 
 
 def inspect(run: Remote, name: str, listed: Collection[str] | None) -> StoredCheckpoint:
-    """`listed` is what Ray's snapshot names, with metrics if it is a mapping; None if there is no snapshot."""
+    """`listed` is the names in Ray's list, with their metrics if it is a mapping; None if there is no list."""
     if isinstance(listed, Mapping) and not names.is_checkpoint(name):
         return _inspect_plain(run, name, run.walk(name), listed)
     uri, key, ours = run.uri(name), join(name, names.MANIFEST), names.parse(name)
@@ -147,10 +148,10 @@ def inspect(run: Remote, name: str, listed: Collection[str] | None) -> StoredChe
         return StoredCheckpoint(name, uri, "damaged", step, problem=str(error))
     if ours:
         return StoredCheckpoint(name, uri, "incomplete", step, problem=f"{uri} was never committed")
-    return _inspect_foreign(run, name, listed)
+    return _inspect_without_manifest(run, name, listed)
 
 
-def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> StoredCheckpoint:
+def _inspect_without_manifest(run: Remote, name: str, listed: Collection[str] | None) -> StoredCheckpoint:
     """Describe a folder with no manifest from its listing and the Trainer's own state file."""
     uri = run.uri(name)
     broken: Status = "damaged" if name in (listed or ()) else "incomplete"
@@ -178,15 +179,15 @@ def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> 
     if "rng_state_0.pth" in sizes:
         world_size = max(world_size, 2)  # a lone rank's file has no number
     weights_only = not any(map(layouts.is_training_state, sizes))
-    verdict = layouts.judge(sizes, layouts.detect(sizes), world_size, weights_only=weights_only)
+    layout = layouts.detect(sizes)
     manifest = Manifest(
         step=step,
         files=_entries(sizes),
         folder=folder,
         time=_time(stored[states[0]]),
         world_size=world_size,
-        layout=verdict.layout,
-        resumable=verdict.resumable,
+        layout=layout,
+        resumable=not weights_only,
         finished=0 < max_steps <= step or stopped,
         max_steps=max_steps,
         best_step=int(best[1]) if best else None,
@@ -195,15 +196,15 @@ def _inspect_foreign(run: Remote, name: str, listed: Collection[str] | None) -> 
     )
     if unsafe := [path for path in sizes if not names.is_safe_path(path)]:
         return StoredCheckpoint(name, uri, broken, step, manifest, f"{uri} has paths that lead outside it: {unsafe}")
-    if verdict.missing:
-        return StoredCheckpoint(name, uri, broken, step, manifest, f"{uri} lacks {some(verdict.missing)}")
+    if missing := layouts.missing_files(sizes, layout, world_size, weights_only=weights_only):
+        return StoredCheckpoint(name, uri, broken, step, manifest, f"{uri} lacks {some(missing)}")
     if listed is not None and name not in listed:
         return StoredCheckpoint(name, uri, "incomplete", step, manifest, f"Ray never registered {uri}")
     return StoredCheckpoint(name, uri, "unverified", step, manifest)
 
 
 def _inspect_plain(run: Remote, name: str, stored: dict[str, Stat], listed: Collection[str] | None) -> StoredCheckpoint:
-    """What other code reported. Only Ray's list says that it is whole, and Train V1 keeps none."""
+    """A folder that no Trainer wrote. Only Ray's list shows that it is whole, and Train V1 keeps no list."""
     uri = run.uri(name)
     if not (bool(stored) and names.is_numbered(name) if listed is None else name in listed):
         return StoredCheckpoint(name, uri, "incomplete", None, problem=f"Ray never registered {uri}")

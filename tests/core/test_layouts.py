@@ -27,25 +27,23 @@ WHOLE = [
 @pytest.mark.parametrize(("layout", "paths"), WHOLE)
 def test_a_layout_needs_every_one_of_its_files(layout, paths):
     assert layouts.detect(paths) == layout
-    assert layouts.judge([*paths, "README.md"], layout, 2) == layouts.Verdict(layout, True, [])
-    assert "rng_state_2.pth" in layouts.judge(paths, layout, 3).missing
+    assert layouts.missing_files([*paths, "README.md"], layout, 2) == []
+    assert "rng_state_2.pth" in layouts.missing_files(paths, layout, 3)
     for gone in paths:
-        assert len(layouts.judge(set(paths) - {gone}, layout, 2).missing) == 1, gone
+        assert len(layouts.missing_files(set(paths) - {gone}, layout, 2)) == 1, gone
 
 
 def test_a_lone_rank_has_no_number():
-    assert layouts.judge(WHOLE[0][1], "ddp", 1).missing == ["rng_state.pth"]
+    assert layouts.missing_files(WHOLE[0][1], "ddp", 1) == ["rng_state.pth"]
 
 
-def test_weights_alone_are_whole_but_not_resumable():
-    assert layouts.judge(["trainer_state.json", *SPLIT], "ddp", 2, weights_only=True) == layouts.Verdict(
-        "ddp", False, []
-    )
-    assert layouts.judge(["trainer_state.json"], "ddp", 2, weights_only=True).missing == ["the model's weights"]
+def test_weights_alone_are_whole():
+    assert layouts.missing_files(["trainer_state.json", *SPLIT], "ddp", 2, weights_only=True) == []
+    assert layouts.missing_files(["trainer_state.json"], "ddp", 2, weights_only=True) == ["the model's weights"]
 
 
 def test_an_unknown_layout_needs_only_the_state():
-    assert layouts.judge([], "unknown", 8).missing == ["trainer_state.json"]
+    assert layouts.missing_files([], "unknown", 8) == ["trainer_state.json"]
 
 
 def test_who_reads_what():
