@@ -1,5 +1,6 @@
 """A checkpoint's facts, as JSON and as people read them."""
 
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
@@ -30,6 +31,10 @@ def summary(found: StoredCheckpoint) -> dict[str, Any]:
         "metrics": found.metrics,
         "metric_steps": manifest.metric_steps if manifest else {},
     }
+
+
+def sizes(by_path: Mapping[str, int]) -> list[dict[str, Any]]:
+    return [{"path": path, "size": size} for path, size in by_path.items()]
 
 
 def status(word: str) -> Styled:

@@ -23,4 +23,4 @@ Stage = Annotated[
 ]
 Kept = Annotated[str | None, typer.Option("--kept", metavar="NAME", help="The checkpoint that is kept as NAME.")]
 Force = Annotated[bool, typer.Option("--force", help="Go ahead although a job seems to be running.")]
-Unread = Annotated[bool, typer.Option("--quick", help="Check the copy's sizes only, and do not read it back.")]
+QuickCopy = Annotated[bool, typer.Option("--quick", help="Check the copy's sizes only, and do not read it back.")]

@@ -1,4 +1,4 @@
-"""All that is printed: data on stdout, messages on stderr, and stored names only ever as text."""
+"""Everything that is printed: data on stdout, messages and progress on stderr. Control characters are escaped."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TextIO
 
 from ..core.manifest import plain
 from ..core.secrets.redaction import redacted
+from ..store.transfer.remote import Progress, no_progress
 
-NOT_APPLIED = "Nothing was changed. Add --yes to carry out this plan."
 _closed: list[TextIO] = []
 
 
@@ -23,7 +23,7 @@ Cell = str | Styled
 
 
 def as_text(text: str) -> str:
-    """Spell out whatever a terminal would obey: escape codes, line breaks, changes of direction."""
+    """Escape whatever a terminal would act on: escape codes, line breaks, changes of text direction."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
@@ -57,7 +57,7 @@ def data(value: Any, indent: int | None = 2) -> None:
 
 
 def table(header: Sequence[str] | None, rows: Sequence[Sequence[Cell]], right: Collection[int] = ()) -> None:
-    """Aligned columns, one line a row, so that nothing is cut off and `grep` works. `right` numbers columns."""
+    """One line a row, so that nothing is cut off and `grep` works. `right` lists right-aligned columns."""
     from rich.cells import cell_len
 
     titles = [[Styled(title, "bold") for title in header]] if header else []
@@ -74,6 +74,41 @@ def table(header: Sequence[str] | None, rows: Sequence[Sequence[Cell]], right: C
             pieces.append(Styled(text if is_last else text + "  ", style))
         lines.append(pieces)
     _write(sys.stdout, lines)
+
+
+@contextmanager
+def progress_bar(label: str, total: int, on_interrupt: str = "") -> Iterator[Progress]:
+    """Yields a callback for the bytes moved. `on_interrupt` tells the user how to continue after Ctrl-C."""
+    try:
+        with _bar(label, total) as advance:
+            yield advance
+    except KeyboardInterrupt:
+        if on_interrupt:
+            note(f"Interrupted. {on_interrupt}")
+        raise
+
+
+@contextmanager
+def _bar(label: str, total: int) -> Iterator[Progress]:
+    # Not left to Rich, which takes FORCE_COLOR to mean a terminal, and CI logs would fill with bars.
+    if not total or not sys.stderr.isatty():
+        yield no_progress
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(file=sys.stderr, markup=False, emoji=False, highlight=False),
+        redirect_stdout=False,
+        transient=True,
+    ) as display:
+        task = display.add_task(label, total=total)
+        yield lambda size: display.advance(task, size) if size else None
 
 
 def reader_has_left() -> bool:

@@ -1,4 +1,4 @@
-"""Whether a step that is run again is the same step. docs/resuming.md justifies the tolerances."""
+"""Compare a repeated step with its first run. docs/resuming.md justifies the tolerances."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ CAUSES = {
     "learning rate": "The schedule changed, or something that is not saved sets the rate.",
     "update": "The data and the loss were the same, so the optimizer, a hook or a callback has unsaved state.",
 }
-# Of the loss, and of the mean update, by whether any arithmetic has fewer bits than float32.
+# Relative tolerances for the loss and for the mean update, by whether any arithmetic has fewer bits than float32.
 _LOSS = {False: 1e-4, True: 2e-2}
 _UPDATE = {False: 1e-2, True: 0.25}
 
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     weights: list[float]  # a sample, after the update
     moved: float  # how far those have come since the save, on average
     grain: float  # the relative distance between neighbouring values of their type
-    coarse: bool
+    coarse: bool  # whether any arithmetic has fewer bits than float32
 
 
 class Difference(NamedTuple):
@@ -57,7 +57,7 @@ def compare(first: Step, again: Step) -> Difference | None:
 
 
 def _same(first: list[float], again: list[float]) -> bool:
-    return repr(first) == repr(again)  # by which NaN equals NaN
+    return repr(first) == repr(again)  # so that NaN equals NaN
 
 
 def _gap(first: float, again: float, grain: float) -> float:

@@ -16,7 +16,7 @@ class ConfigurationError(BridgeError, ValueError):
 
 
 class ArgumentTypeError(ConfigurationError, TypeError):
-    """Where Ray's own class raises a `TypeError`."""
+    """Raised where the Ray class that we replace raises a `TypeError`."""
 
 
 class StorageError(BridgeError):

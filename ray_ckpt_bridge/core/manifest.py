@@ -38,7 +38,7 @@ class FileEntry:
     size: int
     rank: int
     block_size: int
-    blocks: list[str] | None  # xxh3-128 of each block; None where nobody recorded any
+    blocks: list[str] | None  # xxh3-128 of each block; None if none were recorded
 
     LAST_REQUIRED: ClassVar = "blocks"
 
@@ -121,7 +121,7 @@ def dumps(manifest: Manifest) -> bytes:
 
 
 def _stored(item: Any) -> dict[str, Any]:
-    """A later field is written only where it says something."""
+    """A field that came after format 1's is written only if it differs from its default."""
     later = _later_fields(item.__class__)
     return {name: value for name, value in vars(item).items() if name not in later or value != later[name]}
 
@@ -183,7 +183,7 @@ def _parse(data: bytes, where: str) -> Manifest:
 
 
 def _is_too_dense(data: bytes) -> bool:
-    """Parsing costs by the value, not by the byte. The rates are those of a manifest of empty files."""
+    """The cost of parsing grows with the number of values. The limits allow a manifest of nothing but empty files."""
     containers = data.count(b"[") + data.count(b"{")
     return containers > _SPARE_VALUES // 4 + len(data) // 32 or data.count(b",") > _SPARE_VALUES + len(data) // 12
 

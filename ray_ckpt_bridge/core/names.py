@@ -1,4 +1,4 @@
-"""Names in a run's folder, and their order. No clock takes part in it."""
+"""Names in a run's folder, and their order. The order never depends on a clock."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ KEPT = "kept"
 SUBFOLDERS = (KEPT, EXPORTS)  # each holds <name>/<checkpoint>, which Ray's retention never deletes
 HEARTBEAT = ".heartbeat"
 DEFAULT_FOLDER = "checkpoint"
-OUTRANKED = ".outranked"  # the suffix of an empty file beside a copied-in checkpoint that later saves go before
+OUTRANKED = ".outranked"  # an empty <name>.outranked ranks a copied-in checkpoint below the run's own saves
 RAY_MARKER = ".validate_storage_marker"  # the first thing that Ray writes into a run's folder
 
 _OURS = re.compile(r"checkpoint_a(\d{1,18})_(\d{1,18})_step(\d{1,18})_([0-9a-z]+)", re.ASCII)
@@ -49,7 +49,7 @@ def parse_claims(names: Iterable[str]) -> list[Claim]:
 
 
 def parse(name: str) -> SaveName | None:
-    """Of a folder's name, or of a kept copy's path."""
+    """Parse a folder's name, or a kept copy's path. None if this package did not choose the name."""
     match = _OURS.fullmatch(folder_of(name))
     return SaveName(Claim(int(match[1]), match[4]), int(match[2]), int(match[3])) if match else None
 
@@ -59,13 +59,19 @@ def folder_of(name: str) -> str:
     return name.rpartition("/")[2] if kept_as(name) else name
 
 
+def folder_holding(path: str) -> str:
+    """Of a file's path below a run, the part that names a checkpoint's folder, if the file is in one."""
+    parts = path.split("/")
+    return "/".join(parts[: 3 if parts[0] in SUBFOLDERS else 1])
+
+
 def kept_as(name: str) -> str | None:
     parts = name.split("/")
     return parts[1] if len(parts) == 3 and parts[0] == KEPT else None
 
 
 def is_numbered(name: str) -> bool:
-    """Whether Train V1 chose this name. It ignores ours, so such a folder may hold a commit."""
+    """Whether Train V1 chose this name. V1 ignores the name that we ask for, so such a folder may hold a commit."""
     return bool(_RAY_V1.fullmatch(name))
 
 

@@ -18,7 +18,7 @@ def merge_history(history: Iterable[Mapping[str, Any]]) -> tuple[dict[str, Any],
 
 
 def copied(metrics: Mapping[Any, Any]) -> dict[str, Any]:
-    """The values as they are now, whatever their owner does with them later. A NaN stays a number."""
+    """A copy that later changes to the metrics do not affect. A NaN stays a number."""
     numbers = {str(key): each.tolist() if hasattr(each, "tolist") else each for key, each in metrics.items()}
     return {key: each if isinstance(each, float) else plain(each) for key, each in numbers.items()}
 

@@ -1,7 +1,7 @@
 """Where `restore` puts a checkpoint when it is given no folder.
 
-Each run has a home, with a folder for each checkpoint and form. A process holds every folder that it was given by
-a shared lock, which ends with it. Filling a folder evicts those of the same run that nobody holds.
+Each run has a directory, with one folder for a checkpoint and another for its weights alone. A process holds a shared
+lock on every folder that it was given, until it exits. A download evicts the same run's folders that no process holds.
 """
 
 import fcntl
@@ -20,11 +20,11 @@ from .run_folder import RunFolder
 from .transfer.local_disk import locked
 
 LOCK = ".ray-ckpt-restoring"
-_HOLD = ".held"  # the suffix of the file beside a folder that its holders lock
-_MANY = 5
+_HOLD = ".held"  # the suffix of a folder's lock file, which lies beside it
+_WARN_AT = 5
 
 _held: dict[Path, int] = {}  # a locked descriptor, by folder
-_guard = threading.Lock()
+_held_lock = threading.Lock()
 
 
 def digest(*parts: object) -> str:
@@ -37,15 +37,15 @@ def home(store: RunFolder) -> Path:
 
 
 def folder_for(store: RunFolder, found: StoredCheckpoint, weights_only: bool) -> Path:
-    """Other contents get another folder, also where a name in the store is used again."""
+    """The save's time is in the name, so a name that the store reuses gets a new folder."""
     return home(store) / f"{found.folder or names.DEFAULT_FOLDER}-{digest(found.contents.time, weights_only)[:8]}"
 
 
 @contextmanager
 def filling(folder: Path) -> Iterator[list[Path]]:
-    """Lock the run's home and yield its other folders, to copy blocks from. After a success, this one is held."""
+    """Lock the run's directory and yield its other folders, to copy blocks from. On success, hold `folder`."""
     with locked(folder.parent, LOCK):
-        _let_go_of_deleted()
+        _release_deleted()
         yield [other for other in folder.parent.iterdir() if other.is_dir() and other != folder]
         hold(folder)
         for name in {path.name.removesuffix(_HOLD) for path in folder.parent.iterdir()} - {LOCK, folder.name}:
@@ -53,21 +53,21 @@ def filling(folder: Path) -> Iterator[list[Path]]:
 
 
 def hold(folder: Path) -> None:
-    """Keep a folder for as long as this process lives. Call it while another holds it, or within `filling`."""
-    with _guard:
+    """Keep a folder until this process exits. Call it while another process holds it, or within `filling`."""
+    with _held_lock:
         if folder in _held:
             return
         _held[folder] = os.open(f"{folder}{_HOLD}", os.O_RDWR | os.O_CREAT, 0o666)
         fcntl.flock(_held[folder], fcntl.LOCK_SH)
-        if sum(other.parent == folder.parent for other in _held) == _MANY:
+        if sum(other.parent == folder.parent for other in _held) == _WARN_AT:
             logger.warning(
-                f"This process holds {_MANY} restored folders in {folder.parent}, and each stays until it ends. In a "
-                "loop, delete each folder after use, or pass to= and overwrite=True."
+                f"This process holds {_WARN_AT} restored folders in {folder.parent}, and each stays until it ends. "
+                "In a loop, delete each folder after use, or pass to= and overwrite=True."
             )
 
 
-def _let_go_of_deleted() -> None:
-    with _guard:
+def _release_deleted() -> None:
+    with _held_lock:
         for folder in [folder for folder in _held if not folder.exists()]:
             os.close(_held.pop(folder))
 

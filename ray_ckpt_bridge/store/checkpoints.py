@@ -33,7 +33,7 @@ class CheckpointStore(RunFolder):
 
     `uri` is `<storage_path>/<run name>`, as an `s3://` URI or a path, or a path within `filesystem`
     (pyarrow or fsspec). Given one checkpoint's own folder, the store shows just that checkpoint.
-    `timeout` is how long a passing fault is retried.
+    `timeout` is how long a transient fault is retried.
     """
 
     def __init__(
@@ -59,14 +59,14 @@ class CheckpointStore(RunFolder):
     def latest(self) -> StoredCheckpoint | None:
         """The newest usable checkpoint. None if the run has none yet; an error if it has only damaged ones.
 
-        It warns of each damaged one that it passes over. For an export, that is an error.
+        Each damaged checkpoint that is skipped gives a warning. For an export, it gives an error.
         """
         return choice.latest(self)
 
     def best(self, metric: str | None = None, mode: str = "min") -> StoredCheckpoint | None:
         """The best by `metric`; by default the Trainer's own best, or else the best by Ray's ranking.
 
-        It is an error if a damaged checkpoint may be the best, or may name it.
+        It is an error if a damaged checkpoint may be the best, or may be the one that records which is.
         """
         return ranking.best_of(history.current(self.list(), self.kept()), metric, mode)
 
@@ -107,8 +107,8 @@ class CheckpointStore(RunFolder):
     ) -> copying.Copy:
         """Copy the run, or one checkpoint with what its resume needs, so that `to` is a run. Safe beside a live job.
 
-        Each copy is read back and verified, unless `quick`. Called again, it copies only what `to` lacks. Damage is
-        an error once all that is intact has been copied.
+        Each copy is read back and verified, unless `quick`. Called again, it copies only what `to` lacks. Damaged
+        checkpoints raise an error after the intact ones have been copied.
         """
         run, inside = self.owner()
         if checkpoint is None and (self.only or inside):
@@ -133,7 +133,7 @@ class CheckpointStore(RunFolder):
     ) -> removal.Removal:
         """Delete a step's checkpoint, a kept one, an export, the whole run, or the folder that this store is opened on.
 
-        Ray's list stays right. A run that looks live is refused, unless `force`. Called again after an interruption,
+        Ray's list is updated. A run that looks live is refused, unless `force`. Called again after an interruption,
         it finishes the work.
         """
         everything, force = arguments.switch(everything, "everything"), arguments.switch(force, "force")
@@ -143,7 +143,7 @@ class CheckpointStore(RunFolder):
         return plan
 
     def usage(self) -> usage.Usage:
-        """The run's bytes, by what they hold. It lists every file."""
+        """The run's size, split into checkpoints, kept copies, exports and garbage. It lists every file."""
         run = self.owner()[0]
         return usage.measure(run.remote, run.listed_by_ray() or ())
 
@@ -157,8 +157,8 @@ class CheckpointStore(RunFolder):
     def follow(self, *, every: Duration = "5s", patience: Duration = "1h") -> Iterator[StoredCheckpoint]:
         """Each usable checkpoint once, oldest first: those that are there, then new ones, until the run ends.
 
-        It looks `every` so often. `patience` is how long it waits for a store that is out of reach, and for a job
-        that gives no sign of life.
+        `every` is the polling interval. `patience` is how long to wait for an unreachable store, and for a job that
+        neither saves nor writes its heartbeat.
         """
         pause, limit = seconds(every, "every"), seconds(patience, "patience")
         if self.only or self.owner()[1]:
@@ -202,8 +202,8 @@ class CheckpointStore(RunFolder):
     ) -> int:
         """Download some of a checkpoint's files, and return how many bytes crossed the network.
 
-        Its other files may be in `to` unchecked. With `keep`, only those named may; the rest must be this
-        checkpoint's own, bit for bit, or they are in the way.
+        By default the checkpoint's other files are left in `to` unchecked. With `keep`, only the named files are; any
+        other must equal the checkpoint's, or it counts as in the way.
         """
         manifest, wanted = checkpoint.contents, set(paths)
         root = self.remote.uri()
@@ -221,9 +221,9 @@ class CheckpointStore(RunFolder):
         )
 
     def collect_garbage(self, *, dry_run: bool = False, quick: bool = False) -> garbage.Garbage:
-        """Remove what superseded attempts and killed copies left unfinished. Safe beside a live job or copy.
+        """Remove the unfinished uploads of superseded attempts and killed copies. Safe beside a live job or copy.
 
-        It lists every file, unless `quick`, which looks only for what the attempts left.
+        It lists every file, unless `quick`, which looks only for the attempts' uploads.
         """
         found = garbage.find(self.remote, arguments.switch(quick, "quick"))
         if not dry_run:

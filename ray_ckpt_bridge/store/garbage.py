@@ -1,4 +1,4 @@
-"""What saves and copies that never finished have left in a run's folder."""
+"""Find and delete what unfinished saves and copies left in a run's folder."""
 
 import posixpath
 from collections.abc import Collection, Mapping
@@ -8,6 +8,7 @@ from functools import partial
 
 from ..core import names
 from ..core.errors import StorageError
+from ..core.names import folder_holding
 from . import catalog
 from .backends import temporary
 from .backends.backend import OpenUpload, Stat, join
@@ -28,14 +29,14 @@ class Garbage:
 def find(run: Remote, quick: bool = False) -> Garbage:
     """Folders with no manifest that Ray does not list, from superseded attempts and from copies that were killed.
 
-    A superseded attempt withdraws any manifest that it writes, so only a copy can make a commit of its folder.
-    `quick` looks only for those attempts' folders, which needs no listing of every file.
+    A superseded attempt deletes any manifest that it writes, so only a copy in progress could still commit its folder.
+    `quick` looks only for superseded attempts' folders, and so does not list every file.
     """
     attempts = claims.listed(run)
     stored = {} if quick else {path: stat for path, stat in run.walk("").items() if temporary.is_temporary(path)}
     if not (attempts or stored):
         return Garbage()
-    known = ray_list.read(run)  # if it is unreadable, garbage cannot be told from damage: that raises
+    known = ray_list.read(run)  # raises if unreadable, as garbage could then not be told from damage
     listed = set(known.names if known else ())
     abandoned = {path for path, stat in stored.items() if temporary.is_abandoned(path, stat)}
 
@@ -44,11 +45,11 @@ def find(run: Remote, quick: bool = False) -> Garbage:
         return ours is not None and ours.claim in attempts[:-1] and not names.kept_as(path)
 
     # A folder that Ray named may be whole without a manifest, so only a copy's marker shows that it is not.
-    killed = {_folder_of(path) for path in abandoned if _is_marker(path) or _has_our_name(_folder_of(path))}
-    killed -= {_folder_of(path) for path in stored.keys() - abandoned}
+    killed = {folder_holding(path) for path in abandoned if _is_marker(path) or _has_our_name(folder_holding(path))}
+    killed -= {folder_holding(path) for path in stored.keys() - abandoned}
     candidates = sorted({*filter(is_superseded, claims.folders(run)), *killed} - listed)
     contents = {path: run.walk(path) for path in candidates if names.MANIFEST not in run.children(path)}
-    folders = {path: sum(stat.size for stat in each.values()) for path, each in contents.items() if _is_dead(each)}
+    folders = {path: sum(stat.size for stat in each.values()) for path, each in contents.items() if _is_abandoned(each)}
 
     uploads: set[OpenUpload] = set()
     if parts := run.backend.parts:
@@ -56,14 +57,12 @@ def find(run: Remote, quick: bool = False) -> Garbage:
         with suppress(StorageError):
             for prefix in ["", *(key for path in folders for key in commit.announced(run, path))]:
                 uploads.update(run.retry(f"list uploads in {run.uri()}", partial(parts.open_uploads, prefix)))
-    dead = {path for path in {_folder_of(upload.key) for upload in uploads} if path in folders or is_superseded(path)}
-    dead = {path for path in dead if path in folders or not _is_being_copied(run.walk(path))}
-    files = [path for path in sorted(abandoned) if _folder_of(path) not in folders and _is_leftover(run, path, listed)]
-    return Garbage(
-        folders,
-        sorted(upload for upload in uploads if _folder_of(upload.key) in dead),
-        tuple((path, stored[path].size) for path in files),
-    )
+    uploading = {folder_holding(upload.key) for upload in uploads}
+    superseded = filter(is_superseded, uploading - folders.keys())
+    dead = {*folders, *(path for path in superseded if not _is_being_copied(run.walk(path)))}
+    elsewhere = [path for path in sorted(abandoned) if folder_holding(path) not in folders]
+    files = tuple((path, stored[path].size) for path in elsewhere if _is_leftover(run, path, listed))
+    return Garbage(folders, sorted(upload for upload in uploads if folder_holding(upload.key) in dead), files)
 
 
 def collect(run: Remote, garbage: Garbage) -> None:
@@ -71,7 +70,7 @@ def collect(run: Remote, garbage: Garbage) -> None:
         for upload in garbage.uploads:
             run.retry(f"abort the upload of {run.uri(upload.key)}", partial(parts.abort, upload))
     for path in garbage.folders:
-        if _is_dead(run.walk(path)):  # a copy may have been taken up again since it was found
+        if _is_abandoned(run.walk(path)):  # a copy may have resumed since `find`
             run.delete_folder(path)
             while path := posixpath.dirname(path):
                 run.drop_if_empty(path)
@@ -80,7 +79,7 @@ def collect(run: Remote, garbage: Garbage) -> None:
 
 
 def abort_uploads(run: Remote, folder: str) -> None:
-    """Those that a save or a copy into this folder left open."""
+    """Abort the multipart uploads that a save or a copy into this folder left open."""
     if parts := run.backend.parts:
         with suppress(StorageError):  # as in `find`
             for key in commit.announced(run, folder):
@@ -88,7 +87,7 @@ def abort_uploads(run: Remote, folder: str) -> None:
                     run.retry(f"abort the upload of {run.uri(upload.key)}", partial(parts.abort, upload))
 
 
-def _is_dead(contents: Mapping[str, Stat]) -> bool:
+def _is_abandoned(contents: Mapping[str, Stat]) -> bool:
     return names.MANIFEST not in contents and not _is_being_copied(contents)
 
 
@@ -97,8 +96,8 @@ def _is_being_copied(contents: Mapping[str, Stat]) -> bool:
 
 
 def _is_leftover(run: Remote, path: str, listed: Collection[str]) -> bool:
-    """A user's own folder, or a checkpoint, may hold a file of such a name."""
-    folder = _folder_of(path)
+    """Whether a file with a temporary name is ours to delete. A user's folder or a checkpoint may hold one too."""
+    folder = folder_holding(path)
     if folder in (path, names.ATTEMPTS):
         return True
     if not (folder in listed or names.is_checkpoint(posixpath.basename(folder))):
@@ -110,13 +109,8 @@ def _is_leftover(run: Remote, path: str, listed: Collection[str]) -> bool:
 
 
 def _is_marker(path: str) -> bool:
-    return temporary.is_marker(path) and posixpath.dirname(path) == _folder_of(path)
+    return temporary.is_marker(path) and posixpath.dirname(path) == folder_holding(path)
 
 
 def _has_our_name(folder: str) -> bool:
     return names.parse(posixpath.basename(folder)) is not None
-
-
-def _folder_of(key: str) -> str:
-    parts = key.split("/")
-    return "/".join(parts[: 3 if parts[0] in names.SUBFOLDERS else 1])

@@ -9,11 +9,11 @@ from .catalog import StoredCheckpoint
 
 
 def reference(found: StoredCheckpoint) -> dict[str, Any]:
-    """`weights` tells those weights from others that may come to lie at the same URI."""
+    """`weights` is a digest, since other weights may later be stored at the same URI."""
     run, export = found.uri.removesuffix(f"/{found.folder}") if found.name else found.uri, None
-    shelf = names.EXPORTS if found.contents.layout == layouts.EXPORT else names.KEPT
-    if len(parts := run.rsplit("/", 2)) == 3 and parts[1] == shelf:
-        run, export = parts[0], parts[2] if shelf == names.EXPORTS else None
+    subfolder = names.EXPORTS if found.contents.layout == layouts.EXPORT else names.KEPT
+    if len(parts := run.rsplit("/", 2)) == 3 and parts[1] == subfolder:
+        run, export = parts[0], parts[2] if subfolder == names.EXPORTS else None
     return {"run": run, "uri": found.uri, "step": found.step, "export": export, "weights": weights_of(found.contents)}
 
 

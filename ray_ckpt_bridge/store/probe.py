@@ -30,7 +30,7 @@ def probe(backend: Backend, also: Callable[[str], None] = lambda key: None) -> N
             )
         also(key)
     except BaseException as error:
-        if getattr(error, "code", None) != "unreachable":  # a store that is out of reach would only hang again
+        if getattr(error, "code", None) != "unreachable":  # deleting in an unreachable store would hang again
             with suppress(Transient, BridgeError):
                 backend.delete(key)
         raise
@@ -38,7 +38,7 @@ def probe(backend: Backend, also: Callable[[str], None] = lambda key: None) -> N
 
 
 def check_filesystem(filesystem: Any, path: str) -> bool:
-    """Probe the place that Ray was given. Returns whether our S3 client may stand in for its filesystem."""
+    """Probe Ray's storage path. Returns whether our boto3 client may be used instead of Ray's filesystem."""
     socket_timeout = socket_timeout_for(QUICK_TIMEOUT)
     ours = location.from_filesystem(filesystem, path, socket_timeout)
     theirs = Remote(location.from_filesystem(filesystem, path, socket_timeout, translate=False), Retrier(QUICK_TIMEOUT))

@@ -1,4 +1,4 @@
-"""Removing checkpoints, kept copies, exports or a whole run: a plan, and an order that can be cut short anywhere."""
+"""Removing checkpoints, kept copies, exports or a whole run: a plan, and steps that are safe to interrupt."""
 
 import os
 import posixpath
@@ -26,8 +26,8 @@ _BACKUP = re.compile(rf"{re.escape(ray_list.FILE)}\.\d{{8}}T\d{{6}}Z-[0-9a-f]{{6
 class Removal:
     folders: dict[str, int] = field(default_factory=dict)  # size by path below the run, in the order of deletion
     files: list[str] = field(default_factory=list)  # a whole run's records
-    left: list[str] = field(default_factory=list)  # what lies in a whole run, and is neither ours nor Ray's
-    warnings: list[str] = field(default_factory=list)  # what the run will miss
+    left: list[str] = field(default_factory=list)  # entries of a whole run that are neither ours nor Ray's
+    warnings: list[str] = field(default_factory=list)  # the consequences for a resume
 
     @property
     def size(self) -> int:
@@ -35,7 +35,7 @@ class Removal:
 
 
 def plan(store: RunFolder, selector: Selector, everything: bool) -> Removal:
-    """Nothing is chosen by its rank, such as the newest, so that no second call can remove a second checkpoint."""
+    """There is no "newest" or "best" here, so repeating a call can never remove a second checkpoint."""
     run, inside = store.owner()
     step, stage, kept, export = selector.step, selector.stage, selector.kept, selector.export
     if selector.is_by_name + everything + bool(store.only or inside) != 1:
@@ -59,48 +59,48 @@ def plan(store: RunFolder, selector: Selector, everything: bool) -> Removal:
         if not paths:
             raise store.not_found()
     if not inside and kept is None:
-        ray_list.read(run.remote)  # a list that cannot be read cannot be left right
+        ray_list.read(run.remote)  # raises if Ray's list is unreadable, as it could not be updated
     return Removal(_sizes(run.remote, paths), warnings=_consequences(run, paths))
 
 
 def _of_step(run: RunFolder, step: int, stage: int | None) -> list[str]:
     """Every save of that step: it may have been trained twice, and an earlier removal may have left a part."""
     live = run.list()
-    line = history.merged(live, run.kept())
+    saves = history.merged(live, run.kept())
     if stage is not None:
-        line = history.of_stage(line, stage)
-    history.refuse_if_ambiguous(line, step)
-    within = {found.name for found in line}
+        saves = history.of_stage(saves, stage)
+    history.refuse_if_ambiguous(saves, step)
+    within = {found.name for found in saves}
     matching = [found for found in live if found.step == step]
     if paths := [found.name for found in matching if found.name in within or found.status == "incomplete"]:
         return paths
-    if not live and not line:
+    if not live and not saves:
         raise run.not_found()
     steps = sorted({found.step for found in live if found.name in within and found.step is not None}, reverse=True)
-    copy = next((found for found in line if found.step == step and found.kept), None)
+    copy = next((found for found in saves if found.step == step and found.kept), None)
     hint = f"It is kept as {copy.kept!r}, which --kept removes." if copy else f"Its steps: {some(steps, 20) or 'none'}."
     where = "" if stage is None else f" in stage {stage}"
     raise CheckpointNotFoundError(f"{run.uri} has no checkpoint of step {step}{where}. {hint}")
 
 
 def _whole_run(run: RunFolder) -> Removal:
-    """The newest checkpoint goes last: a job that starts on what is left does not go back to an older one."""
+    """The newest checkpoint is deleted last, so a job that starts after an interruption never resumes an older one."""
     remote, children = run.remote, run.remote.children()
     reports = known.reports if (known := ray_list.read_if_intact(remote)) else None
     live = [name for name in catalog.newest_first(children, reports)[::-1] if name in children]
-    shelved = [path for shelf in names.SUBFOLDERS for path in catalog.folders_below(remote, shelf)]
+    outside = [path for top in names.SUBFOLDERS for path in catalog.folders_below(remote, top)]
     files = [name for name in children if name in (ray_list.FILE, names.HEARTBEAT) or _BACKUP.fullmatch(name)]
     claims = [join(names.ATTEMPTS, name) for name in remote.children(names.ATTEMPTS) if names.parse_claims([name])]
     files += claims + [name for name in children if name == names.RAY_MARKER]
     if not (live or claims or ray_list.FILE in files or (children == files and files)):
         raise run.not_found()  # Train V1 puts Ray's marker beside folders of trials
 
-    known_paths = {*live, *shelved, *files}
-    below = {shelf: [join(shelf, path) for path in remote.walk(shelf)] for shelf in (*names.SUBFOLDERS, names.ATTEMPTS)}
+    known_paths = {*live, *outside, *files}
+    below = {top: [join(top, path) for path in remote.walk(top)] for top in (*names.SUBFOLDERS, names.ATTEMPTS)}
     entries = [path for name in children for path in below.get(name, [name])]
     markers = [path for path in entries if path.endswith(names.OUTRANKED) and _is_marker(path)]
-    left = [path for path in entries if not {path, "/".join(path.split("/")[:3])} & {*known_paths, *markers}]
-    return Removal(_sizes(remote, shelved + live), markers + files, left)
+    left = [path for path in entries if not {path, names.folder_holding(path)} & {*known_paths, *markers}]
+    return Removal(_sizes(remote, outside + live), markers + files, left)
 
 
 def _is_marker(path: str) -> bool:
@@ -118,18 +118,18 @@ def _consequences(run: RunFolder, paths: Sequence[str]) -> list[str]:
     after = [found for found in history.current(*rest) if found.usable]
     staying = {found.folder for found in after}
 
-    def goes(found: StoredCheckpoint | None) -> bool:
+    def is_lost(found: StoredCheckpoint | None) -> bool:
         return found is not None and found.folder not in staying
 
     warnings = []
-    if before and goes(before[-1]):
+    if before and is_lost(before[-1]):
         instead = f"go back to {after[-1].label}" if after else "start from step 0"
         warnings.append(f"{before[-1].label.capitalize()} is the newest checkpoint, so a resume will {instead}.")
     with suppress(DamagedCheckpointError):
-        if (best := ranking.best_of(before)) and goes(best):
+        if (best := ranking.best_of(before)) and is_lost(best):
             warnings.append(f"{best.label.capitalize()} is the run's best checkpoint.")
     for stage, last in {found.stage: found for found in before}.items():
-        if goes(last) and after and (after[-1].stage or 0) > (stage or 0):
+        if is_lost(last) and after and (after[-1].stage or 0) > (stage or 0):
             warnings.append(f"{last.label.capitalize()} ends stage {stage}, and a restart of this run needs it.")
     return warnings
 
@@ -141,7 +141,7 @@ def carry_out(run: Remote, removal: Removal, force: bool, progress: Progress) ->
     waiting = dict(removal.folders)
     if ray_list.FILE in removal.files:
         for path in [path for path in waiting if not names.is_checkpoint(posixpath.basename(path))]:
-            _delete(run, path)  # only the list says that this is a checkpoint
+            _delete(run, path)  # before Ray's list goes: nothing else shows that this is a checkpoint
             progress(waiting.pop(path))
         run.delete(ray_list.FILE)
     else:
@@ -176,5 +176,5 @@ def _delete(run: Remote, path: str) -> None:
 
 
 def _link(run: Remote, path: str) -> str | None:
-    place = run.uri(path)
-    return place if os.path.isabs(place) and os.path.islink(place) else None
+    uri = run.uri(path)
+    return uri if os.path.isabs(uri) and os.path.islink(uri) else None

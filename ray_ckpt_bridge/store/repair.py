@@ -1,4 +1,4 @@
-"""Looking after a run's folder: mending Ray's list, and saying why a place has no checkpoint."""
+"""Repair Ray's list of checkpoints: drop lost and damaged folders from it, or rebuild it from the manifests."""
 
 import time
 import uuid
@@ -18,7 +18,7 @@ from .transfer.remote import Remote
 @dataclass(frozen=True)
 class Repair:
     dropped: dict[str, str] = field(default_factory=dict)  # the reason, by the name that leaves Ray's list
-    rebuilt: str | None = None  # why the list is made anew from the manifests
+    rebuilt: str | None = None  # why the list is rebuilt from the manifests
     new_list: RayList | None = None
     backup: str | None = None  # where the old list was copied
     seen: bytes | None = field(default=None, repr=False)  # the list that the plan was made from
@@ -28,9 +28,9 @@ class Repair:
 
 
 def unlist_deleted(run: Remote) -> None:
-    """Read Ray's list again after changing the run: of two commands at once, each may write back the other's folder.
+    """Drop deleted folders from Ray's list. Of two concurrent commands, each may list again what the other deleted.
 
-    Each does this after its last write and its last deletion, so whichever ends last leaves the list right.
+    Each command calls this after its last write and deletion, so the one that ends last leaves the list correct.
     """
     while (known := ray_list.read(run)) and (lost := _lost(run, known)):
         if (now := ray_list.read(run)) and (lost := sorted(set(lost).intersection(now.names))):
@@ -48,7 +48,7 @@ def plan_repair(
     checkpoints: Callable[[], list[StoredCheckpoint]],
     verify: Callable[[StoredCheckpoint], list[str]] | None,
 ) -> Repair:
-    """With no `verify`, mend only what keeps Ray from starting: lost folders, and a lost or broken list."""
+    """With no `verify`, repair only what keeps Ray from starting: lost folders, and a lost or broken list."""
     seen = _stored_list(run)
     try:
         known, broken = ray_list.read(run), False
@@ -68,7 +68,7 @@ def plan_repair(
 
     found_all = [found for found in checkpoints() if found.name and not names.is_numbered(found.name)]
     good = [found for found in found_all if found.usable and not (verify and verify(found))]
-    # Without Ray's word for it, a folder of its own callback may be an upload that never finished.
+    # With no list, a folder that Ray's own callback wrote may be an upload that never finished.
     good = [found for found in good if found.status == "committed"]
     if good:
         new_list = RayList.of([(found.name, found.contents) for found in good])

@@ -69,7 +69,7 @@ class Run:
     def abandon(self, step):
         number = self._next()
         name = str(SaveName(self.claim, number, step))
-        saving.stage(self.remote, self.claim, name, self.scratch / name, saving.trainer_files(step))
+        saving.upload_files(self.remote, self.claim, name, self.scratch / name, saving.trainer_files(step))
         return name
 
     def save_as_ray_does(self, step, name=None, **state):
@@ -118,12 +118,12 @@ def on_a_terminal(*arguments, stdout=None):
 
 @contextmanager
 def living(run):
-    """A job's heart beats in the run, and says at the end that the job has ended."""
-    heart = HeartbeatWriter(run.remote)
+    """Write a job's heartbeat in the run, and mark the job as ended afterwards."""
+    writer = HeartbeatWriter(run.remote)
     try:
-        yield heart
+        yield writer
     finally:
-        heart.set("ended")
+        writer.set("ended")
 
 
 def killed_at(held, proxy, *arguments):

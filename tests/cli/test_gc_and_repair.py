@@ -63,7 +63,7 @@ def test_repair_rebuilds_an_unreadable_list(cli, run):
     assert ray_list.read(run.remote).names == names
 
 
-def test_repair_mends_a_run_of_rays_own_callback(cli, s3_run):
+def test_repair_repairs_a_run_of_rays_own_callback(cli, s3_run):
     kept, lost = (s3_run.save_as_ray_does(step)[0] for step in (1, 2))
     s3_run.tell_ray(kept, lost)
     s3_run.remote.delete_folder(lost)

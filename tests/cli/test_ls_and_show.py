@@ -164,7 +164,7 @@ def test_a_closed_folder_does_not_hide_the_runs_beside_it(cli, run, tmp_path, mo
     children = FilesystemBackend.children
 
     def refuse(self, folder):
-        if folder == "lost+found":
+        if self.uri(folder).endswith("lost+found"):
             raise StorageError("Could not list lost+found.")
         return children(self, folder)
 

@@ -59,7 +59,7 @@ def test_a_late_write_puts_no_deleted_folder_back_on_rays_list(late, cli, s3_run
     assert ray_list.read(s3_run.remote).names == names[1 if late == "cp" else 2 :]
 
 
-def test_the_rm_that_ends_last_mends_the_list_and_says_so(cli, s3_run, slow, proxy, caplog):
+def test_the_rm_that_ends_last_repairs_the_list_and_says_so(cli, s3_run, slow, proxy, caplog):
     names = [s3_run.save(step) for step in (1, 2, 3)]
     s3_run.tell_ray(*names)
     with held_at(proxy.hold("DELETE", f"{names[0]}/manifest.json"), lambda: slow.remove(1)) as first:

@@ -77,12 +77,10 @@ def test_a_profile_supplies_the_credentials(cli, s3_run, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["ls", "show", "verify", "pull", "gc", "repair"])
-def test_a_wrong_bucket_or_run_is_named_with_what_exists(cli, s3, s3_run, prefix, tmp_path, command):
+def test_a_wrong_bucket_or_run_is_named(cli, s3, s3_run, prefix, tmp_path, command):
     s3_run.save(1)
     rest = [tmp_path / "to"] if command == "pull" else []
-    wrong_bucket = cli(command, "s3://ckpts/run", *rest, "--endpoint-url", s3.endpoint)
-    wrong_bucket.fails(4, "s3://ckpts/run", "Buckets at this endpoint:")
-    assert BUCKET in wrong_bucket.err.partition("endpoint:")[2]
+    cli(command, "s3://ckpts/run", *rest, "--endpoint-url", s3.endpoint).fails(4, "s3://ckpts/run", "NoSuchBucket")
     cli(command, s3.uri(f"{prefix}2"), *rest).fails(3, f"{prefix}2", "Beside it: run")
     cli(command, s3.uri(f"{prefix}/checkpoint_000009"), *rest).fails(3, "checkpoint_000009", "checkpoint_a0")
     cli(command, tmp_path / "absent", *rest).fails(3, "absent")

@@ -50,7 +50,7 @@ def test_a_folder_that_ray_lists_and_the_store_lacks_is_damage(cli, any_run):
     assert statuses(cli("verify", any_run.uri, "--json")) == (1, ["ok", "damaged"])
 
 
-def test_an_unreadable_snapshot_is_damage(cli, run):
+def test_an_unreadable_list_is_damage(cli, run):
     run.save(1)
     run.remote.write(ray_list.FILE, b"{")
     outcome = cli("verify", run.uri, "--json")

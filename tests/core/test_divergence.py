@@ -52,8 +52,8 @@ def test_rounding_raises_no_alarm_and_a_lost_optimizer_does(precision):
 def test_the_first_cause_beyond_rounding_is_named_and_nan_repeats():
     step = Step("a", 2.0, [0.1], [1.0, math.nan], 0.01, 1e-7, False)
     other = step._replace(data="b", loss=3.0, rates=[0.2], weights=[2.0, 1.0])
-    mended = [{}, {"data": "a"}, {"data": "a", "loss": 2.000001}, {"data": "a", "loss": 2.0, "rates": [0.1]}]
-    assert [compare(step, other._replace(**same)).kind for same in mended] == [
+    equal = [{}, {"data": "a"}, {"data": "a", "loss": 2.000001}, {"data": "a", "loss": 2.0, "rates": [0.1]}]
+    assert [compare(step, other._replace(**same)).kind for same in equal] == [
         "data",
         "loss",
         "learning rate",

@@ -37,7 +37,7 @@ def read_tree(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def stage(run, claim, name, source, files):
+def upload_files(run, claim, name, source, files):
     """Announce and upload, and return the manifest's entries."""
     sizes = {path: len(data) for path, data in files.items()}
     commit.announce(run, claim, name, "checkpoint", sizes)
@@ -48,12 +48,12 @@ def save(run, scratch, files=None, *, claim=None, number=1, step=1, parent_folde
     """Commit one checkpoint, and return its folder's name."""
     claim = claim or claims.take(run, "aaaa")
     name = f"{parent_folder}{SaveName(claim, number, step)}"
-    entries = stage(run, claim, name, scratch / "source" / name, trainer_files(step) if files is None else files)
+    entries = upload_files(run, claim, name, scratch / "source" / name, trainer_files(step) if files is None else files)
     fields = {"layout": "ddp", "resumable": True, "attempt": claim.attempt, **fields}
     commit.commit(run, claim, name, Manifest(step, entries, **fields))
     return name
 
 
 def tell_ray(run, folders):
-    """Write the snapshot of a controller that has heard of these folders."""
+    """Write the list of a controller that has heard of these folders."""
     run.write(ray_list.FILE, RayList.of([(name, Manifest(0)) for name in folders]).dumps())

@@ -71,11 +71,11 @@ def test_nothing_falls_back_past_a_newer_format(run, store, tmp_path):
         store.latest()
 
 
-@pytest.mark.parametrize("snapshot", [None, b"{"])
-def test_commits_need_no_snapshot(snapshot, run, store, tmp_path):
+@pytest.mark.parametrize("stored_list", [None, b"{"])
+def test_commits_need_no_list(stored_list, run, store, tmp_path):
     name = save(run, tmp_path)
-    if snapshot:
-        run.write("checkpoint_manager_snapshot.json", snapshot)
+    if stored_list:
+        run.write("checkpoint_manager_snapshot.json", stored_list)
     assert (store.listed_by_ray(), store.latest().name) == (None, name)
 
 

@@ -16,7 +16,7 @@ from ray_ckpt_bridge.core.manifest import MIB, Manifest
 from ray_ckpt_bridge.core.names import SaveName
 from ray_ckpt_bridge.store.records import claims, commit
 from ray_ckpt_bridge.store.transfer.upload import upload
-from tests.store.saving import BLOCK, save, stage, trainer_files, write_tree
+from tests.store.saving import BLOCK, save, trainer_files, upload_files, write_tree
 
 
 def test_a_driver_may_restart_until_another_takes_over(run):
@@ -80,7 +80,7 @@ def test_a_file_that_shrank_or_vanished_is_an_error_at_once(proxied, tmp_path):
 def staged(run, tmp_path):
     claim = claims.take(run, "aaaa")
     name = str(SaveName(claim, 1, 1))
-    return claim, name, Manifest(1, stage(run, claim, name, tmp_path / "source", trainer_files()))
+    return claim, name, Manifest(1, upload_files(run, claim, name, tmp_path / "source", trainer_files()))
 
 
 def test_nothing_is_committed_unless_every_file_is_stored(run, store, staged):

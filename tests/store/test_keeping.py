@@ -17,7 +17,7 @@ from ray_ckpt_bridge.store.selection import ranking
 from ray_ckpt_bridge.store.selection.choice import Choice
 from ray_ckpt_bridge.store.transfer.remote import no_progress
 from tests.store.conftest import open_run
-from tests.store.saving import BLOCK, read_tree, save, stage, tell_ray, trainer_files
+from tests.store.saving import BLOCK, read_tree, save, tell_ray, trainer_files, upload_files
 
 
 class Job:
@@ -98,7 +98,7 @@ def test_a_name_is_not_taken_from_another_checkpoint(job):
     assert job.kept() == [("good", 1)]
 
 
-def test_keeping_again_mends_the_copy_and_never_spoils_it(job):
+def test_keeping_again_repairs_the_copy_and_never_spoils_it(job):
     name = job.save(1)
     copy = job.store.keep(job.store.get(1))
     job.flip(copy.name)
@@ -149,7 +149,7 @@ def test_milestones_are_the_first_commits_at_or_past_each_multiple(job):
 def test_a_milestone_is_not_overwritten_where_train_v1_uses_a_name_again(job, tmp_path, caplog):
     for weights in (b"first", b"again"):
         job.run.delete_folder("checkpoint_000001")
-        entries = stage(job.run, job.claim, "checkpoint_000001", tmp_path / "v1", {"model": weights})
+        entries = upload_files(job.run, job.claim, "checkpoint_000001", tmp_path / "v1", {"model": weights})
         commit.commit(job.run, job.claim, "checkpoint_000001", Manifest(10, entries, parent="checkpoint_000000"))
         keeping.keep_milestone(job.store, "checkpoint_000001", 10, no_progress)
     assert read_tree(job.store.download(job.store.get(kept="step-10"), tmp_path / "out")) == {"model": b"first"}

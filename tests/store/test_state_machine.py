@@ -195,7 +195,7 @@ class Run(RuleBasedStateMachine):
 
     @precondition(lambda self: self.listed and not self.harmed and self.whole())
     @rule(is_lost=st.booleans())
-    def lose_the_snapshot_and_repair(self, is_lost):
+    def lose_rays_list_and_repair(self, is_lost):
         self.run.delete(ray_list.FILE) if is_lost else self.run.write(ray_list.FILE, b"{")
         self.resume(None)
         self.store.repair()

@@ -1,4 +1,4 @@
-"""Garbage collection, and Ray's snapshot."""
+"""Garbage collection, and Ray's list."""
 
 import json
 import math
@@ -97,7 +97,7 @@ def test_repair_never_turns_a_broken_run_into_a_fresh_one(run, store):
         store.repair()
 
 
-def test_the_lists_of_a_snapshot_stay_in_step():
+def test_the_fields_of_rays_list_stay_in_step():
     whole = ranked(1.0, 3.0, math.nan, 2.0)
     assert whole.names == ["c2", "c1", "c3", "c0"]
     body = json.loads(whole.without(["c3", "c2"]).dumps())
@@ -127,7 +127,7 @@ BUSY |= {
 
 @SEEDED
 @given(mutations(BUSY).map(lambda body: json.dumps(body).encode()) | st.binary(max_size=20), st.integers(0, 2))
-def test_any_snapshot_is_refused_or_can_be_mended(data, count):
+def test_any_list_is_refused_or_can_be_repaired(data, count):
     try:
         found = RayList.parse(data, "there")
     except DamagedCheckpointError as error:

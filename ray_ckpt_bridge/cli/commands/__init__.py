@@ -1,1 +1,1 @@
-"""A file for each command."""
+"""The commands. A function's signature and docstring are its options and its `--help`."""

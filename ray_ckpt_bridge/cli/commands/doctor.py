@@ -1,12 +1,13 @@
 """`ray-ckpt doctor`."""
 
-import io
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+import typer
 
 from ...core.errors import StorageError
 from ...core.manifest import block_size_for
@@ -21,6 +22,7 @@ from ...store.transfer.remote import Remote
 from ...store.transfer.upload import upload
 from .. import facts, output
 from ..exits import Exit
+from ..options import Endpoint, Json, Profile
 
 Level = Literal["ok", "warning", "error"]
 _BASICS = "write, list, read"
@@ -34,7 +36,17 @@ class Finding(NamedTuple):
     remedy: str | None = None
 
 
-def doctor(store: CheckpointStore, *, as_json: bool) -> Exit:
+def doctor(
+    uri: Annotated[str, typer.Argument(metavar="URI", help="The storage_path, as an s3:// URI or a path.")],
+    as_json: Json = False,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+) -> Exit:
+    """Try the storage and check the installed versions.
+
+    Tries each operation that a run needs under URI, and cleans up. Exits 1 on an error, and 0 on warnings alone.
+    """
+    store = CheckpointStore(uri, endpoint_url=endpoint_url, profile=profile)
     versions = installed_versions()
     findings = [*_storage(store.remote), *_versions(versions)]
     errors, warnings = (sum(finding.level == level for finding in findings) for level in ("error", "warning"))
@@ -108,7 +120,7 @@ def _storage(remote: Remote) -> list[Finding]:
 class _OutOfReach(Exception):
     """The store stopped answering between two checks."""
 
-    code = "unreachable"  # so the probe does not wait for it again
+    code = "unreachable"  # makes the probe skip its cleanup, which would only wait again
 
 
 class _NotBegun(Exception):
@@ -116,7 +128,7 @@ class _NotBegun(Exception):
 
 
 def _failed(check: str, level: Level, error: StorageError, remedy: str = "") -> Finding:
-    """`remedy` is for a refusal. An outage has its own."""
+    """`remedy` applies if the store refused. After an outage, the error's own remedy is shown."""
     advice = error.remedy if error.code == "unreachable" else remedy or error.remedy
     return Finding(check, level, output.for_stderr(error.problem), advice or "Check the store and its policy.")
 
@@ -153,14 +165,9 @@ class _OpenUpload:
         try:
             self.folder.retry(f"abort the upload of {self.uri}", lambda: self.parts.abort(self.upload))
         except StorageError:
-            with suppress(Transient, StorageError):  # once finished, it is deleted like any file
-                self.parts.complete(self.upload, [self.parts.put_part(self.upload, 1, _Bytes(b"x"))], 1)
+            with suppress(Transient, StorageError):  # a completed upload can be deleted like any file
+                self.parts.complete(self.upload, [self.parts.put_part(self.upload, 1, b"x")], 1)
             raise
-
-
-class _Bytes(io.BytesIO):
-    def __len__(self) -> int:
-        return len(self.getvalue())
 
 
 @contextmanager

@@ -1,17 +1,38 @@
-"""`ray-ckpt show`."""
+"""`ray-ckpt show` and `diff`: print one manifest, or the differences between two."""
 
-from typing import Any
+from typing import Annotated, Any
 
+import typer
+
+from ...core.errors import ConfigurationError
 from ...core.units import human_size
 from ...store import origin
-from ...store.catalog import StoredCheckpoint
-from .. import facts, output
-from ..exits import Exit
+from ...store.checkpoints import CheckpointStore
+from ...store.selection.selector import Selector
+from .. import facts, output, runs
+from ..options import Best, Endpoint, Export, Json, Kept, Profile, Run, Stage, Step
 
 _ORIGINS = {"base": "Base model", "start": "Started from"}
+_KINDS = {"facts": "fact", "model": "model", "arguments": "argument", "versions": "version", "metrics": "metric"}
 
 
-def show(found: StoredCheckpoint, *, as_json: bool) -> Exit:
+def show(
+    run: Run,
+    step: Step = None,
+    best: Best = False,
+    export: Export = None,
+    kept: Kept = None,
+    stage: Stage = None,
+    as_json: Json = False,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+) -> None:
+    """Show a checkpoint's files, versions and arguments.
+
+    Takes the latest checkpoint unless an option names another.
+    """
+    selector = Selector(step, best, export, kept, stage)
+    _, found = runs.choose(CheckpointStore(run, endpoint_url=endpoint_url, profile=profile), selector)
     manifest, is_ours = found.contents, found.status == "committed"
     details = facts.summary(found) | {
         "attempt": manifest.attempt if is_ours else None,
@@ -33,7 +54,6 @@ def show(found: StoredCheckpoint, *, as_json: bool) -> Exit:
         output.data(details)
     else:
         _print(details)
-    return Exit.OK
 
 
 def _print(details: dict[str, Any]) -> None:
@@ -73,3 +93,55 @@ def _section(header: list[str], rows: list[list[str]], right: tuple[int, ...] = 
     if rows:
         output.line()
         output.table(header, rows, right)
+
+
+def diff(
+    run: Run,
+    other: Annotated[str | None, typer.Argument(metavar="[OTHER]", help="The second run or checkpoint.")] = None,
+    steps: Annotated[
+        list[int] | None, typer.Option("--step", metavar="N", help="Twice: the first's step, then the second's.")
+    ] = None,
+    stages: Annotated[
+        list[int] | None, typer.Option("--stage", metavar="N", min=0, help="Once for both, or twice.")
+    ] = None,
+    as_json: Json = False,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+) -> None:
+    """Compare two checkpoints by their manifests.
+
+    A run stands for its latest checkpoint. One --step means that step in both runs, or within one run, that step
+    against the latest.
+    """
+    steps, stages = steps or [], stages or []
+    if max(len(steps), len(stages)) > 2 or not (other or steps or len(stages) == 2):
+        raise ConfigurationError("Name two checkpoints, as in `diff RUN OTHER` or `diff RUN --step 500 --step 1000`.")
+    each_step = [*steps, *(steps if other else ()), None, None]
+    each_stage = [*stages, *stages, None, None]
+    first, second = (
+        runs.choose(CheckpointStore(uri, endpoint_url=endpoint_url, profile=profile), Selector(step, stage=stage))[1]
+        for uri, step, stage in zip([run, other or run], each_step, each_stage, strict=False)
+    )
+    found = CheckpointStore.diff(first, second)
+    if as_json:
+        output.data({"first": first.uri, "second": second.uri, "same": not found, **vars(found)})
+        return
+    output.note(f"First: {first.uri}")
+    output.note(f"Second: {second.uri}")
+    rows = [
+        [kind, name, *_distinguishable(*pair)]
+        for key, kind in _KINDS.items()
+        for name, pair in getattr(found, key).items()
+    ]
+    for path, sizes in found.files.items():
+        rows.append(["file", path, *("-" if size is None else human_size(size) for size in sizes)])
+    rows += [["file", path, "no hashes to compare", ""] for path in found.unknown]
+    if rows:
+        output.table(["DIFFERS", "NAME", "FIRST", "SECOND"], rows)
+    else:
+        output.note("They have the same files, arguments, versions and metrics.")
+
+
+def _distinguishable(first: Any, second: Any) -> list[str]:
+    short = [facts.value(first), facts.value(second)]
+    return short if short[0] != short[1] else [repr(first), repr(second)]

@@ -12,8 +12,9 @@ from ...store.records import ray_list
 from ...store.selection import choice, history
 from ...store.selection.selector import Selector
 from ...store.transfer.remote import Progress
-from .. import bars, facts, output, places
+from .. import facts, output, runs
 from ..exits import Exit
+from ..options import Endpoint, Json, Kept, Profile, Quick, Run, Stage, Step
 
 
 class _Target(NamedTuple):
@@ -22,12 +23,25 @@ class _Target(NamedTuple):
     export: str | None = None
 
 
-def verify(store: CheckpointStore, selector: Selector, *, quick: bool, as_json: bool) -> Exit:
-    store = places.narrowed(store)
-    step, stage, kept = selector.step, selector.stage, selector.kept
+def verify(
+    run: Run,
+    step: Step = None,
+    kept: Kept = None,
+    stage: Stage = None,
+    quick: Quick = False,
+    as_json: Json = False,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+) -> Exit:
+    """Check every checkpoint, kept copy and export against its hashes.
+
+    Streams the files, and uses no disk. Exits 1 on damage.
+    """
+    selector = Selector(step, kept=kept, stage=stage)
+    store = runs.narrowed(CheckpointStore(run, endpoint_url=endpoint_url, profile=profile))
     is_whole_run = selector.is_newest and not store.only
     listed = store.listed_by_ray() or ()
-    checkpoints = history.every(store.list(), store.kept()) if kept is None else choice.kept_as(store, kept)
+    checkpoints = choice.kept_as(store, selector.kept) if selector.kept else history.every(store.list(), store.kept())
     if stage is not None:
         checkpoints = choice.in_stage(store, checkpoints, stage)
     targets = [_Target(store, found) for found in checkpoints if step in (None, found.step)]
@@ -35,14 +49,14 @@ def verify(store: CheckpointStore, selector: Selector, *, quick: bool, as_json: 
         for name in store.exports():
             versions = store.export(name)
             targets += [_Target(versions, found, name) for found in versions.list()]
-    if all(target.found.status == "incomplete" for target in targets):  # success would say that something is good
+    if all(target.found.status == "incomplete" for target in targets):  # exit code 0 would mislead
         raise (targets[-1].found if targets else store.get(step, stage=stage)).never_committed()
 
     total = 0 if quick else sum(target.found.contents.size for target in targets if target.found.usable)
-    with bars.bar("Verifying", total) as progress:
+    with output.progress_bar("Verifying", total) as progress:
         results = [_check(target, listed, quick, progress) for target in targets]
     if is_whole_run:
-        results += _check_snapshot(store)
+        results += _check_ray_list(store)
 
     if as_json:
         output.data(results)
@@ -68,15 +82,15 @@ def _check(target: _Target, listed: Collection[str], quick: bool, progress: Prog
 
 
 def _was_deleted(store: CheckpointStore, found: StoredCheckpoint, listed: Collection[str]) -> bool:
-    """Whether a live job's retention took it meanwhile. Ray drops a name from its list, then deletes the folder."""
+    """Whether a running job's retention deleted it meanwhile. Ray unlists a folder first, and then deletes it."""
     now = store.listed_by_ray()
     if found.name in (now or ()):
         return False
     return (found.name in listed and now is not None) or not store.remote.children(found.name)
 
 
-def _check_snapshot(store: CheckpointStore) -> list[dict[str, Any]]:
-    """Ray does not start with an unreadable list, and without it a lost checkpoint goes unseen."""
+def _check_ray_list(store: CheckpointStore) -> list[dict[str, Any]]:
+    """Ray cannot start with an unreadable list, and without the list a lost checkpoint goes unnoticed."""
     try:
         ray_list.read(store.remote)
     except DamagedCheckpointError as error:

@@ -76,7 +76,7 @@ def _resolve(run_config: Any) -> tuple[arrow.FileSystem, str]:
     return filesystem, Path(where).as_posix()
 
 
-def _open(place: redaction.Place) -> tuple[arrow.FileSystem, str]:
+def _open(place: redaction.Location) -> tuple[arrow.FileSystem, str]:
     if re.search(r"[/?#]", place.login):  # Ray would take the rest of the secret for the place
         reason = "its login has a /, ? or #, which must be written as %2F, %3F and %23"
     else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 Text = str | bytes
-# For each text that holds a credential, what is stored in its place. It is replaced wherever it stands.
+# For each text that holds a credential, what is stored in its place. Every occurrence is replaced.
 Replacements = dict[Text, Text | None]
 
 _SERVICE = (
@@ -19,7 +19,7 @@ _NAME = re.compile(
     rf"|(auth|access|api|session|bearer|(^|_)({_SERVICE}|bot|refresh|sas|security))_?token|token_({_SERVICE})"
     r")s?(_|\d|$)|^(token|pass)$|_pwd$"
 )
-_ABOUT_ONE = re.compile(
+_ABOUT_A_CREDENTIAL = re.compile(
     r"_(arn|dir|endpoint|env|file|mode|name|path|profile|provider|region|source|type|ur[il]|user|username|var)$"
 )
 _MODELS_TOKEN = re.compile(
@@ -44,22 +44,22 @@ _LOGIN = re.compile(
 _ASSIGNMENT = re.compile(r"""(?<![\w-])(?P<name>[\w-]+(?==|["']: ?["'])|--[\w-]+(?= ))(?:=|["']: ?["']| )""")
 _VALUE = re.compile(r"""[^\s&;,"']+""")
 _IN_A_QUERY = re.compile(r"(?i)(?<=[?&])((x-amz-|x-goog-)?signature|sig|key)=[^\s&]+")
-_SHORTEST = 6  # a shorter text is likely to stand elsewhere too, as an ordinary value
+_SHORTEST = 6  # a shorter text is likely to occur elsewhere too, as an ordinary value
 _UNIQUE = 16  # one of this length is also cut out of longer texts
 _LONGEST = 1 << 14  # a longer one is data
 
 
 class Attributes(dict[Any, Any]):
-    """Those of an object. They may lead anywhere, so only what it wraps is judged by the object's own name."""
+    """An object's attributes. Only one that matches `WRAPPED` inherits the object's name, as in `token.value`."""
 
     WRAPPED = re.compile(r"_*(val|value|content|data)")
 
 
 def found_in(arguments: Any) -> Replacements:
-    """Within nested dicts, lists and tuples."""
+    """The credentials within nested dicts, lists and tuples."""
     keys: set[Any] = set()
     named = {pair for pair in _texts(arguments, keys) if _SHORTEST <= len(pair[1]) <= _LONGEST}
-    whole = {text for name, text in named if text not in keys and _is_one(name, _str(text))}  # a key must stay
+    whole = {text for name, text in named if text not in keys and _is_credential(name, _str(text))}  # a key must stay
     unique = [_str(text) for text in whole if len(text) >= _UNIQUE]
     found: Replacements = dict.fromkeys(whole)
     for text in {text for _, text in named} - whole:
@@ -69,7 +69,7 @@ def found_in(arguments: Any) -> Replacements:
 
 
 def cleaned(value: Any) -> Any:
-    """Of JSON's kinds of values. It is the same object if it holds no credential."""
+    """A JSON-like value without its credentials. It is the same object if it holds none."""
 
     def replaced(each: Any) -> Any:
         if isinstance(each, dict):
@@ -91,7 +91,7 @@ def cleaned_json(text: Text) -> str | None:
 
 
 def _texts(value: Any, keys: set[Any]) -> Iterator[tuple[str, Text]]:
-    """Each with its name, in lower case and with underscores. `keys` gains the keys of all dicts."""
+    """Each string with the name that it is stored under, in snake case. `keys` gains the keys of all dicts."""
     waiting, seen = [("", value)], set()
     while waiting:
         name, value = waiting.pop()
@@ -105,7 +105,9 @@ def _texts(value: Any, keys: set[Any]) -> Iterator[tuple[str, Text]]:
                 waiting += [(_child(name, key, value), item) for key, item in value.items() if _may_hold_text(item)]
             else:  # in a command line, an option names the item after it
                 pairs = zip(["", *value], value, strict=False)
-                waiting += [(_plain(before) if _is_an_option(before, item) else name, item) for before, item in pairs]
+                waiting += [
+                    (_snake_case(before) if _is_an_option(before, item) else name, item) for before, item in pairs
+                ]
 
 
 def _may_hold_text(value: Any) -> bool:
@@ -121,11 +123,11 @@ def _is_an_option(text: Any, after: Any) -> bool:
 def _child(name: str, key: Any, holder: dict[Any, Any]) -> str:
     if not isinstance(key, str) or (isinstance(holder, Attributes) and Attributes.WRAPPED.fullmatch(key)):
         return name
-    is_inside_one = not isinstance(holder, Attributes) and _NAME.search(name) and not name.endswith("token")
-    return f"{name}_{_plain(key)}" if is_inside_one else _plain(key)
+    is_inside_credential = not isinstance(holder, Attributes) and _NAME.search(name) and not name.endswith("token")
+    return f"{name}_{_snake_case(key)}" if is_inside_credential else _snake_case(key)
 
 
-def _plain(name: str) -> str:
+def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower().strip("_")
 
 
@@ -133,8 +135,8 @@ def _str(text: Text) -> str:
     return text if isinstance(text, str) else text.decode("latin-1")
 
 
-def _is_one(name: str, text: str) -> bool:
-    if text.startswith("${") or _ABOUT_ONE.search(name) or ("token" in name and _MARKER.search(text)):
+def _is_credential(name: str, text: str) -> bool:
+    if text.startswith("${") or _ABOUT_A_CREDENTIAL.search(name) or ("token" in name and _MARKER.search(text)):
         return False
     if _NAME.search(name):
         return True
@@ -144,7 +146,7 @@ def _is_one(name: str, text: str) -> bool:
 
 
 def _without(text: str, known: list[str]) -> str:
-    """The text less the credentials within it."""
+    """The text with the credentials within it removed."""
     for secret in known:
         text = text.replace(secret, "")
     text = _KNOWN_FORM.sub("", _LOGIN.sub("", text))
@@ -154,6 +156,11 @@ def _without(text: str, known: list[str]) -> str:
         return text
     for match in reversed([*_ASSIGNMENT.finditer(text)]):
         value = _VALUE.match(text, match.end())
-        if value and len(value[0]) >= _SHORTEST and value[0][:2] != "--" and _is_one(_plain(match["name"]), value[0]):
+        if (
+            value
+            and len(value[0]) >= _SHORTEST
+            and value[0][:2] != "--"
+            and _is_credential(_snake_case(match["name"]), value[0])
+        ):
             text = text[: value.start()] + text[value.end() :]
     return text

@@ -1,4 +1,4 @@
-"""Take credentials out of a pickle, without running any code that it names, and out of objects by way of one."""
+"""Take credentials out of a pickle, without running any code that it names, and out of objects by pickling them."""
 
 import io
 import pickle
@@ -39,13 +39,15 @@ def _replaced(data: bytes, found: Replacements) -> bytes:
     operations = list(pickletools.genops(data))
     ends = [*(at for _, _, at in operations[1:]), len(data)]
     return b"".join(
-        _pushing(found[text]) if ("UNICODE" in code.name or "BYTES" in code.name) and text in found else data[at:end]
+        _push_opcode(found[text])
+        if ("UNICODE" in code.name or "BYTES" in code.name) and text in found
+        else data[at:end]
         for (code, text, at), end in zip(operations, ends, strict=True)
         if code.name != "FRAME"  # optional, and its length would no longer hold
     )
 
 
-def _pushing(text: Text | None) -> bytes:
+def _push_opcode(text: Text | None) -> bytes:
     if text is None:
         return pickle.NONE
     data = text if isinstance(text, bytes) else text.encode("utf-8", "surrogatepass")

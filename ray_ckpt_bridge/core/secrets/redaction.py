@@ -1,7 +1,7 @@
 """Keeping credentials out of messages.
 
-No pattern can find the secret in a mistyped URI, so a typed place is shown only after `parse` has taken it apart
-beyond doubt, and any other is refused without being quoted. `redacted` is for text that others wrote.
+No pattern can find the secret in a mistyped URI, so a location is shown only after `parse` has parsed it
+unambiguously, and any other is refused without being quoted. `redacted` is for text that others wrote.
 """
 
 import re
@@ -15,11 +15,11 @@ _OTHER_LOGIN = re.compile(r"(?:([^/?]*)@)?(.*)", re.DOTALL)
 _BUCKET = re.compile(r"/*([\w.-]*|arn:aws[\w.:-]*)(/.*)?", re.ASCII | re.DOTALL)
 _HOST = r"(\[[0-9A-Fa-f:.]+\]|[^/:@?#\s]*)(:\d*)?"
 _ENDPOINT = re.compile(rf"(\w+://)?([^/?#@\s\"']*@)?{_HOST}(/[^@:?]*)?")
-# Wherever these stand, a credential does: an AWS key id, or an option that carries one.
+# A sure sign of a credential: an AWS key id, or an option that carries one.
 _CREDENTIAL = re.compile(
     r"\b(AKIA|ASIA)[A-Z0-9]{16}|(?i:[?&;#][\w-]*(secret\w*|password|session_token|access_key\w*|signature)=)"
 )
-# A path that is a URI with a slip in or before its scheme.
+# A path that is a URI with a typo in or before its scheme.
 _BROKEN_SCHEME = re.compile(
     r"(?is)://|\b(s3[an]?|gs|https?|abfss?):[/\\]|:/.*:.*@|^[^\w/.~]*s3[an]?(:|//|[/;,\\ ].*:)|^(?![.~])[^/]*//.*:"
 )
@@ -33,8 +33,8 @@ _IN_TEXT = re.compile(
 
 
 @dataclass(frozen=True)
-class Place:
-    """A typed place. A path has no scheme. Its `str` is safe to show."""
+class Location:
+    """A typed location. A path has no scheme. Its `str` is safe to show."""
 
     scheme: str
     login: str = field(repr=False)
@@ -48,16 +48,16 @@ class Place:
         return f"{self.scheme}://{self.login}{'@' * bool(self.login)}{rest}"
 
 
-def parse(text: str, *, exists: bool = False) -> Place:
+def parse(text: str, *, exists: bool = False) -> Location:
     """Take a URI or a path apart, or refuse it. `exists` says that there is such a local path."""
     uri = _URI.fullmatch(text)
     if not uri:
         _check_local(text, exists)
-        return Place("", "", text)
+        return Location("", "", text)
     scheme = re.sub(r"^s3[an]$", "s3", uri[1].lower())
     if scheme == "file":
         _check_local(uri[2], exists)
-        return Place(scheme, "", uri[2])
+        return Location(scheme, "", uri[2])
     login, rest = (_S3_LOGIN if scheme == "s3" else _OTHER_LOGIN).findall(uri[2])[0]
     path = rest.partition("?")[0]
     # An @ behind a login, or behind what may be its start, could be the one that ends it.
@@ -69,7 +69,7 @@ def parse(text: str, *, exists: bool = False) -> Place:
             "has no valid bucket name after its scheme, or an unclear login",
             "Write it as s3://bucket/path or s3://KEY:SECRET@bucket/path, with any other @ as %40",
         )
-    return Place(scheme, login, rest)
+    return Location(scheme, login, rest)
 
 
 def check_path(path: str, *, exists: bool = False) -> None:
@@ -102,14 +102,14 @@ def _refusal(fault: str, remedy: str) -> ConfigurationError:
 
 
 def _shown(typed: str) -> str:
-    """Something typed that may be a place, as far as it is safe to show."""
+    """Something typed that may be a location, as far as it is safe to show."""
     if re.fullmatch(r"[\w.-]+:\d{1,5}", typed):  # host:port
         return typed
     try:
-        place = parse(typed.strip())
+        location = parse(typed.strip())
     except ConfigurationError:
         return "***"
-    return str(place) if place.scheme and (":" in place.login or "?" in place.rest) else typed
+    return str(location) if location.scheme and (":" in location.login or "?" in location.rest) else typed
 
 
 def redacted(message: object, *typed: str) -> str:
@@ -117,7 +117,7 @@ def redacted(message: object, *typed: str) -> str:
     text = str(message)
     for secret in sorted(typed, key=len, reverse=True):
         if secret and (safe := _shown(secret)) != secret:
-            # Whoever quotes it escapes spaces, quotes and the like in their own way.
+            # Each library escapes spaces, quotes and the like in its own way.
             pieces = map(re.escape, re.findall(r"[!#-&(-\[\]-~]+", secret))
             if pattern := ".{1,40}?".join(pieces):
                 text = re.sub(pattern, safe.replace("\\", r"\\"), text, flags=re.DOTALL)

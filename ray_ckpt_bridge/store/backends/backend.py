@@ -1,6 +1,6 @@
 """The storage contract. Keys are relative to the backend's root and use "/".
 
-Every operation makes one try and raises `Missing`, `Transient` or, for a fault that waiting cannot cure,
+Every operation makes one try and raises `Missing`, `Transient` or, for a permanent fault,
 `StorageError`. Retries belong to `retry.Retrier` alone.
 """
 
@@ -17,7 +17,7 @@ class Missing(Exception):
 
 
 class Transient(Exception):
-    """A fault that may pass. `remedy` is what to tell the user if it does not."""
+    """A fault that a retry may cure. `remedy` is what to tell the user if retries do not."""
 
     remedy = "Check that the store is up, and that this machine can reach its endpoint."
 
@@ -48,7 +48,7 @@ class Parts(Protocol):
     """Multipart uploads, for the backends that have them."""
 
     def begin(self, key: str) -> OpenUpload: ...
-    def put_part(self, upload: OpenUpload, number: int, body: Body) -> str: ...
+    def put_part(self, upload: OpenUpload, number: int, body: Body | bytes) -> str: ...
     def copy_part(self, upload: OpenUpload, number: int, source: str, start: int, length: int) -> str:
         """As `put_part`, from a range of another object in this store. `source` is a root joined with a key."""
 
@@ -66,7 +66,7 @@ class Backend(Protocol):
         """How many transfers are worth running at once."""
 
     def uri(self, key: str = "") -> str:
-        """A place as users write it, with no credential."""
+        """A location as users write it, with no credential."""
 
     def at(self, path: str) -> "Backend":
         """The same store, rooted at another path within it (for S3, `bucket/prefix`)."""

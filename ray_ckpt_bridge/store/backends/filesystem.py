@@ -33,7 +33,7 @@ class FilesystemBackend:
         self._base = base  # of a subtree, with its trailing slash; `root` and `at` are relative to it
         self.root = root.rstrip("/") or root
         self.is_local = isinstance(filesystem, arrow.LocalFileSystem)
-        # Asked for a folder, an object store's filesystem would create a bucket whose name was mistyped.
+        # Asked to create a folder, an object store's filesystem would create a bucket whose name was mistyped.
         self._has_folders = not re.search(r"\b(s3|gcs|gs)\b", filesystem.type_name)
         # A remote filesystem's writers each buffer tens of megabytes.
         self.connections = 8 if self.is_local else 4

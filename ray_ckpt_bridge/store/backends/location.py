@@ -1,4 +1,4 @@
-"""From what a user typed or gave Ray to a backend."""
+"""Open the backend for a URI, a path or a filesystem."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _IGNORED = {"allow_bucket_creation", "allow_bucket_deletion", "allow_delayed_ope
 
 
 def opener(filesystem: Any, path: str, *, probed: bool = False) -> Callable[[float, bool], Backend]:
-    """Backends for one place, by socket_timeout and `translate`. Once one has worked, all wait for credentials."""
+    """Cached backends for one path, by socket timeout and `translate`. They share `S3Connection.worked`."""
     worked = Event()
     if probed:
         worked.set()
@@ -39,7 +39,7 @@ def opener(filesystem: Any, path: str, *, probed: bool = False) -> Callable[[flo
 def from_filesystem(
     filesystem: Any, path: str, socket_timeout: float, *, translate: bool = True, worked: Event | None = None
 ) -> Backend:
-    """The backend for a `pyarrow.fs` or fsspec filesystem: our S3 client wherever that does the same."""
+    """The backend for a `pyarrow.fs` or fsspec filesystem: our S3 client wherever it behaves the same."""
     from pyarrow import fs as arrow
 
     from . import jitter
@@ -78,46 +78,46 @@ def from_uri(
         raise ConfigurationError(
             f"A location must be an s3:// URI or a path, of 1 to {MAX_URI} characters; got {len(text)}."
         )
-    place = parse(text)
-    if place.scheme == "s3":
-        return _from_s3_uri(place, socket_timeout, endpoint_url, profile)
+    location = parse(text)
+    if location.scheme == "s3":
+        return _from_s3_uri(location, socket_timeout, endpoint_url, profile)
 
     from pyarrow import fs as arrow
 
-    if place.scheme in ("", "file"):
-        path = unquote(place.rest) if place.scheme else os.path.expanduser(text)
+    if location.scheme in ("", "file"):
+        path = unquote(location.rest) if location.scheme else os.path.expanduser(text)
         return from_filesystem(arrow.LocalFileSystem(), os.path.abspath(path), socket_timeout)
     # Neither library's error is passed on, as both quote the whole URI.
     opened = None
     with suppress(ValueError, OSError, ImportError):
-        opened = arrow.FileSystem.from_uri(place.whole(quote(place.rest, safe="/%?&=:@+")))
-    if opened is None and place.scheme not in ("http", "https"):
+        opened = arrow.FileSystem.from_uri(location.whole(quote(location.rest, safe="/%?&=:@+")))
+    if opened is None and location.scheme not in ("http", "https"):
         with suppress(Exception):  # an fsspec filesystem raises whatever its client library does
-            opened = import_module("fsspec").core.url_to_fs(place.whole(place.rest))
+            opened = import_module("fsspec").core.url_to_fs(location.whole(location.rest))
     if opened is None:
         raise ConfigurationError(
-            f"Cannot open this {place.scheme}:// URI: neither pyarrow nor fsspec has a filesystem for it. Use an "
+            f"Cannot open this {location.scheme}:// URI: neither pyarrow nor fsspec has a filesystem for it. Use an "
             "s3:// URI or a path, or pass the filesystem."
         )
     return from_filesystem(opened[0], opened[1], socket_timeout)
 
 
-def parse(text: str) -> redaction.Place:
+def parse(text: str) -> redaction.Location:
     return redaction.parse(text, exists=os.path.lexists(text))
 
 
 def _from_s3_uri(
-    place: redaction.Place, socket_timeout: float, endpoint_url: str | None, profile: str | None
+    location: redaction.Location, socket_timeout: float, endpoint_url: str | None, profile: str | None
 ) -> Backend:
     from .s3 import S3Backend, S3Connection
     from .s3_client import S3Settings
 
-    path, _, query = place.rest.partition("?")
+    path, _, query = location.rest.partition("?")
     # f"{storage_path}/{name}" puts the run's name behind the query.
     appended = re.fullmatch(r"((?:://|[^/])*)/(.*)", query, re.DOTALL)
     if appended and not re.search(r"&\w+=|^/", appended[2]) and "tls_ca_file_path" not in query:
         query, path = appended[1], join(path, appended[2])
-    key, _, secret = place.login.partition(":")
+    key, _, secret = location.login.partition(":")
     keys = {"aws_access_key_id": unquote(key), "aws_secret_access_key": unquote(secret)} if key else {}
     bucket, *folders = [part for part in path.split("/") if part] or [""]
     if not bucket:

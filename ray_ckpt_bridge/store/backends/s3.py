@@ -22,7 +22,7 @@ from ...core.secrets.redaction import check_endpoint, redacted
 from .backend import CHUNK, Body, Missing, OpenUpload, Stat, Transient, join
 from .s3_client import CONNECTIONS, RefreshFailed, S3Settings, connect
 
-_PASSING = {
+_TRANSIENT = {
     "RequestTimeout",
     "IncompleteBody",
     "OperationAborted",
@@ -80,8 +80,8 @@ _REFUSALS: dict[str, tuple[str, StorageCode]] = {
 class S3Connection:
     """One client for all folders and threads, built on first use.
 
-    `worked` is set once the store has accepted these settings. From then on, missing credentials are a gap to
-    wait out and no mistake, so connections with the same settings share it.
+    `worked` is set once the store has accepted these settings. From then on, missing credentials are a
+    transient fault and not a mistake in the settings. Connections with the same settings share the event.
     """
 
     def __init__(self, settings: S3Settings, socket_timeout: float, worked: threading.Event | None = None) -> None:
@@ -101,7 +101,7 @@ class S3Connection:
 
     @property
     def can_renew(self) -> bool:
-        """Whether refused credentials may give way to new ones. Keys that were given outright never do."""
+        """Whether rejected credentials may be replaced by new ones. Keys that were passed explicitly never are."""
         return self.worked.is_set() and (not self.settings.keys or bool(self.settings.role))
 
     def forget_credentials(self) -> None:
@@ -109,7 +109,7 @@ class S3Connection:
             self._client = None
 
     def proxy_remedy(self) -> str:
-        """What to say of a fault on the way, if a proxy variable decides the way."""
+        """The remedy for a network fault, if requests go through a proxy from an environment variable."""
         client = self._client
         if client is None or "proxies" in self.settings.config:
             return ""
@@ -174,11 +174,11 @@ class S3Backend:
             yield self._chunks(key, body)
 
     def _is_absent(self, key: str) -> bool:
-        """S3 may answer 403 for a missing key when a role can list only its own prefix. A listing tells."""
+        """S3 may answer 403 for a missing key when a role can list only its own prefix. So list the key."""
         path = join(self._prefix, key)
         with suppress(StorageError), self._faults("list", key):
             request = self.connection.client().list_objects_v2
-            page = _whole(request(Bucket=self.bucket, Prefix=path, MaxKeys=1, **self._extra("list_objects_v2")))
+            page = _require_field(request(Bucket=self.bucket, Prefix=path, MaxKeys=1, **self._extra("list_objects_v2")))
             return all(entry["Key"] != path for entry in page.get("Contents", ()))
         return False
 
@@ -228,11 +228,11 @@ class S3Backend:
             self.delete(marker)
 
     def begin(self, key: str) -> OpenUpload:
-        return OpenUpload(key, _whole(self._call("create_multipart_upload", key), "UploadId")["UploadId"])
+        return OpenUpload(key, _require_field(self._call("create_multipart_upload", key), "UploadId")["UploadId"])
 
-    def put_part(self, upload: OpenUpload, number: int, body: Body) -> str:
+    def put_part(self, upload: OpenUpload, number: int, body: Body | bytes) -> str:
         reply = self._send("upload_part", upload.key, body, UploadId=upload.upload_id, PartNumber=number)
-        return str(_whole(reply, "ETag")["ETag"])
+        return str(_require_field(reply, "ETag")["ETag"])
 
     def copy_part(self, upload: OpenUpload, number: int, source: str, start: int, length: int) -> str:
         bucket, _, key = source.partition("/")
@@ -250,7 +250,7 @@ class S3Backend:
             )
         except _PastTheEnd:
             raise Missing(f"s3://{source}") from None
-        return str(_whole(reply.get("CopyPartResult", {}), "ETag")["ETag"])
+        return str(_require_field(reply.get("CopyPartResult", {}), "ETag")["ETag"])
 
     def complete(self, upload: OpenUpload, tags: list[str], size: int) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
@@ -261,9 +261,9 @@ class S3Backend:
                 UploadId=upload.upload_id,
                 MultipartUpload={"Parts": parts},
             )
-            _whole(reply, "ETag")
+            _require_field(reply, "ETag")
         except Missing:
-            # An earlier try may have succeeded and lost its reply. Keys are never reused, so the size tells.
+            # An earlier try may have succeeded and lost its reply. Keys are never reused, so the size shows that.
             folder, _, name = upload.key.rpartition("/")
             stored = self.walk(folder).get(name)
             if stored is None or stored.size != size:
@@ -284,7 +284,7 @@ class S3Backend:
             return [
                 OpenUpload(entry["Key"][len(root) :], entry["UploadId"])
                 for page in pages
-                for entry in _whole(page).get("Uploads", ())
+                for entry in _require_field(page).get("Uploads", ())
                 if entry["Key"].startswith(root + prefix)
             ]
 
@@ -296,7 +296,9 @@ class S3Backend:
         with self._faults("list", folder):
             paginator = self.connection.client().get_paginator("list_objects_v2")
             arguments |= self._extra("list_objects_v2")
-            return list(map(_whole, paginator.paginate(Bucket=self.bucket, Prefix=self._folder(folder), **arguments)))
+            return list(
+                map(_require_field, paginator.paginate(Bucket=self.bucket, Prefix=self._folder(folder), **arguments))
+            )
 
     def _call(self, operation: str, key: str, **arguments: Any) -> Any:
         with self._faults(operation.replace("_", " "), key):
@@ -314,7 +316,7 @@ class S3Backend:
 
     @contextmanager
     def _faults(self, action: str, key: str) -> Iterator[None]:
-        """Sort what botocore raises into missing, passing and permanent."""
+        """Sort what botocore raises into `Missing`, `Transient` and `StorageError`."""
         failed, connection = f"Could not {action} {self.uri(key)}", self.connection
         try:
             yield
@@ -331,8 +333,10 @@ class S3Backend:
                 remedy = "Check this machine's memory, its network, and any proxy in front of the store."
                 raise Transient(f"the bytes were damaged on the way ({code})", remedy) from None
             if code in _EXPIRED and connection.can_renew:
-                raise self._gap(f"the credentials have expired and no new ones are there yet ({code})") from None
-            if _may_pass(status, code):
+                raise self._credentials_gap(
+                    f"the credentials have expired and no new ones are there yet ({code})"
+                ) from None
+            if _is_transient(status, code):
                 raise Transient(f"HTTP {status} {code}", connection.proxy_remedy()) from None
             if code in ("", str(status)) and (status == 404 or connection.worked.is_set()):
                 fault = f"HTTP {status}, cut short or not from an S3 endpoint"
@@ -349,7 +353,7 @@ class S3Backend:
             raise Transient(redacted(error).replace('"', "").partition("\n")[0], connection.proxy_remedy()) from None
         except _NO_CREDENTIALS as error:
             if connection.worked.is_set():
-                raise self._gap("the credentials could not be refreshed") from None
+                raise self._credentials_gap("the credentials could not be refreshed") from None
             connection.forget_credentials()
             raise StorageError(f"{failed}: {error}.", _CREDENTIALS, "credentials") from None
         except boto.ParamValidationError as error:
@@ -362,20 +366,20 @@ class S3Backend:
     def _refresh_fault(self, failed: str, cause: BaseException | None) -> Exception:
         """Once credentials have worked, any failure to refresh them is waited out."""
         why = type(cause).__name__  # its text may quote a credential
-        may_pass = isinstance(cause, _NETWORK)
+        transient = isinstance(cause, _NETWORK)
         if isinstance(cause, boto.ClientError):
             status, code = _status_and_code(cause)
-            why, may_pass = f"{cause.operation_name} answered HTTP {status} {code}", _may_pass(status, code)
-        if may_pass:
+            why, transient = f"{cause.operation_name} answered HTTP {status} {code}", _is_transient(status, code)
+        if transient:
             return Transient(f"the credentials could not be refreshed ({why})", _CREDENTIALS)
         if isinstance(cause, RuntimeError) and "still expired" in str(cause):  # botocore has no type for it
-            return self._gap("the credentials have expired and no new ones are there yet")
-        gap = self._gap(f"the credentials could not be refreshed ({why})")
+            return self._credentials_gap("the credentials have expired and no new ones are there yet")
+        gap = self._credentials_gap(f"the credentials could not be refreshed ({why})")
         if self.connection.worked.is_set():
             return gap
         return StorageError(f"{failed}: the source of the credentials failed ({why}).", _CREDENTIALS, "credentials")
 
-    def _gap(self, fault: str) -> Transient:
+    def _credentials_gap(self, fault: str) -> Transient:
         """botocore looks for credentials once for each client, so the next try needs a new one."""
         self.connection.forget_credentials()
         return Transient(fault, _CREDENTIALS)
@@ -390,11 +394,11 @@ def _status_and_code(error: boto.ClientError) -> tuple[int, str]:
     return status, error.response.get("Error", {}).get("Code") or ""
 
 
-def _may_pass(status: int, code: str) -> bool:
-    return (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _PASSING
+def _is_transient(status: int, code: str) -> bool:
+    return (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _TRANSIENT
 
 
-def _whole(reply: dict[str, Any], field: str = "IsTruncated") -> dict[str, Any]:
+def _require_field(reply: dict[str, Any], field: str = "IsTruncated") -> dict[str, Any]:
     """botocore reads a reply whose body was cut off, or any web page, as a success with nothing in it."""
     if field not in reply:
         raise Transient("the reply was cut short, or did not come from an S3 endpoint")

@@ -1,4 +1,4 @@
-"""Files that exist only while a process writes or copies. The name says whose they are, so `gc` can tell leftovers."""
+"""Files that exist only while a process writes or copies. The name identifies the process, for `gc`."""
 
 import hashlib
 import os
@@ -11,8 +11,8 @@ from pathlib import Path
 
 from .backend import Stat
 
-SILENCE = 3600.0  # seconds without a write, after which a process that cannot be looked up is taken to be gone
-_NAME = re.compile(r"\.(?:([0-9a-f]{16})-(\d{1,9})-)?([0-9a-f]{32}|copying)\.tmp")  # older ones name no process
+MAX_IDLE = 3600.0  # seconds without a write, after which even a file of another machine counts as abandoned
+_NAME = re.compile(r"\.(?:([0-9a-f]{16})-(\d{1,9})-)?([0-9a-f]{32}|copying)\.tmp")  # release 0.1.0 named no process
 
 
 def file_name() -> str:
@@ -39,7 +39,7 @@ def is_abandoned(path: str, stat: Stat) -> bool:
         return False
     if match[1] == _machine() and not _is_running(int(match[2])):
         return True
-    return stat.modified is not None and time.time() - stat.modified.timestamp() > SILENCE
+    return stat.modified is not None and time.time() - stat.modified.timestamp() > MAX_IDLE
 
 
 def _is_running(process: int) -> bool:
@@ -52,7 +52,7 @@ def _is_running(process: int) -> bool:
 
 @cache
 def _machine() -> str:
-    """Equal for processes that share their ids: one boot, one container."""
+    """Equal for processes that share a PID namespace: one boot, one container."""
     try:
         facts = Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
     except OSError:

@@ -1,9 +1,10 @@
-"""Copying a run, or one checkpoint with all that its resume needs, to another run's place."""
+"""Copying a run, or one checkpoint with all that its resume needs, to another location."""
 
 import os
 import posixpath
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ...core import names
 from ...core.errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError
@@ -17,10 +18,10 @@ from ..run_folder import RunFolder
 from ..selection import history, ranking
 from ..transfer.remote import Progress, Remote
 from ..transfer.upload import in_one_store
-from . import contention, keeping, replica
+from . import keeping, replica
 
 Plan = dict[str, StoredCheckpoint]  # what goes to each path below the destination, in the order of copying
-_ROUNDS = 3  # of catching up with a live job whose retention is quicker than the copy
+_ROUNDS = 3  # tries, if a running job's retention deletes checkpoints during the copy
 _OURS = (names.ATTEMPTS, names.KEPT, names.EXPORTS)
 
 
@@ -29,12 +30,14 @@ class Copy:
     uri: str
     copied: dict[str, int] = field(default_factory=dict)  # size by path below the destination
     present: dict[str, int] = field(default_factory=dict)  # those that were there already
-    deleted: list[str] = field(default_factory=list)  # by a live job's retention, before their turn
-    left: list[str] = field(default_factory=list)  # what lies in the run, and is no checkpoint or record of it
+    deleted: list[str] = field(default_factory=list)  # by a running job's retention, before they were copied
+    left: list[str] = field(
+        default_factory=list
+    )  # entries of the run's folder that are neither checkpoints nor records
 
 
 def plan(run: RunFolder, one: StoredCheckpoint | None) -> Plan:
-    """`one` is named by its path below the run. The newest goes first: retention comes for it last."""
+    """`one` is named by its path below the run. The newest is copied first, as retention deletes it last."""
     if one is None:
         exports = catalog.inspect_all(run.remote, catalog.folders_below(run.remote, names.EXPORTS)[::-1], ())
         found = [*run.list()[::-1], *run.kept()[::-1], *exports]
@@ -45,10 +48,10 @@ def plan(run: RunFolder, one: StoredCheckpoint | None) -> Plan:
 
 
 def _needed_by(run: RunFolder, one: StoredCheckpoint) -> Iterator[tuple[str, StoredCheckpoint]]:
-    """Its best checkpoint, and the last and best of each earlier stage, through which a restart passes."""
-    line = [found for found in history.merged(run.list(), run.kept()) if found.usable]
-    line = [found for found in line if names.order(found.name) < names.order(one.name)]
-    lasts = {found.contents.stage: found for found in line if found.contents.stage < one.contents.stage}
+    """The best checkpoint that `one` names, and the last and best of each earlier stage, which a restart loads."""
+    saves = [found for found in history.merged(run.list(), run.kept()) if found.usable]
+    saves = [found for found in saves if names.order(found.name) < names.order(one.name)]
+    lasts = {found.contents.stage: found for found in saves if found.contents.stage < one.contents.stage}
     for stage, last in [(None, one), *lasts.items()]:
         if stage is not None:
             yield join(names.KEPT, keeping.stage_name(stage, "last"), last.folder), last
@@ -71,7 +74,7 @@ def copy(run: RunFolder, one: StoredCheckpoint | None, to: RunFolder, quick: boo
     if "" in todo:
         raise ConfigurationError(f"{run.uri} is not in a run. Fetch it with `ray-ckpt pull`.")
     _refuse_within_a_run(run, to)
-    marks = _take_place(source, target, todo)
+    marks = _claim_destination(source, target, todo)
     result, damage = Copy(to.uri), {}
     for _ in range(_ROUNDS):
         missed, listed = len(result.deleted), set(known.names if known else ())
@@ -84,7 +87,7 @@ def copy(run: RunFolder, one: StoredCheckpoint | None, to: RunFolder, quick: boo
                 damage[path] = str(error)
             except CheckpointNotFoundError:
                 if one:
-                    _withdraw(target, [] if result.copied or result.present else marks)
+                    _delete_marks(target, [] if result.copied or result.present else marks)
                     raise
                 result.deleted.append(path)
         if len(result.deleted) == missed:
@@ -97,7 +100,7 @@ def copy(run: RunFolder, one: StoredCheckpoint | None, to: RunFolder, quick: boo
         _refuse_another_run(source, target, done)  # a job may have started there meanwhile
         _copy_records(source, target, done, known)
     else:
-        _withdraw(target, marks)
+        _delete_marks(target, marks)
     if damage:
         others = f" The other {len(done)} are whole in {to.uri}." if done else ""
         raise DamagedCheckpointError(f"{len(damage)} could not be copied.{others} {next(iter(damage.values()))}")
@@ -106,13 +109,13 @@ def copy(run: RunFolder, one: StoredCheckpoint | None, to: RunFolder, quick: boo
             f"The job in {run.uri} deletes its checkpoints faster than they are copied. Keep one with `ray-ckpt "
             "keep --quick`, and copy that."
         )
-    return result if one else replace(result, left=_strangers(source.children(), done))
+    return result if one else replace(result, left=_unknown_entries(source.children(), done))
 
 
-def _take_place(source: Remote, target: Remote, todo: Plan) -> list[str]:
-    """Write what tells this run from others before any checkpoint, and return its keys.
+def _claim_destination(source: Remote, target: Remote, todo: Plan) -> list[str]:
+    """Before any checkpoint, write objects that mark the destination as this run's, and return their keys.
 
-    That is the run's attempts. One that has none is known by its folders' names, so its first folder is begun.
+    These are the run's claims. A run with none is recognised by its folder names, so its first folder gets a marker.
     """
     marks: list[str] = []
 
@@ -125,11 +128,12 @@ def _take_place(source: Remote, target: Remote, todo: Plan) -> list[str]:
         for key in marks:
             target.write(key, b"")
 
-    contention.take(lambda: _refuse_another_run(source, target, todo, marks), write, lambda: _withdraw(target, marks))
+    refuse_if_taken = partial(_refuse_another_run, source, target, todo, marks)
+    replica.take_name(refuse_if_taken, write, lambda: _delete_marks(target, marks))
     return marks
 
 
-def _withdraw(target: Remote, marks: list[str]) -> None:
+def _delete_marks(target: Remote, marks: list[str]) -> None:
     while marks:
         target.delete(key := marks.pop())
         if temporary.is_marker(key):
@@ -142,7 +146,7 @@ def _missing_claims(source: Remote, target: Remote) -> list[str]:
 
 
 def _copy_records(source: Remote, target: Remote, done: set[str], known: ray_list.RayList | None) -> None:
-    """Attempts that began during the copy, and then Ray's list, of the folders that are there."""
+    """Copy the claims made during the copy, and then Ray's list, reduced to the folders that the destination has."""
     for parent in {posixpath.dirname(path) for path in done}:
         for name in source.children(parent):
             if name.endswith(names.OUTRANKED) and join(parent, name.removesuffix(names.OUTRANKED)) in done:
@@ -176,7 +180,7 @@ def _refuse_within_a_run(run: RunFolder, to: RunFolder) -> None:
 def _refuse_another_run(source: Remote, target: Remote, paths: Collection[str], marks: Collection[str] = ()) -> None:
     """The destination is empty, or holds nothing but what this run's attempts saved.
 
-    `paths` are being copied there. `marks` are what this copy wrote first, which say nothing of whose the rest is.
+    `paths` are being copied there. `marks` were written by this copy, so they prove nothing about the owner.
     """
     children, own = target.children(), {*source.children(), *paths}
     before = [claim for claim in claims.listed(target) if join(names.ATTEMPTS, str(claim)) not in marks]
@@ -187,7 +191,7 @@ def _refuse_another_run(source: Remote, target: Remote, paths: Collection[str], 
             f"{target.uri()} holds another run, or one that has been trained on since it was copied. Choose a new "
             "name, or remove it with `ray-ckpt rm --all`."
         )
-    if not ours & theirs and (others := _strangers(children, own)):
+    if not ours & theirs and (others := _unknown_entries(children, own)):
         name = posixpath.basename(source.backend.root)
         raise ConfigurationError(
             f"{target.uri()} already holds {some(others, 3)}. Name the new run itself, such as {target.uri(name)}."
@@ -198,7 +202,7 @@ def _refuse_another_run(source: Remote, target: Remote, paths: Collection[str], 
         )
 
 
-def _strangers(children: list[str], known: set[str]) -> list[str]:
+def _unknown_entries(children: list[str], known: set[str]) -> list[str]:
     def is_ours(name: str) -> bool:
         is_record = name in _OURS or name.startswith((".", ray_list.FILE))
         return is_record or name in known or names.is_checkpoint(name.removesuffix(names.OUTRANKED))

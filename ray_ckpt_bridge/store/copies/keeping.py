@@ -1,4 +1,4 @@
-"""Kept checkpoints: copies below `kept/<name>/`, where Ray's retention does not reach."""
+"""Kept checkpoints: copies below `kept/<name>/`, which Ray's retention never deletes."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,13 +14,13 @@ from ..catalog import StoredCheckpoint
 from ..run_folder import RunFolder
 from ..selection import history, ranking
 from ..transfer.remote import Progress
-from . import contention, replica
+from . import replica
 
 
 def keep(
     run: RunFolder, found: StoredCheckpoint, name: str | None, quick: bool, progress: Progress
 ) -> StoredCheckpoint:
-    """A name that the user gives stands for one checkpoint. A step's name also takes that step trained again."""
+    """A name that the user gives holds one checkpoint. The default, `step-N`, holds every save of that step."""
     if found.status == "unverified" or not names.is_checkpoint(found.folder):
         raise ConfigurationError(
             f"{found.uri} is no commit of a run, so a kept copy could not be told from an unfinished one. Copy it "
@@ -40,10 +40,10 @@ def keep(
                 )
 
     refuse_if_taken()
-    if names.MANIFEST in remote.children(path):  # it has the name already, and is only mended
+    if names.MANIFEST in remote.children(path):  # already kept under this name, so only verify and repair it
         return _copy(run, found, name, quick, progress)
     try:
-        contention.take(
+        replica.take_name(
             refuse_if_taken,
             lambda: _copy(run, found, name, quick, progress),
             lambda: remote.delete(join(path, names.MANIFEST)),
@@ -59,16 +59,16 @@ def step_name(manifest: Manifest) -> str:
     return f"stage-{manifest.stage}-step-{manifest.step}" if manifest.stage else f"step-{manifest.step}"
 
 
-def keep_milestone(store: RunFolder, name: str, every: int, pulse: Progress) -> None:
+def keep_milestone(store: RunFolder, name: str, every: int, progress: Progress) -> None:
     """Keep this commit if it is the first at or past a multiple of `every` steps."""
     found = catalog.inspect(store.remote, name, ())
     if found.status != "committed" or found.kept or found.contents.step // every <= _step_before(store, found) // every:
         return
     path = join(names.KEPT, step_name(found.contents), found.folder)
     try:
-        if replica.make(store.remote, found, store.remote, path, True, pulse):
+        if replica.make(store.remote, found, store.remote, path, True, progress):
             logger.info(f"Kept {found.label} as {store.remote.uri(path)}.")
-    except ConfigurationError as error:  # Train V1 hands out a name again, and every retry would meet this
+    except ConfigurationError as error:  # Train V1 reuses folder names, so every retry would fail the same way
         logger.warning(f"Did not keep {found.label}: {error}")
 
 
@@ -83,34 +83,35 @@ def _step_before(store: RunFolder, found: StoredCheckpoint) -> int:
     return max((step for step in earlier if step is not None and step < manifest.step), default=0)
 
 
-def close_stage(store: RunFolder, stage: int, pulse: Progress, forget: Callable[[list[str]], None] | None) -> None:
-    """Keep a finished stage's last and best checkpoints. With `forget`, its others then leave Ray's list and the store.
+def close_stage(store: RunFolder, stage: int, progress: Progress, forget: Callable[[list[str]], None] | None) -> None:
+    """Keep a finished stage's last and best checkpoints. With `forget`, then unlist and delete its originals.
 
-    Their scores would crowd out those of the next stage. Copies are read back only where the originals are to go.
+    Ray's retention would otherwise rank their scores against the next stage's. The copies are read back only if the
+    originals will be deleted.
     """
     live = [found for found in store.list() if not found.plain]
     own = [found for found in live if found.status == "committed" and found.stage == stage]
     copies = [found for found in store.kept() if found.usable and found.stage == stage]
     quick = forget is None or not own
-    line = history.merged(own, copies)
+    saves = history.merged(own, copies)
 
     def keep_as(wanted: StoredCheckpoint, role: str) -> bool:
         for source in (found for found in [*own, *copies] if found.folder == wanted.folder):
             path = join(names.KEPT, stage_name(stage, role), source.folder)
             try:
-                if replica.make(store.remote, source, store.remote, path, quick, pulse):
+                if replica.make(store.remote, source, store.remote, path, quick, progress):
                     logger.info(f"Kept {source.label}, the {role} of stage {stage}, as {store.remote.uri(path)}.")
                 return True
             except DamagedCheckpointError as error:
                 logger.warning(str(error))
         return False
 
-    last = next((found for found in line[::-1] if keep_as(found, "last")), None)
+    last = next((found for found in saves[::-1] if keep_as(found, "last")), None)
     if last is None:
         return
-    best, is_safe = None, last is line[-1]
+    best, is_safe = None, last is saves[-1]
     with suppress(DamagedCheckpointError):
-        best = ranking.best_of(line[: line.index(last) + 1])
+        best = ranking.best_of(saves[: saves.index(last) + 1])
     if best and best is not last:
         is_safe &= keep_as(best, "best")
     if forget and own and is_safe:
@@ -120,7 +121,7 @@ def close_stage(store: RunFolder, stage: int, pulse: Progress, forget: Callable[
             if found.name in listed:
                 break
             store.remote.delete_folder(found.name)
-            pulse(0)
+            progress(0)
 
 
 def stage_name(stage: int, role: str) -> str:

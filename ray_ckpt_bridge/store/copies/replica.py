@@ -1,9 +1,9 @@
-"""One checkpoint's folder in a second place, whole or absent. Making it again finishes it, or mends it."""
+"""Copy one checkpoint's folder, whole or absent. Copying again finishes or repairs an earlier copy."""
 
 import json
 import posixpath
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from ...core import layouts, names
@@ -17,6 +17,7 @@ from ..catalog import StoredCheckpoint
 from ..records import commit, ray_list
 from ..transfer import blocks
 from ..transfer.remote import Progress, Remote
+from ..transfer.retry import jitter
 from ..transfer.upload import copy_files, in_parts
 
 _RECORD = ".next-steps-"
@@ -34,7 +35,7 @@ def make(
 ) -> bool:
     """Copy a usable checkpoint of `source` to `path` below `target`. False if it was there already.
 
-    `progress` hears of each byte twice, copied and read back, or once if `quick`. A `CheckpointNotFoundError` says
+    `progress` counts each byte twice, copied and read back, or once if `quick`. A `CheckpointNotFoundError` says
     that the checkpoint was deleted meanwhile. `listed` is Ray's list of the source, if the caller has read it.
     """
     was_listed = _is_listed(source, found.name) if listed is None else found.name in listed
@@ -59,14 +60,32 @@ def make(
         ) from None
 
 
+def take_name(refuse_if_taken: Callable[[], None], write: Callable[[], object], undo: Callable[[], None]) -> None:
+    """Take a name that another process may be taking at the same time, with no conditional write.
+
+    Each process writes and then checks again. One that sees a rival undoes its write, as the rival may already have
+    succeeded. If both undo, the first to retry wins, and `refuse_if_taken` raises a `ConfigurationError` in the other.
+    """
+    delay = 0.1
+    while True:
+        refuse_if_taken()
+        write()
+        try:
+            return refuse_if_taken()
+        except ConfigurationError:
+            undo()
+        time.sleep(jitter.uniform(0, delay))
+        delay = min(delay * 2, 30)
+
+
 @contextmanager
 def _marked(
     target: Remote, path: str, found: StoredCheckpoint, was_whole: bool, progress: Progress
 ) -> Iterator[Progress]:
-    """Remove what killed copies left, and tell `gc` of this one. After a failure the marker stays, for `gc` to find."""
+    """Remove what killed copies left, and write a marker so that `gc` spares this copy. A failure leaves the marker."""
     own, renewed = temporary.marker_name(), time.monotonic()
     stored = target.walk(path)
-    # A folder with no manifest that is only being mended must not come to look unfinished.
+    # A folder with no manifest that is only being repaired must not get a marker: it would look unfinished.
     is_new = not was_whole and (found.status == "committed" or not stored or any(map(temporary.is_marker, stored)))
 
     def renewing(size: int) -> None:
@@ -83,7 +102,7 @@ def _marked(
         if temporary.is_abandoned(file, stored[file]):
             target.delete(join(path, file))
     yield renewing
-    # The folder is whole now, whoever else began to copy it.
+    # The folder is whole now, so other processes' markers can go too.
     for file in {*filter(temporary.is_marker, stored), *[own] * is_new} - wanted:
         target.delete(join(path, file))
 
@@ -131,7 +150,7 @@ def _make(
 
 
 def _holds(target: Remote, path: str, found: StoredCheckpoint) -> bool:
-    """Whether this checkpoint is committed there. Train V1's names say nothing of whose a folder is."""
+    """Whether this checkpoint is committed there. Under Train V1, two runs use the same folder names."""
     try:
         there = target.load(join(path, names.MANIFEST), manifests.MAX_BYTES, manifests.loads)
     except DamagedCheckpointError:
@@ -149,7 +168,7 @@ def _intact(folder: Remote, entries: list[FileEntry], progress: Progress) -> lis
 
 
 def _manifest_of(source: Remote, found: StoredCheckpoint) -> bytes:
-    """As it is stored, with any fields of a later release."""
+    """The stored bytes, which keep any fields of a later release."""
     key = join(found.name, names.MANIFEST)
     pair = source.load(key, manifests.MAX_BYTES, lambda data, where: (data, manifests.loads(data, where)))
     if pair is None or pair[1].files != found.contents.files:
@@ -165,7 +184,7 @@ def _all_files(source: Remote, found: StoredCheckpoint) -> list[FileEntry]:
 
 
 def _copy_records(source: Remote, found: StoredCheckpoint, target: Remote, path: str) -> None:
-    """Of the steps after the save, which a resume compares its own with."""
+    """Copy the records of the steps that followed the save. A resume compares its own steps with them."""
     for name in set(source.children(found.name)).difference(target.children(path)):
         if name.startswith(_RECORD) and (data := source.read(join(found.name, name), manifests.MAX_BYTES)):
             target.write(join(path, name), data)

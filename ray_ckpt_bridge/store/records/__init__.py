@@ -1,1 +1,1 @@
-"""The small objects that say how a run stands: its claims, its commits, its heartbeat and Ray's list."""
+"""A run's metadata in the store: its claims, its commits, its heartbeat and Ray's list of checkpoints."""

@@ -1,4 +1,4 @@
-"""Claims: which start of which driver owns a run's name. Plain writes and listings, so any store will do."""
+"""Claims: an empty object for each attempt, of which the greatest owns the run. No conditional write is needed."""
 
 from ...core import names
 from ...core.errors import ConfigurationError, SupersededError
@@ -19,7 +19,7 @@ def folders(run: Remote) -> list[str]:
 
 
 def in_names(run: Remote) -> set[Claim]:
-    """Those under which its checkpoints, exports and kept copies were saved."""
+    """The claims that appear in the names of the run's checkpoints, exports and kept copies."""
     paths = folders(run) + catalog.folders_below(run, names.KEPT)
     return {ours.claim for path in paths if (ours := names.parse(path.rpartition("/")[2]))}
 
@@ -31,7 +31,7 @@ def take(run: Remote, run_id: str) -> Claim:
     claims = listed(run)
     if claims and claims[-1].run_id != run_id and any(claim.run_id == run_id for claim in claims):
         raise _superseded(run, claims[-1])
-    # Folders that were copied in bear another run's attempts, and what we save must sort after them.
+    # Folders that were copied in have another run's attempt numbers, and our saves must sort after them.
     claim = Claim(max((each.attempt for each in [*claims, *in_names(run)]), default=0) + 1, run_id)
     run.write(f"{names.ATTEMPTS}/{claim}", b"")
     check(run, claim)

@@ -20,9 +20,9 @@ INTENT = ".uploading"
 
 def announce(run: Remote, claim: Claim, name: str, folder: str, sizes: Mapping[str, int]) -> None:
     """Before any upload: note which files go in parts, as MinIO lists open uploads only by their exact key."""
-    if odd := [ascii(path) for path in sizes if not names.is_safe_path(path)]:
+    if unsafe := [ascii(path) for path in sizes if not names.is_safe_path(path)]:
         raise IncompleteCheckpointError(
-            f"Cannot store {some(odd)} in {run.uri(name)}. Rename such files: a path must be UTF-8, with no "
+            f"Cannot store {some(unsafe)} in {run.uri(name)}. Rename such files: a path must be UTF-8, with no "
             "backslash or drive letter."
         )
     claims.check(run, claim)
@@ -56,10 +56,10 @@ def commit(run: Remote, claim: Claim, name: str, manifest: Manifest) -> None:
         problem = f"Step {manifest.step} was not committed: after its upload, {problems[0]}."
         raise StorageError(problem, "Check the store.", "inconsistent")
     parent = name.rpartition("/")[0]
-    beside = run.children(parent)
+    siblings = run.children(parent)
     claims.check(run, claim)
-    for other in beside:  # listed before the check, so a later attempt's name can only be a copy's
-        if (ours := names.parse(other)) and ours.claim > claim and other + names.OUTRANKED not in beside:
+    for other in siblings:  # listed before the check, so a folder with a greater claim must have been copied in
+        if (ours := names.parse(other)) and ours.claim > claim and other + names.OUTRANKED not in siblings:
             run.write(join(parent, other + names.OUTRANKED), b"")
     run.write(key, data)
     try:

@@ -1,4 +1,4 @@
-"""Whether a job is running under a run's name: a small object that it writes again and again."""
+"""Whether a job is running under a run's name: a small object that the job rewrites periodically."""
 
 import json
 import threading
@@ -12,12 +12,12 @@ from ..transfer.remote import Remote
 from ..transfer.retry import Retrier
 
 PERIOD = 15.0
-_MISSED = 4  # beats, after which a job is taken to be gone
+_MISSED = 4  # a job that has missed this many heartbeats counts as gone
 
 
 class Heartbeat(NamedTuple):
     time: float
-    state: str  # "running"; "idle" once training has returned, so that silence means the end; or "ended"
+    state: str  # "running"; "idle" once training has returned, after which no heartbeat means "ended"; or "ended"
 
     @property
     def age(self) -> float:
@@ -29,20 +29,20 @@ class Heartbeat(NamedTuple):
 
 
 class HeartbeatWriter:
-    """A failed write is left to the next."""
+    """Writes the heartbeat from a thread. A failed write is not retried: the next one follows soon."""
 
     def __init__(self, run: Remote) -> None:
         self._run, self._state = Remote(run.backend, Retrier(0)), "running"
-        self._turn, self._stopped = threading.Lock(), threading.Event()
+        self._lock, self._stopped = threading.Lock(), threading.Event()
         self.set("running")
-        threading.Thread(target=self._beat, name="ray-ckpt-heartbeat", daemon=True).start()
+        threading.Thread(target=self._write_periodically, name="ray-ckpt-heartbeat", daemon=True).start()
 
-    def _beat(self) -> None:
+    def _write_periodically(self) -> None:
         while not self._stopped.wait(PERIOD):
             self.set(None)
 
     def set(self, state: str | None) -> None:
-        with self._turn, suppress(BridgeError):
+        with self._lock, suppress(BridgeError):
             if not self._stopped.is_set():
                 self._state = state or self._state
                 if state == "ended":
@@ -61,11 +61,11 @@ def read(run: Remote) -> Heartbeat | None:
 
 
 def refuse_if_live(run: Remote) -> None:
-    """A job whose training has returned has most likely ended. Its next beat, or the lack of it, tells."""
+    """A job whose training has returned has most likely ended. Wait one period to see whether it writes again."""
     first = beat = read(run)
-    patience = time.monotonic() + PERIOD * 1.2
+    deadline = time.monotonic() + PERIOD * 1.2
     while beat and beat == first and beat.state == "idle":
-        if beat.age > PERIOD * 1.2 or time.monotonic() > patience:
+        if beat.age > PERIOD * 1.2 or time.monotonic() > deadline:
             return
         time.sleep(0.25)
         beat = read(run)

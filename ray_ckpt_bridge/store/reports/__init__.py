@@ -1,1 +1,1 @@
-"""What is told of a run without changing it: differences, totals and new commits."""
+"""Read-only reports on a run: differences, sizes and new commits."""

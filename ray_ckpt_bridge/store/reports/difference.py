@@ -19,7 +19,7 @@ class Difference:
     versions: Pairs
     metrics: Pairs
     files: Pairs  # the sizes of those whose contents differ
-    unknown: list[str]  # files of one size, where a checkpoint has no hashes to compare
+    unknown: list[str]  # files of equal size that have no hashes to compare
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -45,7 +45,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
 
 def _pairs(first: Mapping[str, Any], second: Mapping[str, Any]) -> Pairs:
     pairs = {key: (first.get(key), second.get(key)) for key in sorted({*first, *second})}
-    return {key: pair for key, pair in pairs.items() if plain(pair[0]) != plain(pair[1])}  # NaN is NaN here
+    return {key: pair for key, pair in pairs.items() if plain(pair[0]) != plain(pair[1])}  # so NaN equals NaN
 
 
 def _is_same(one: FileEntry | None, other: FileEntry | None) -> bool | None:

@@ -16,8 +16,8 @@ def follow(run: RunFolder, every: float, patience: float) -> Iterator[StoredChec
     watch, failing_since = _Watch(run), None
     while True:
         try:
-            beat = heartbeat.read(run.remote)  # first: whatever was committed before the end is in the listing
-            new = watch.look()
+            beat = heartbeat.read(run.remote)  # before the listing, which then has every commit up to the end
+            new = watch.poll()
         except StorageError as error:
             failing_since = failing_since or time.monotonic()
             if error.code != "unreachable" or time.monotonic() - failing_since > patience:
@@ -40,18 +40,18 @@ def follow(run: RunFolder, every: float, patience: float) -> Iterator[StoredChec
 class _Watch:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._seen: set[str] = set()  # folders, and names below kept/ that need no second look
+        self._seen: set[str] = set()  # folders, and names below kept/ that need not be read again
         self._warned: set[str] = set()
         self._beat: heartbeat.Heartbeat | None = None
-        self._sign: float | None = None
+        self._last_activity: float | None = None
         self.is_finished = False
 
-    def look(self) -> list[StoredCheckpoint]:
-        """The commits that are new, oldest first. One that retention has taken already comes as its kept copy."""
+    def poll(self) -> list[StoredCheckpoint]:
+        """The commits that are new, oldest first. If retention has deleted one, its kept copy is given."""
         remote = self._run.remote
         live = [*self._run.newest_first(skip=self._seen)][::-1]
-        shelves = [name for name in remote.children(names.KEPT) if f"{names.KEPT}/{name}" not in self._seen]
-        kept = catalog.inspect_all(remote, catalog.folders_below(remote, names.KEPT, shelves), ())
+        kept_names = [name for name in remote.children(names.KEPT) if f"{names.KEPT}/{name}" not in self._seen]
+        kept = catalog.inspect_all(remote, catalog.folders_below(remote, names.KEPT, kept_names), ())
         copies = [found for found in kept if found.usable]
         new = {found.folder: found for found in [*copies, *live] if found.usable and found.folder not in self._seen}
         for found in live:
@@ -65,12 +65,12 @@ class _Watch:
         self.is_finished = in_order[-1].contents.finished if in_order else self.is_finished
         return in_order
 
-    def silence(self, beat: heartbeat.Heartbeat | None, has_news: bool) -> float:
-        """Seconds since the last sign of life. Only the first look depends on the job's clock."""
+    def silence(self, beat: heartbeat.Heartbeat | None, has_new_commits: bool) -> float:
+        """Seconds since the last heartbeat or commit. Only the first poll depends on the job's clock."""
         now = time.monotonic()
-        if self._sign is None:
-            self._sign = now - (max(0.0, beat.age) if beat and not beat.is_fresh else 0.0)
-        elif has_news or beat != self._beat:
-            self._sign = now
+        if self._last_activity is None:
+            self._last_activity = now - (max(0.0, beat.age) if beat and not beat.is_fresh else 0.0)
+        elif has_new_commits or beat != self._beat:
+            self._last_activity = now
         self._beat = beat
-        return now - self._sign
+        return now - self._last_activity

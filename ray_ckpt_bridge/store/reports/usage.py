@@ -1,5 +1,6 @@
-"""What a run's bytes are spent on, from a listing of all its files."""
+"""A run's size by category, from a listing of all its files."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
@@ -17,7 +18,7 @@ class Usage:
     kept: int = 0
     exports: int = 0
     garbage: int = 0  # what `collect_garbage` would remove
-    incomplete: int = 0  # other folders with no commit: saves and copies on their way, or abandoned
+    incomplete: int = 0  # other folders with no commit: saves and copies that are in progress or abandoned
     other: int = 0
 
     @property
@@ -26,21 +27,20 @@ class Usage:
 
 
 def measure(run: Remote, listed: Collection[str]) -> Usage:
-    """`listed` is what Ray's snapshot names. The parts of open uploads are in no listing, and do not count."""
+    """`listed` is the names in Ray's list. The parts of open uploads are in no listing, and do not count."""
     stored, found = run.walk(""), garbage.Garbage()
     with suppress(DamagedCheckpointError):
         found = garbage.find(run)
     sizes: Counter[str] = Counter()
     leftovers = dict(found.files)
     for path, stat in stored.items():
-        parts = path.split("/")
-        kind, depth = (parts[0], 3) if parts[0] in (names.KEPT, names.EXPORTS) else ("checkpoints", 1)
-        folder = "/".join(parts[:depth])
+        folder, top = names.folder_holding(path), path.partition("/")[0]
+        kind, name = top if top in names.SUBFOLDERS else "checkpoints", posixpath.basename(folder)
         if folder in found.folders or path in leftovers:
             kind = "garbage"
-        elif len(parts) <= depth or not (names.is_checkpoint(parts[depth - 1]) or folder in listed):
+        elif path == folder or not (names.is_checkpoint(name) or folder in listed):
             kind = "other"
-        elif names.parse(parts[depth - 1]) and folder not in listed and f"{folder}/{names.MANIFEST}" not in stored:
+        elif names.parse(name) and folder not in listed and f"{folder}/{names.MANIFEST}" not in stored:
             kind = "incomplete"
         sizes[kind] += stat.size
     return Usage(**sizes)

@@ -1,4 +1,4 @@
-"""Which checkpoint: the newest, a step's, the best, those to resume from, and those that Ray has yet to hear of."""
+"""Find the checkpoint that a `Selector` means, or the checkpoints that a resume should try."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
@@ -19,7 +19,7 @@ MAX_CATCH_UP = 10  # each report can cost Ray's polling interval of 2 s
 
 
 class Choice:
-    """Checkpoints to try, newest first, and then kept ones. `next` says None only if starting afresh is right."""
+    """Checkpoints to try, newest first, and then kept ones. `next` gives None only if a fresh start is right."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Choice:
     ) -> None:
         """`stage` admits only the commits of one `train()` call; `to_train` only those that training can go on from.
 
-        `only` finds the one checkpoint that will do, where there must be no falling back.
+        `only` finds the one acceptable checkpoint, and turns falling back off.
         """
         self._only = only
         self._store, self._listed, self._stage, self._to_train = store, listed, stage, to_train
@@ -46,29 +46,31 @@ class Choice:
         return self._only() if self._only else next(self._remaining, None)
 
     def reject(self, found: StoredCheckpoint, problem: str) -> None:
-        """Pass over a checkpoint that could not be fetched."""
+        """Skip a checkpoint that could not be fetched."""
         if self._only:
             raise DamagedCheckpointError(f"{found.uri} is damaged: {problem}. `ray-ckpt verify` shows what is intact.")
         if found.name and not self._store.remote.children(found.name) and not self._is_listed_now(found.name):
-            self._remaining = self._walk()  # retention took it meanwhile, so there is a newer one
+            self._remaining = self._walk()  # retention deleted it meanwhile, so there is a newer one
         else:
-            self._note(found, problem)
+            self._record_damage(found, problem)
 
     def _is_listed_now(self, name: str) -> bool:
         return name in (self._store.listed_by_ray() or ())
 
     def _is_first_start(self) -> bool:
-        """Beside folders that were copied in, the first attempt has a higher number than 1."""
+        """If folders were copied into the run, its first attempt has a number above 1."""
         return self._first_start or len(claims.listed(self._store.remote)) == 1
 
-    def _note(self, found: StoredCheckpoint, problem: str) -> None:
+    def _record_damage(self, found: StoredCheckpoint, problem: str) -> None:
         self.damage[found.name] = problem
         self._on_fallback()
         logger.warning(f"DAMAGED checkpoint {found.uri}: {problem}. Trying the one before it.")
 
     def _in_order(self) -> Iterator[StoredCheckpoint]:
-        """Kept copies come last, so that deleting checkpoints rolls a run back. A stage that is over has no such order
-        to respect, and retention may have spared its best checkpoint but not its last.
+        """Kept copies come last, so that deleting checkpoints rolls a run back.
+
+        From the first commit of another stage on, kept copies and originals are merged by age: a finished stage is
+        never rolled back, and retention may have deleted its last checkpoint but not its best.
         """
 
         def kept() -> list[StoredCheckpoint]:
@@ -78,7 +80,7 @@ class Choice:
         for found in live:
             if self._stage is not None and found.status == "committed" and found.stage != self._stage:
                 copies = kept()
-                if found.contents.stage < self._stage:  # copies that are newer than this one get their turn first
+                if found.contents.stage < self._stage:  # try the kept copies that are newer than this one first
                     yield from (copy for copy in copies if names.order(copy.name) > names.order(found.name))
                     copies = []
                 yield from history.interleaved(chain([found], live), copies)
@@ -94,7 +96,7 @@ class Choice:
             if found.name in self.damage:
                 continue
             if found.status == "damaged":
-                self._note(found, str(found.problem).rstrip("."))
+                self._record_damage(found, str(found.problem).rstrip("."))
             elif not found.usable:
                 unregistered += [] if names.parse(found.name) else [found.uri]
             elif (found.status == "unverified" and has_commits) or (
@@ -109,7 +111,7 @@ class Choice:
                 break
             elif self._stage is not None and found.contents.stage > self._stage:
                 has_later = True
-            elif self._to_train and not _can_go_on(found):
+            elif self._to_train and not _can_resume(found):
                 weights_only.append(found.uri)
             else:
                 if weights_only:
@@ -162,7 +164,7 @@ class Choice:
         for commit in self._store.newest_first(self._listed) if names.order(chosen.name) > floor else ():
             if ceiling is None or names.order(commit.name) <= floor or len(found) == MAX_CATCH_UP:
                 break
-            # Whatever lies between a commit and its parent was passed over by an earlier resume.
+            # Commits between a commit and its parent were skipped by an earlier resume.
             if commit.status == "committed" and names.order(commit.name) <= names.order(ceiling):
                 ceiling = commit.contents.parent
                 if commit.name not in self.damage and not self._store.verify(commit, quick=True):
@@ -170,7 +172,7 @@ class Choice:
         return found[::-1]
 
 
-def _can_go_on(found: StoredCheckpoint) -> bool:
+def _can_resume(found: StoredCheckpoint) -> bool:
     """Weights alone are enough for a run that takes no further step."""
     return found.contents.resumable or (found.contents.finished and layouts.is_replicated(found.contents.layout))
 
@@ -191,7 +193,7 @@ def latest(store: RunFolder, warn: Warn = logger.warning) -> StoredCheckpoint | 
             raise DamagedCheckpointError(
                 f"The newest export is damaged: {found.problem} Export again, or name an earlier version's folder."
             )
-        # Ray lists no exports, so one that has lost its manifest looks like an upload.
+        # Ray does not list exports, so one that has lost its manifest looks like an unfinished upload.
         passed += [found] if found.status == "damaged" or store.is_export else []
     if passed and not store.is_export:
         raise DamagedCheckpointError(f"No checkpoint of {store.uri} is usable. The newest: {passed[0].problem}")
@@ -199,9 +201,9 @@ def latest(store: RunFolder, warn: Warn = logger.warning) -> StoredCheckpoint | 
 
 
 def get(store: RunFolder, selector: Selector, warn: Warn = logger.warning) -> StoredCheckpoint:
-    """A step's checkpoint may be damaged or incomplete. An older one of that step would be another model.
+    """The result may be damaged or incomplete: an older save of the same step would be another model.
 
-    For an export, `store` is that export's versions.
+    To select an export, pass `store.export(name)` as the store.
     """
     assert selector.export is None or store.is_export
     step, best, stage, kept = selector.step, selector.best, selector.stage, selector.kept
@@ -239,7 +241,7 @@ def get(store: RunFolder, selector: Selector, warn: Warn = logger.warning) -> St
 
 
 def in_stage(store: RunFolder, checkpoints: Sequence[StoredCheckpoint], stage: int) -> list[StoredCheckpoint]:
-    """Of a listing; an error if none is."""
+    """Those of `checkpoints` that may belong to the stage. It is an error if a run with checkpoints has none."""
     if checkpoints and not (found := history.of_stage(checkpoints, stage)):
         known = sorted({each.stage for each in checkpoints if each.stage is not None})
         raise CheckpointNotFoundError(f"{store.uri} has no stage {stage}. Its stages, counted from 0: {some(known)}.")
@@ -260,10 +262,10 @@ def kept_as(store: RunFolder, name: str) -> list[StoredCheckpoint]:
 
 
 def exactly(store: RunFolder, selector: Selector, warn: Warn = logger.warning) -> StoredCheckpoint:
-    """As `get`, for one that is about to be read: it is usable."""
+    """As `get`, but the result is usable."""
     return get(store, selector, warn).require_usable()
 
 
 def latest_of(checkpoints: Sequence[StoredCheckpoint]) -> StoredCheckpoint | None:
-    """The newest usable one in a listing."""
+    """The newest usable one of `checkpoints`, which are oldest first."""
     return next((found for found in history.comparable(checkpoints[::-1]) if found.usable), None)

@@ -10,7 +10,7 @@ from ..catalog import StoredCheckpoint
 
 
 def interleaved(live: Iterable[StoredCheckpoint], kept: Iterable[StoredCheckpoint]) -> Iterator[StoredCheckpoint]:
-    """Of two sequences that are newest first. A copy comes right after its original."""
+    """Merge two sequences that are newest first. A copy comes right after its original."""
     return heapq.merge(live, kept, key=lambda found: names.order(found.name), reverse=True)
 
 
@@ -36,7 +36,7 @@ def current(live: Sequence[StoredCheckpoint], kept: Sequence[StoredCheckpoint]) 
 
 
 def comparable(newest_first: Iterable[StoredCheckpoint]) -> Iterator[StoredCheckpoint]:
-    """Where a run has commits or a Trainer's checkpoints, whatever else it reported stands in for none of them."""
+    """Leave out the `plain` folders if the run also has commits or a Trainer's checkpoints."""
     remaining = iter(newest_first)
     seen: list[StoredCheckpoint] = []
     for found in remaining:
@@ -50,7 +50,7 @@ def comparable(newest_first: Iterable[StoredCheckpoint]) -> Iterator[StoredCheck
 
 
 def stages(checkpoints: Sequence[StoredCheckpoint]) -> dict[str, range]:
-    """The stages that each may be of, by name. With no manifest, one lies between its neighbours, oldest first."""
+    """The possible stages of each checkpoint, by name. Its neighbours bound the stage of one with no manifest."""
     known = [found.stage for found in checkpoints]
     last = max((stage for stage in known if stage is not None), default=0)
 
@@ -68,7 +68,7 @@ def of_stage(checkpoints: Sequence[StoredCheckpoint], stage: int) -> list[Stored
 
 
 def refuse_if_ambiguous(checkpoints: Sequence[StoredCheckpoint], step: int) -> None:
-    """Each stage counts its steps from 0."""
+    """Each stage counts its steps from 0, so one step number can mean several checkpoints."""
     possible = stages(checkpoints)
     matching = [found for found in checkpoints if found.step == step and found.status != "incomplete"]
     if len(matching) > 1 and len({stage for found in matching for stage in possible[found.name]}) > 1:

@@ -1,4 +1,4 @@
-"""Which checkpoint is the best, which may take its place, and where a copy of it lies."""
+"""Find the best checkpoint, the next best ones, and their kept copies."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -15,38 +15,38 @@ from . import history
 def best_of(
     checkpoints: Sequence[StoredCheckpoint], metric: str | None = None, mode: str = "min"
 ) -> StoredCheckpoint | None:
-    """The best in a listing, within the `train()` call that wrote the newest. Never the runner-up in its place."""
+    """The best within the `train()` call that wrote the newest. If damage may hide the best, that is an error."""
     if mode not in ("min", "max"):
         raise ConfigurationError(f"mode={mode!r} is not understood. Use 'min' or 'max'.")
-    line = [found for found in history.comparable(checkpoints[::-1]) if found.status != "incomplete"]
-    doubts = [*takewhile(lambda found: not found.usable, line)]  # these may have been better, or have named another
+    saves = [found for found in history.comparable(checkpoints[::-1]) if found.status != "incomplete"]
+    damaged = [*takewhile(lambda found: not found.usable, saves)]  # these may be, or may name, the best
     best = None
-    if len(doubts) < len(line):
-        newest = line[len(doubts)].contents
-        usable = [found for found in line if found.usable and found.contents.stage == newest.stage]
+    if len(damaged) < len(saves):
+        newest = saves[len(damaged)].contents
+        usable = [found for found in saves if found.usable and found.contents.stage == newest.stage]
         if metric is None and newest.best_step is not None:
-            named = [found for found in line if names.folder_of(newest.best_name or found.name) == found.folder]
+            named = [found for found in saves if names.folder_of(newest.best_name or found.name) == found.folder]
             same = [
                 found for found in named if found.step == newest.best_step and (found in usable or not found.usable)
             ]
             best = same[0] if same and same[0].usable else None
-            doubts += [] if best else same[:1] or [found for found in named if found.step is None]
+            damaged += [] if best else same[:1] or [found for found in named if found.step is None]
         else:
             if metric is None:
                 metric, mode = str(newest.ranking.get("key")), newest.ranking.get("mode", "max")
             best = next(iter(_ranked(usable, metric, mode)), None)
-            doubts += _damaged_in_stage(line, newest.stage) if best else []
-    if doubts:
+            damaged += _damaged_in_stage(saves, newest.stage) if best else []
+    if damaged:
         others = f" Of the others, {best.label} is the best." if best else ""
         raise DamagedCheckpointError(
-            f"The best checkpoint is damaged, or damage hides which it is: {str(doubts[0].problem).rstrip('.')}."
+            f"The best checkpoint is damaged, or damage hides which it is: {str(damaged[0].problem).rstrip('.')}."
             f"{others} Ask for one by its step."
         )
     return best
 
 
 def _damaged_in_stage(newest_first: Iterable[StoredCheckpoint], stage: int) -> Iterator[StoredCheckpoint]:
-    """Those that a resume passed over do not count, as their steps were trained again."""
+    """Checkpoints that a resume skipped do not count, as their steps were trained again."""
     parent = None
     for found in newest_first:
         if not found.usable:
@@ -61,14 +61,14 @@ def _damaged_in_stage(newest_first: Iterable[StoredCheckpoint], stage: int) -> I
 def best_candidates(
     store: RunFolder, newest: Manifest, name: str | None, metric: str, mode: str
 ) -> list[StoredCheckpoint]:
-    """`newest` and what it descends from in its stage, by their own score for `metric`: the best first.
+    """`newest` and its ancestors in its stage, by their own score for `metric`: the best first.
 
     `name` is its folder, or None if it is not stored. No file is read, so a download may yet find damage.
     """
-    line = []
+    saves = []
     ceiling, step = name or newest.parent, newest.step + bool(name)
     for found in history.merged(store.run.list(), store.run.kept())[::-1] if ceiling else ():
-        # What lies between a commit and its parent was passed over. Where the parent is gone, the steps tell.
+        # Saves between a commit and its parent were skipped by a resume. If the parent is gone, compare steps.
         if not found.usable or found.plain or found.step is None or names.order(found.name) > names.order(str(ceiling)):
             continue
         is_parent = found.folder == names.folder_of(str(ceiling))
@@ -76,11 +76,11 @@ def best_candidates(
             step = min(step, gone.step)
         if found.contents.stage != newest.stage or (not is_parent and found.step >= step):
             continue
-        line.append(found)
+        saves.append(found)
         ceiling, step = found.contents.parent if found.status == "committed" else found.name, found.step
         if ceiling is None:
             break
-    return _ranked(line, metric, mode)
+    return _ranked(saves, metric, mode)
 
 
 def locate(store: RunFolder, step: int, name: str | None, stage: int | None) -> list[StoredCheckpoint]:

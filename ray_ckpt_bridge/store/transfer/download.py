@@ -1,7 +1,7 @@
 """Ranged downloads, verified by the block and written in place.
 
-Files grow in a hidden folder inside the destination and move into place once all of them are whole. Any
-block that is already on this disk, there or in an older copy, is reused instead of fetched.
+Files are written in a hidden folder inside the destination, and renamed into place once all of them are whole. A block
+that is already on this disk, in the destination or in an older checkpoint, is copied instead of downloaded.
 """
 
 import os

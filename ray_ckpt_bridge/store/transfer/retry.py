@@ -17,7 +17,7 @@ QUICK_TIMEOUT = 12.0  # with one last request that hangs, still under 30 s
 _LOG_INTERVAL = 15.0
 
 # The global generator belongs to training: one draw from it would change the weights.
-_jitter = random.Random()
+jitter = random.Random()
 _pause = threading.Event.wait
 
 
@@ -27,7 +27,7 @@ def socket_timeout_for(timeout: float) -> float:
 
 
 class Retrier:
-    """Repeats a storage call through passing faults, for `timeout` seconds from its first failure.
+    """Repeats a storage call through transient faults, for `timeout` seconds from its first failure.
 
     With `shared`, all calls count from the first failure of any, which bounds a whole sequence of them.
     """
@@ -60,6 +60,6 @@ class Retrier:
                     self._logged = now
                     logger.warning(f"Waiting for the store to {what} ({fault}); giving up in {left:.0f} s.")
                 self.on_retry()
-            _pause(stop, min(left, delay * _jitter.uniform(0.5, 1)))
+            _pause(stop, min(left, delay * jitter.uniform(0.5, 1)))
             delay = min(delay * 2, 5)
         raise BridgeError(f"Did not {what}: the transfer was given up.")

@@ -1,5 +1,7 @@
-"""One rank's uploads, save after save. Large ones go through a process of their own, which has no share in training's
-interpreter lock. This file is that process's program too."""
+"""One rank's uploads. Large ones run in a subprocess, so that they do not compete with training for the GIL.
+
+This file is also that subprocess's program.
+"""
 
 import os
 import pickle
@@ -24,7 +26,7 @@ from .retry import Retrier
 from .reuse import Reuse
 from .upload import upload
 
-LARGE = 32 * MIB  # less is sent before a process could have started
+LARGE = 32 * MIB  # a smaller save is uploaded in less time than the subprocess takes to start
 
 
 class Sender:
@@ -58,15 +60,15 @@ class Sender:
         if self._process is None:
             ours, theirs = socket.socketpair()
             with theirs:
-                self._line = Connection(ours.detach())
+                self._socket = Connection(ours.detach())
                 env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", __name__, str(os.getpid())], stdin=theirs.fileno(), env=env
                 )
         store = backend.connection.settings, backend.connection.socket_timeout
-        self._line.send((dict(os.environ), store, backend.root, remote.retry.timeout, files, self._reuse))
+        self._socket.send((dict(os.environ), store, backend.root, remote.retry.timeout, files, self._reuse))
         while True:
-            kind, value = self._line.recv()
+            kind, value = self._socket.recv()
             if kind == "moved":
                 progress(value)
             elif kind == "retry":
@@ -87,38 +89,38 @@ class Sender:
             process.wait()
 
 
-class _Service:
+class _Subprocess:
     def __init__(self) -> None:
-        self._line, self._turn = Connection(0), threading.Lock()
+        self._socket, self._lock = Connection(0), threading.Lock()
         self._connection: S3Connection | None = None
-        self._moved, self._said = 0, 0.0
+        self._moved, self._reported_at = 0, 0.0
 
-    def _say(self, kind: str, value: Any = None) -> None:
-        with self._turn:
-            self._line.send((kind, value))
+    def _reply(self, kind: str, value: Any = None) -> None:
+        with self._lock:
+            self._socket.send((kind, value))
 
     def _progress(self, size: int) -> None:
         self._moved += size
-        if (now := time.monotonic()) - self._said > 0.25:
-            moved, self._moved, self._said = self._moved, 0, now
-            self._say("moved", moved)
+        if (now := time.monotonic()) - self._reported_at > 0.25:
+            moved, self._moved, self._reported_at = self._moved, 0, now
+            self._reply("moved", moved)
 
     def serve(self) -> None:
         while True:
-            environment, store, root, timeout, (source, sizes, rank), reuse = self._line.recv()
+            environment, store, root, timeout, (source, sizes, rank), reuse = self._socket.recv()
             os.environ.update(environment)
             if not self._connection or (self._connection.settings, self._connection.socket_timeout) != store:
                 self._connection = S3Connection(*store)
-                self._connection.worked.set()  # in the worker
-            remote = Remote(S3Backend(self._connection, root), Retrier(timeout, lambda: self._say("retry")))
+                self._connection.worked.set()  # the worker has already used these settings
+            remote = Remote(S3Backend(self._connection, root), Retrier(timeout, lambda: self._reply("retry")))
             try:
-                self._say("done", (upload(remote, source, sizes, rank, self._progress, reuse), reuse))
+                self._reply("done", (upload(remote, source, sizes, rank, self._progress, reuse), reuse))
             except BridgeError as error:
-                self._say("failed", error)
+                self._reply("failed", error)
 
 
-def _die_with(parent: int) -> None:
-    """The end of the socket would not tell, as the worker's loader processes hold it too."""
+def _exit_with(parent: int) -> None:
+    """Polls, because the socket stays open after the worker's death: its DataLoader workers hold it too."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
@@ -127,6 +129,6 @@ def _die_with(parent: int) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with, args=[int(sys.argv[1])], daemon=True).start()
+    threading.Thread(target=_exit_with, args=[int(sys.argv[1])], daemon=True).start()
     with suppress(EOFError, ConnectionError):
-        _Service().serve()
+        _Subprocess().serve()

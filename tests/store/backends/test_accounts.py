@@ -201,7 +201,7 @@ def test_a_source_that_hands_out_expired_credentials_is_waited_for(minio, tmp_pa
 
 def stored_objects(minio, bucket, prefix):
     listed = minio.client.list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]
-    assert len(listed) > len(FILES) + 2  # with the claims, the manifest and the snapshot
+    assert len(listed) > len(FILES) + 2  # with the claims, the manifest and Ray's list
     return [minio.client.head_object(Bucket=bucket, Key=entry["Key"]) for entry in listed]
 
 

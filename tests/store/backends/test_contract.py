@@ -10,7 +10,7 @@ from ray_ckpt_bridge.store.probe import probe
 from ray_ckpt_bridge.store.records import claims
 from ray_ckpt_bridge.store.transfer.upload import upload
 from tests.store.conftest import BACKENDS, LOCAL, open_run
-from tests.store.saving import BLOCK, noise, read_tree, save, stage, trainer_files, write_tree
+from tests.store.saving import BLOCK, noise, read_tree, save, trainer_files, upload_files, write_tree
 
 ODD_NAMES = ["a b.txt", "a+b", "100%", "a%20b", "é ü/ñ.bin", "deep/er/still/x", "a.gz", "q?x=1&y#z", "[a]*", " lead"]
 
@@ -127,7 +127,7 @@ def test_a_later_attempt_collects_only_what_was_abandoned(any_run, tmp_path):
     old = claims.take(any_run, "aaaa")
     kept = save(any_run, tmp_path, claim=old)
     abandoned = "checkpoint_a000001_000002_step00000002_aaaa"
-    stage(any_run, old, abandoned, tmp_path / "two", trainer_files(2))
+    upload_files(any_run, old, abandoned, tmp_path / "two", trainer_files(2))
     store = CheckpointStore.over(any_run)
     assert not store.collect_garbage()
 

@@ -1,11 +1,10 @@
 """What a typed location turns out to be: a run, one checkpoint, a folder of runs, or nothing."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 from ..core import names
-from ..core.errors import CheckpointNotFoundError, StorageError
+from ..core.errors import CheckpointNotFoundError
 from ..core.units import some
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
@@ -18,34 +17,13 @@ READERS = 8
 _V1_FILES = ("trainer.pkl", "tuner.pkl")
 
 
-@contextmanager
-def opened(uri: str, endpoint_url: str | None, profile: str | None) -> Iterator[CheckpointStore]:
-    store = CheckpointStore(uri, endpoint_url=endpoint_url, profile=profile)
-    try:
-        yield store
-    except StorageError as error:
-        if error.code == "no-bucket" and (buckets := _buckets(store)):
-            remedy = f"{error.remedy} Buckets at this endpoint: {some(buckets)}."
-            raise StorageError(error.problem, remedy, error.code) from error
-        raise
-
-
 def runs_in(store: CheckpointStore, children: Collection[str]) -> dict[str, CheckpointStore]:
     """The runs directly below a folder, by name."""
-
-    def entries(name: str) -> list[str]:
-        try:
-            return store.remote.children(name)
-        except StorageError as error:
-            if error.code == "unreachable":
-                raise
-            output.warn(str(error))  # such as lost+found, or another team's prefix
-            return []
-
-    below = [name for name in children if names.is_safe_path(name)]
-    with ThreadPoolExecutor(READERS) as pool:
-        listings = dict(zip(below, pool.map(entries, below), strict=True))
-    return {name: CheckpointStore.over(store.remote.below(name)) for name in below if is_run(listings[name])}
+    below = {name: store.remote.below(name) for name in children if names.is_safe_path(name)}
+    with ThreadPoolExecutor(READERS) as pool:  # a folder may be closed to us, such as lost+found or another team's
+        listings = pool.map(lambda folder: folder.children_if_allowed(output.warn), below.values())
+    found = zip(below, listings, strict=True)
+    return {name: CheckpointStore.over(below[name]) for name, listing in found if is_run(listing)}
 
 
 def trials_of(store: CheckpointStore, children: Collection[str]) -> dict[str, CheckpointStore]:
@@ -63,27 +41,13 @@ def narrowed(store: CheckpointStore) -> CheckpointStore:
 
 
 def whole_run(store: CheckpointStore) -> CheckpointStore:
-    """For the commands that act on a run: a mistyped one must not look like a tidy one."""
+    """The run that `gc` or `repair` acts on. A mistyped name is an error, and not "nothing to do"."""
     if store.only and not store.exists() and store.only not in (store.listed_by_ray() or ()):
         raise store.not_found()
     run = narrowed(store.run)
     if not is_run(run.remote.children()):
         raise run.not_found()
     return run
-
-
-def _buckets(store: CheckpointStore) -> list[str]:
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    from ..store.backends.s3 import S3Backend
-
-    backend = store.remote.backend
-    if not isinstance(backend, S3Backend):
-        return []
-    try:
-        return [bucket["Name"] for bucket in backend.connection.client().list_buckets().get("Buckets", ())]
-    except (BotoCoreError, ClientError):  # few roles may list buckets
-        return []
 
 
 def choose(store: CheckpointStore, selector: Selector) -> tuple[CheckpointStore, StoredCheckpoint]:
