@@ -83,7 +83,6 @@ def loader_and_samplers(loader: Any) -> Iterator[Any]:
 
 
 def of_samplers(loader: Any) -> dict[str, Any]:
-    """With `GLOBAL`, these are all the generators that the order of an epoch can depend on."""
     return among_attributes(*loader_and_samplers(loader))
 
 

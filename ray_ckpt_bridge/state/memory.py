@@ -32,12 +32,8 @@ def _limits() -> Iterator[tuple[int, int]]:
             for mount, (limit, usage, cached) in _CGROUPS.items():
                 with suppress(OSError, ValueError):  # it is of the other version, or its limit is "max"
                     folder = ROOT / mount / group
-                    most, used, parts = (
-                        (folder / limit).read_text(),
-                        (folder / usage).read_text(),
-                        folder / "memory.stat",
-                    )
-                    yield int(most), int(used) - sum(_table(parts).get(name, 0) for name in cached)
+                    reclaimable = sum(_table(folder / "memory.stat").get(name, 0) for name in cached)
+                    yield int((folder / limit).read_text()), int((folder / usage).read_text()) - reclaimable
 
 
 def _table(file: Path) -> dict[str, int]:

@@ -40,7 +40,7 @@ def fill(
     """Download the checkpoint's files. An adapter's config that `add_base` has rewritten is kept."""
     paths = [entry.path for entry in found.contents.files]
     if weights_only and layouts.weight_shards(paths):
-        from .sharding.shards import download_weights  # imports torch
+        from .stored_shards import download_weights  # imports torch
 
         download_weights(store, found, folder, overwrite=overwrite, progress=progress)
         return

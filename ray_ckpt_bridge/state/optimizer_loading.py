@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from ..upstream import serialization_api, torch_api
-from .tracking import classes
+from . import classes
 
 _NUMBERS = [numpy.dtype(code) for code in "?bhilBHILefd"]
 _TORCH_LOAD = torch.optim.Optimizer.load_state_dict

@@ -143,11 +143,8 @@ def can_save_later() -> bool:
     """Whether `records_of` and `write_records` give the same bytes as `torch.save`, on a tested release of torch."""
     if not (2, 11) <= Version(torch.__version__).release < (3,):
         return False
-    sample, first, later = (
-        {"a": (weight := torch.arange(4.0, device="cpu")), "b": weight[1:]},
-        io.BytesIO(),
-        io.BytesIO(),
-    )
+    weight = torch.arange(4.0, device="cpu")
+    sample, first, later = {"a": weight, "b": weight[1:]}, io.BytesIO(), io.BytesIO()
     with suppress(Exception):
         torch.save(sample, first)
         write_records(*records_of(sample), later)

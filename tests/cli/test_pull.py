@@ -52,7 +52,7 @@ def test_sharded_weights_are_merged_only_when_asked(cli, run, to, monkeypatch):
         calls.append((store.uri, checkpoint.name, to, overwrite))
 
     merger = SimpleNamespace(download_weights=download_weights)
-    monkeypatch.setitem(sys.modules, "ray_ckpt_bridge.state.sharding.shards", merger)
+    monkeypatch.setitem(sys.modules, "ray_ckpt_bridge.state.stored_shards", merger)
     assert cli("pull", run.uri, to, "--json").json["merged"] is False
     assert (read_tree(to), calls) == (files, [])
     assert cli("pull", run.uri, to, "--weights-only", "--force", "--json").json["merged"] is True

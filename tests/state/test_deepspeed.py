@@ -18,6 +18,8 @@ from tests.needs import need_programs
 from tests.state.test_stored_code import MakesAFolder
 from tests.store.saving import read_tree, save
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -19,7 +19,7 @@ from ray_ckpt_bridge import CheckpointStore, ConfigurationError, ResumeError, re
 from ray_ckpt_bridge.cli import main
 from ray_ckpt_bridge.lightning import place
 from ray_ckpt_bridge.lightning.lightning_api import pl
-from ray_ckpt_bridge.state.sharding import sharded_reads
+from ray_ckpt_bridge.state import stored_shards
 from ray_ckpt_bridge.upstream import dcp_api, serialization_api
 from tests.loop.test_outside_ray import resumed, saved
 from tests.store.saving import read_tree, save
@@ -94,7 +94,7 @@ def test_other_commands_and_a_whole_restore_do_not_run_it(code, tmp_path):
             main([command, run, *rest])
         assert stopped.value.code == 0
     folder = Path(restore(run, tmp_path / "restored"))
-    assert sharded_reads.spans(folder, ["pytorch_model_fsdp_0/.metadata"], 2, [0], 2) == {}  # all is fetched
+    assert stored_shards.spans(folder, ["pytorch_model_fsdp_0/.metadata"], 2, [0], 2) == {}  # all is fetched
     assert not code.folder.exists()
 
 

@@ -17,6 +17,8 @@ from ray_ckpt_bridge import StorageError
 from ray_ckpt_bridge.cluster.group import Group
 from ray_ckpt_bridge.upstream import tcpstore_api
 
+pytestmark = pytest.mark.slow
+
 
 def under_the_debug_allocator(call):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}

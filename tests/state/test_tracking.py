@@ -439,6 +439,7 @@ def described(value):
     return type(value), value
 
 
+@pytest.mark.slow
 @settings(max_examples=150, phases=[Phase.generate], derandomize=True, deadline=None, database=None)
 @given(states=st.lists(st.recursive(LEAVES, holding, max_leaves=6), min_size=3, max_size=3))
 def test_any_state_comes_back_over_any_other_and_again(tmp_path_factory, states):

@@ -239,3 +239,10 @@ def test_a_weight_that_the_set_up_freezes_and_training_unfreezes_stays_unfrozen(
     first.save(tmp_path)
     resumed = start().resume(tmp_path)
     assert (resumed.weight.requires_grad, resumed.bias.requires_grad) == (True, False)
+
+
+def test_a_dict_that_answers_for_its_attributes_is_asked_for_none(tmp_path):
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    assert not Attempt(Holder(settings=Settings(rate=1))).save(tmp_path).record.entries

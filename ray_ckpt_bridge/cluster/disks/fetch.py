@@ -9,9 +9,8 @@ from typing import Any, Protocol, TypeVar
 from ...core import layouts
 from ...core.errors import DamagedCheckpointError
 from ...core.manifest import Manifest
-from ...state import stored_weights
+from ...state import stored_shards, stored_weights
 from ...state.finite import Count
-from ...state.sharding import sharded_reads
 from ...store import catalog
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
@@ -151,7 +150,7 @@ def for_ranks(
         with tempfile.TemporaryDirectory(dir=to, prefix=PARTIAL) as scratch:
             if len(ranks) < group.size and (indexes := layouts.shard_indexes(mine, reader)):
                 fetched = store.fetch(found, indexes, Path(scratch), overwrite=True, hints=[to], progress=group.pulse)
-                spans = sharded_reads.spans(Path(scratch), indexes, found.contents.world_size, ranks, group.size)
+                spans = stored_shards.spans(Path(scratch), indexes, found.contents.world_size, ranks, group.size)
             mine = [path for path in mine if spans.get(path) != []]
             hints = [Path(scratch), *hints]
             fetched += store.fetch(found, mine, to, overwrite=True, hints=hints, spans=spans, progress=group.pulse)

@@ -36,7 +36,7 @@ class DataOrder(Part):
     def __init__(self, trainer: Any, run: Run, group: Group, resize: Resize) -> None:
         self._trainer, self._run, self._group, self._resize = trainer, run, group, resize
         self.folder = ""  # the checkpoint that training resumes from
-        self.passes = 0  # over the data that have begun
+        self.passes = 0  # that have begun, over the data
         self.reader: ShardReader | None = None
         self.seeks = False  # whether the reader seeks by itself, so that the Trainer must skip nothing
         self._start: Start | None = None
@@ -59,14 +59,14 @@ class DataOrder(Part):
 
     def read_shard(self, shard: Any) -> Any:
         self.reader, start, args = ShardReader(shard), self._start, self._trainer.args
-        ours = getattr(shard, "shard", None)
-        if not ours and self._run.host.took_a_shard():
+        tracked = getattr(shard, "shard", None)
+        if not tracked and self._run.host.took_a_shard():
             shards.warn_of_untracked_rows(self._run)
         position = start and (start.notes or (start.manifest.state.get("ranks") or [{}])[0]).get("data")
         seeks = bool(position) and (self.seeks or not args.ignore_data_skip)
-        if ours and not self._asked_ray:
+        if tracked and not self._asked_ray:
             self._asked_ray = True
-            self._left_out = ours.load(Path(self.folder) if seeks else None, first_stage=self._run.stage == 0)
+            self._left_out = tracked.load(Path(self.folder) if seeks else None, first_stage=self._run.stage == 0)
         if position and seeks:
             self.seeks = True
             by_epoch = transformers_api.eval_strategy(args) == "epoch"
@@ -84,10 +84,8 @@ class DataOrder(Part):
     @property
     def has_random_state(self) -> bool:
         """Whether the random state was loaded before the first batches were made. Loading it again would undo them."""
-        return (
-            bool(self._resize.restore_own_random_state or (self._position and self._position.has_random_state))
-            and not self._loading
-        )
+        is_loaded = self._resize.restore_own_random_state or (self._position and self._position.has_random_state)
+        return bool(is_loaded) and not self._loading
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -101,12 +99,9 @@ class DataOrder(Part):
     def _track(self, loader: Any) -> None:
         if self._position:
             self._position.close()
-        can_track = transformers_api.SKIPS_IN_ONE_PLACE and dataloader_api.can_be_tracked(
-            accelerate_api.inner_loader(loader)
-        )
-        self._position = (
-            TrainerPosition(self._trainer, self._group, loader, self._load_random_state) if can_track else None
-        )
+        self._position = None
+        if transformers_api.SKIPS_IN_ONE_PLACE and dataloader_api.can_be_tracked(accelerate_api.inner_loader(loader)):
+            self._position = TrainerPosition(self._trainer, self._group, loader, self._load_random_state)
 
     def epoch_began(self, loader: Any, *, after_an_evaluation: bool) -> None:
         trainer, is_first, self._loader = self._trainer, loader is not self._loader, loader
@@ -130,7 +125,7 @@ class DataOrder(Part):
             self._random_data_check.epoch_began()
         self.passes += 1
         if is_tracked:
-            self._epoch_start = generators.dump_states(generators.GLOBAL | generators.of_samplers(loader))
+            self._epoch_start = generators.dump_states(_order_generators(loader))
 
     def _shuffle_like_rank_0(self, loader: Any, *, is_resumed: bool) -> None:
         """A rank that a resize added has random state of its own, but must shuffle as the others do."""
@@ -138,11 +133,9 @@ class DataOrder(Part):
             return
         if is_resumed:
             self._load_random_state()
-        mine = generators.dump_states(everyones := generators.GLOBAL)
-        generators.load_states(everyones, self._group.agree("shuffle alike", None if self._group.rank else mine))
-        self._resize.restore_own_random_state = partial(
-            generators.load_states, everyones if self._group.rank else {}, mine
-        )
+        own, rank = generators.dump_states(generators.GLOBAL), self._group.rank
+        generators.load_states(generators.GLOBAL, self._group.agree("shuffle alike", None if rank else own))
+        self._resize.restore_own_random_state = partial(generators.load_states, generators.GLOBAL if rank else {}, own)
 
     def _resume(self, loader: Any, is_tracked: bool) -> None:
         trainer, notes = self._trainer, self._start.manifest.state if self._start else {}
@@ -167,7 +160,7 @@ class DataOrder(Part):
             "restore the order of the data", [KEY in saved, fits], lambda ranks: [*map(all, zip(*ranks, strict=True))]
         )
         if has_order:
-            generators.load_states(generators.GLOBAL | generators.of_samplers(loader), saved[KEY])
+            generators.load_states(_order_generators(loader), saved[KEY])
         else:
             if self._group.rank == 0:
                 warn_of_a_lost_shuffle(loader, trainer.state)
@@ -201,14 +194,15 @@ class DataOrder(Part):
     def save(self, save: Save) -> None:
         file, states = save.folder / transformers_api.random_state_name(self._trainer.args), self._epoch_start
         if states and is_between_epochs(self._trainer.state):
-            states = (
-                generators.dump_states(generators.GLOBAL | generators.of_samplers(self._loader))
-                if transformers_api.READS_AHEAD
-                else None
-            )
+            states = generators.dump_states(_order_generators(self._loader)) if transformers_api.READS_AHEAD else None
         if states and file.is_file():
             position = self._position and self._position.record()
             transformers_api.add_to_random_state(file, {KEY: states, PLACE_KEY: position})
+
+
+def _order_generators(loader: Any) -> dict[str, Any]:
+    """All that the order of an epoch can depend on."""
+    return generators.GLOBAL | generators.of_samplers(loader)
 
 
 def _warn_of_data_order(args: Any, loader: Any, passes: int) -> None:

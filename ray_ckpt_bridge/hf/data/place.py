@@ -53,13 +53,9 @@ class TrainerPosition:
         """A saved position is useless once one of these has changed."""
         args, inner = self._trainer.args, self._inner
         length = len(self.loader) if has_length(self.loader) else None
-        batch = [
-            args.world_size,
-            self._trainer._train_batch_size,
-            args.gradient_accumulation_steps,
-            self._fetches_per_batch,
-        ]
-        return [*batch, length, type(self.loader).__name__, inner.num_workers, inner.persistent_workers]
+        split = [args.world_size, self._trainer._train_batch_size, args.gradient_accumulation_steps]
+        loader = [type(self.loader).__name__, inner.num_workers, inner.persistent_workers]
+        return [*split, self._fetches_per_batch, length, *loader]
 
     # While training.
 
@@ -123,12 +119,13 @@ class TrainerPosition:
     def for_this_split(self, record: dict[str, Any]) -> dict[str, Any]:
         """Convert rank 0's position in a stream that it read for all ranks, for this rank and this job's batch size."""
         saved, settings = json.loads(record["place"]), self._settings()
-        if saved["shape"][5:] != settings[5:] or (saved["shape"][1] != settings[1] and self._inner.num_workers):
+        old_batch, batch, is_same_loader = saved["shape"][1], settings[1], saved["shape"][5:] == settings[5:]
+        if not is_same_loader or (old_batch != batch and self._inner.num_workers):
             return record
         if position := saved.get("position"):
-            if saved["shape"][1] != settings[1]:
-                rows = position["batches"] * saved["shape"][1] + position["start"].get("dropped", 0)
-                position["batches"], position["start"]["dropped"] = divmod(rows, settings[1])
+            if old_batch != batch:
+                rows = position["batches"] * old_batch + position["start"].get("dropped", 0)
+                position["batches"], position["start"]["dropped"] = divmod(rows, batch)
                 position["ahead"] = []
             saved["base"] = position["batches"]
             if self._group.rank:

@@ -134,9 +134,8 @@ class Resize(TrainerCallback, Part):
         start = self.batching.begins_at(epoch)
         if self._batch_sampler is not None:
             self._batch_sampler.start = start
-        return math.ceil((self._length - start) / (now.rows * now.replicas)), math.ceil(
-            (self._length - start) / now.batch
-        )
+        rows = self._length - start
+        return math.ceil(rows / (now.rows * now.replicas)), math.ceil(rows / now.batch)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.batching and self.counts_rows:

@@ -11,8 +11,7 @@ from typing import Any
 from transformers import Trainer
 
 from ...core import layouts
-from ...state import models, optimizer_loading
-from ...state.tracking import classes
+from ...state import classes, models, optimizer_loading
 from ...state.tracking.changes import Nodes
 from ...state.tracking.graph import Context, Kind, Node, Walk
 from ...upstream import fsdp_api

@@ -133,7 +133,7 @@ class _Producer:
     def collate(self, rows: Any) -> tuple[Any, _ProducerState]:
         batch = self._collate(rows)
         self._count += 1
-        if self._count.bit_count() == 1:
+        if self._count.bit_count() == 1:  # ever more rarely, as a search is slow
             self._generators.search()
         random = self._generators.states() if self._seeks or self._worker is not None else {}
         return batch, _ProducerState(self._worker, random, self._dataset.state_dict() if self._seeks else None)
@@ -211,10 +211,8 @@ class _TrackedIterator:
         """The producers' states after the oldest of the latest fetches, and the worker that makes the next batch."""
         producers, next_worker = list(self._producers), self._next_worker
         for after in (fetch.after for fetch in fetches if fetch.after):
-            producers[after.worker or 0] = {
-                "draws": {} if after.worker is None else after.random,
-                "stream": after.stream,
-            }
+            random = {} if after.worker is None else after.random
+            producers[after.worker or 0] = {"draws": random, "stream": after.stream}
             next_worker = (after.worker or 0) + 1
         return producers, next_worker
 

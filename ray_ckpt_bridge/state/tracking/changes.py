@@ -13,8 +13,8 @@ import torch
 import xxhash
 
 from ...upstream import fsdp_api
-from .. import generators, objects
-from . import arrays, classes, clocks, graph, plain_data, tensors
+from .. import classes, generators, objects
+from . import arrays, clocks, graph, plain_data, tensors
 from .graph import Kind, Node, Path, below, in_state_dict
 from .watcher import AttributeWatcher
 
@@ -36,6 +36,10 @@ class Record:
     lost: list[str] = field(default_factory=list)  # left out although they hold tensors, as they may be caches
     refused: list[str] = field(default_factory=list)  # certainly state, which a resume could not create again
 
+    def leave_out(self, path: Path, reason: str) -> None:
+        """The name is the same for all items of a list, and for all layers of a model."""
+        self.left_out[reason].add(re.sub(r"\.\d+(?=\.|$)", ".*", graph.text(path)))
+
 
 class ChangeTracker:
     """Call `begin`, let the objects set themselves up, call `set_up`, and then `record` at every save."""
@@ -54,11 +58,9 @@ class ChangeTracker:
             path for path, node in nodes.items() if path[0] in roots and self._built_types.get(path) != _type_of(node)
         }
         self._fingerprints = {path: _fingerprint(path, node) for path, node in nodes.items()}
-        self._versions = {path: _version(node) for path, node in nodes.items() if node.kind == Kind.TENSOR}
-        holders = {
-            path: node for path, node in nodes.items() if len(path) == 1 and node.kind in (Kind.OBJECT, Kind.CONTAINER)
-        }
-        self.watcher.roots = {path: node.value for path, node in holders.items()}
+        self._versions = {path: _version(node) for path, node in _of_kind(nodes, Kind.TENSOR)}
+        holders = _of_kind(nodes, Kind.OBJECT, Kind.CONTAINER)
+        self.watcher.roots = {path: node.value for path, node in holders if len(path) == 1}
         self.watcher.sample(is_training=False)
 
     def set_up(self, nodes: Nodes) -> None:
@@ -66,13 +68,9 @@ class ChangeTracker:
         self._context.stateful = {
             path: kind for path, (node, kind) in self._set_up_types.items() if node == Kind.STATEFUL
         }
-        self._options = {
-            path: _option(node.value) for path, node in nodes.items() if node.kind in (Kind.CONTAINER, Kind.TABLE)
-        }
+        self._options = {path: _option(node.value) for path, node in _of_kind(nodes, Kind.CONTAINER, Kind.TABLE)}
         self._opaque_fingerprints = {
-            path: _fingerprint(path, node)
-            for path, node in nodes.items()
-            if node.kind == Kind.OPAQUE and in_state_dict(path)
+            path: _fingerprint(path, node) for path, node in _of_kind(nodes, Kind.OPAQUE) if in_state_dict(path)
         }
         for path, node in nodes.items():
             if node.kind == Kind.OPAQUE:
@@ -111,7 +109,7 @@ class ChangeTracker:
                 new.add(path)
         changed |= new
         # If one shard is stored, all are, as another number of workers splits them anew.
-        shards = [path for path, node in nodes.items() if node.kind == Kind.TENSOR and fsdp_api.shard_kind(node.value)]
+        shards = [path for path, node in _of_kind(nodes, Kind.TENSOR) if fsdp_api.shard_kind(node.value)]
         mine = [graph.text(path) for path in shards if path in changed]
         on_any_rank = set(agree("what changed", mine, lambda each: [*set().union(*each)]))
         changed.update(path for path in shards if graph.text(path) in on_any_rank)
@@ -130,36 +128,31 @@ class ChangeTracker:
 
     def _note_deletions(self, nodes: Nodes, dropped: set[Path], record: Record) -> None:
         """Of attributes. None is deleted beside a dropped one, as the code that creates that again may need it."""
-        holders = {path[:-1] for path in dropped}
-        gone = [
-            path for path in self._set_up_types if path not in nodes and path[:-1] in nodes and not in_state_dict(path)
-        ]
-        for path in gone:
-            holder = nodes[path[:-1]]
-            if (
-                _tracks_deletion(holder, path[-1])
-                and _type_of(holder) == self._set_up_types[path[:-1]]
-                and path[:-1] not in holders
-            ):
-                entry = record.entries.setdefault(path[:-1], _entry(holder, None, record))
-                entry.setdefault("deleted", []).append(path[-1])
+        incomplete = {path[:-1] for path in dropped}
+        for path in self._set_up_types:
+            parent, key = path[:-1], path[-1]
+            if path in nodes or parent not in nodes or parent in incomplete or in_state_dict(path):
+                continue
+            if _tracks_deletion(nodes[parent], key) and _type_of(nodes[parent]) == self._set_up_types[parent]:
+                entry = record.entries.setdefault(parent, _entry(nodes[parent], None, record))
+                entry.setdefault("deleted", []).append(key)
 
     def _entry(self, path: Path, node: Node, fingerprint: Any, record: Record) -> dict[str, Any] | None:
         if node.kind == Kind.OPAQUE:
             if graph.is_a_credential(path, node.value):
-                record.left_out[CREDENTIALS].add(_name_for_log(path))
+                record.leave_out(path, CREDENTIALS)
             elif not (isinstance(node.value, torch.Tensor) or in_state_dict(path)):
-                record.left_out[OBJECTS].add(_name_for_log(path))
+                record.leave_out(path, OBJECTS)
             return {"kind": Kind.OPAQUE} if in_state_dict(path) else None
         if node.kind == Kind.PLAIN and (timestamp := self.watcher.timestamp(path, node.value)):
-            record.left_out[CLOCKS].add(_name_for_log(path))
+            record.leave_out(path, CLOCKS)
             return {"kind": Kind.CLOCK, **clocks.entry(timestamp, node.value)}
         if path not in self.settings or self.settings[path] != fingerprint or in_state_dict(path):
             return _entry(node, fingerprint, record)
         if node.kind == Kind.ARRAY:  # the next set-up will map it again
             return None
         if _is_text(node):  # such as a path or a login
-            record.left_out[TEXT].add(_name_for_log(path))
+            record.leave_out(path, TEXT)
             return None
         return _entry(node, fingerprint, record) | {"setting": True}
 
@@ -171,8 +164,10 @@ class ChangeTracker:
         Booleans that may mean "already created" are dropped with the object, so that the job's code creates it again.
         """
 
-        def can_be_copied(path: Path) -> bool:
-            return path in new and isinstance(nodes[path].value, torch.nn.Module) and _type_of(nodes[path]) in found
+        def is_in_a_copied_module(path: Path) -> bool:
+            """A resume creates a new module as a copy of any existing one of its class."""
+            holders = [nodes[path[:end]] for end in range(2, len(path)) if path[:end] in new]
+            return any(isinstance(each.value, torch.nn.Module) and _type_of(each) in found for each in holders)
 
         def can_be_created(path: Path) -> bool:
             value, holder = nodes[path].value, nodes[path[:-1]]
@@ -183,14 +178,10 @@ class ChangeTracker:
         found, tops, dropped = set(self._set_up_types.values()), set(), set()
         for path in changed:
             node = nodes[path]
-            if node.kind == Kind.OPAQUE and in_state_dict(
-                path
-            ):  # `load_state_dict` gets the value that the set-up gave
+            if node.kind == Kind.OPAQUE and in_state_dict(path):  # `load_state_dict` gets the set-up's value
                 if self._opaque_fingerprints.get(path) == fingerprints[path] or graph.is_a_credential(path, node.value):
                     continue
-            elif (
-                path not in new or can_be_created(path) or any(can_be_copied(path[:end]) for end in range(2, len(path)))
-            ):
+            elif path not in new or can_be_created(path) or is_in_a_copied_module(path):
                 continue
             if in_state_dict(path) and nodes[path[: path.index("")]].kind == Kind.STATEFUL:
                 record.refused.append(graph.text(path))
@@ -207,21 +198,21 @@ class ChangeTracker:
             elif any(node.kind in (Kind.TENSOR, Kind.ARRAY, Kind.STATEFUL) for node in held):
                 record.lost.append(graph.text(top))
             elif not isinstance(nodes[top].value, torch.Tensor):
-                record.left_out[CREDENTIALS if graph.is_a_credential(top, held[0].value) else OBJECTS].add(
-                    _name_for_log(top)
-                )
+                record.leave_out(top, CREDENTIALS if graph.is_a_credential(top, held[0].value) else OBJECTS)
             for flag in ((*top[:-1], key) for key in nodes[top[:-1]].keys or ()):
                 if flag in changed and type(nodes[flag].value) is bool and self.watcher.may_mean_created(flag, top[-1]):
                     dropped.add(flag)
-                    record.left_out[FLAGS].add(_name_for_log(flag))
+                    record.leave_out(flag, FLAGS)
         return dropped | {path for path in changed if _is_a_flag_of_transformers(nodes, path)}
+
+
+def _of_kind(nodes: Nodes, *kinds: str) -> list[tuple[Path, Node]]:
+    return [(path, node) for path, node in nodes.items() if node.kind in kinds]
 
 
 def _add_dependents(changed: set[Path], nodes: Nodes) -> None:
     """A `state_dict` is stored whole, a tensor with its gradient, a table with its rows, and each with its aliases."""
-    wholes = [
-        [*below(nodes, path)] for path, node in nodes.items() if node.kind in (Kind.STATEFUL, Kind.TENSOR) and node.keys
-    ]
+    wholes = [[*below(nodes, path)] for path, node in _of_kind(nodes, Kind.STATEFUL, Kind.TENSOR) if node.keys]
     count = None
     while count != len(changed):
         count = len(changed)
@@ -229,12 +220,12 @@ def _add_dependents(changed: set[Path], nodes: Nodes) -> None:
             if not changed.isdisjoint(whole):
                 changed.update(whole)
         changed |= _sharing_rows(nodes, changed)
-        changed |= {path for path, node in nodes.items() if node.kind == Kind.ALIAS and node.value in changed}
+        changed |= {path for path, node in _of_kind(nodes, Kind.ALIAS) if node.value in changed}
 
 
 def _sharing_rows(nodes: Nodes, some: set[Path]) -> set[Path]:
     """The tables and rows among `some`, and those that have a container in common with them."""
-    data = {path: node for path, node in nodes.items() if node.kind in (Kind.ROW, Kind.TABLE)}
+    data = dict(_of_kind(nodes, Kind.ROW, Kind.TABLE))
     found = data.keys() & some
     for table in (path for path, node in data.items() if found and node.kind == Kind.TABLE and node.detail.inner_ids):
         parts = data[table].detail.inner_ids
@@ -258,18 +249,9 @@ def _pack_tables(record: Record, nodes: Nodes) -> None:
             record.entries[path] |= {"key": key, "index": index}
 
 
-def _name_for_log(path: Path) -> str:
-    """The same for all items of a list, and for all layers of a model."""
-    return re.sub(r"\.\d+(?=\.|$)", ".*", graph.text(path))
-
-
 def constants(nodes: Nodes, changed: Collection[Path]) -> dict[str, str]:
     """As `Record.constants`."""
-    left = {
-        path: _fingerprint(path, node)
-        for path, node in nodes.items()
-        if node.kind == Kind.TENSOR and path not in changed
-    }
+    left = {path: _fingerprint(path, node) for path, node in _of_kind(nodes, Kind.TENSOR) if path not in changed}
     return _constants(left, nodes)
 
 
@@ -287,9 +269,9 @@ def _tracks_deletion(holder: Node, key: Any) -> bool:
 
 
 def _is_a_value(node: Node) -> bool:
-    return node.kind in (Kind.PLAIN, Kind.CONTAINER, Kind.TABLE) or (
-        node.kind == Kind.ARRAY and arrays.is_constant(node.value)
-    )
+    if node.kind == Kind.ARRAY:
+        return arrays.is_constant(node.value)
+    return node.kind in (Kind.PLAIN, Kind.CONTAINER, Kind.TABLE)
 
 
 def _is_text(node: Node) -> bool:
@@ -398,5 +380,6 @@ def _entry(node: Node, fingerprint: Any, record: Record) -> dict[str, Any]:
 
 def _option(container: Any) -> Any:
     """The name of a defaultdict's factory, or a deque's `maxlen`."""
-    factory = getattr(container, "default_factory", None)
-    return getattr(factory, "__name__", None) if factory else getattr(container, "maxlen", None)
+    if isinstance(container, defaultdict):
+        return getattr(container.default_factory, "__name__", None)
+    return container.maxlen if isinstance(container, deque) else None

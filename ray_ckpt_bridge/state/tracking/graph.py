@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...core.secrets import credentials
 from ...upstream import fsdp_api, torch_api
-from .. import generators, objects
-from . import arrays, classes, plain_data, tensors
+from .. import classes, generators, objects
+from . import arrays, plain_data, tensors
 
 Path = tuple[Any, ...]
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype}
@@ -104,18 +104,14 @@ class Walk:
         context.constant = {id(each.value): each for each in found if _is_immutable(each)}
         if not context.is_compact:
             return nodes
-        weights = self._whole_weights()
+        weights, rows = self._whole_weights(), [table.detail.inner_ids for table in found]
         for path, node in [*nodes.items()]:
             if path not in nodes:
                 continue
-            if node.kind in (Kind.CONTAINER, Kind.TABLE) and any(
-                id(node.value) in each.detail.inner_ids for each in found
-            ):
+            if node.kind in (Kind.CONTAINER, Kind.TABLE) and any(id(node.value) in ids for ids in rows):
                 node = Node(Kind.ROW, node.value)
             elif node.kind in (Kind.TENSOR, Kind.OPAQUE) and _may_be_a_view(path, node.value):
-                node = _as_view_of_weight(
-                    node, {each: nodes[each].value for each in weights.get(_storage_address(node.value), ())}
-                )
+                node = _as_view_of_weight(node, weights.get(_storage_address(node.value), {}))
             if node is not nodes[path]:
                 for inner in [*below(nodes, path)][1:]:
                     del nodes[inner]
@@ -125,18 +121,14 @@ class Walk:
                 nodes[path] = Node(Kind.ROW, node.detail)
         return nodes
 
-    def _whole_weights(self) -> dict[int, list[Path]]:
+    def _whole_weights(self) -> dict[int, dict[Path, Any]]:
         """The unsharded parameters, by the address of their storage."""
-        found: dict[int, list[Path]] = {}
-        for path, node in self.nodes.items():
-            is_weight = node.kind in (Kind.TENSOR, Kind.WEIGHT) and isinstance(node.value, torch.nn.Parameter)
-            if (
-                is_weight
-                and not in_state_dict(path)
-                and not fsdp_api.shard_kind(node.value)
-                and (at := _storage_address(node.value))
-            ):
-                found.setdefault(at, []).append(path)
+        found: dict[int, dict[Path, Any]] = {}
+        for path, (kind, value, *_) in self.nodes.items():
+            is_weight = kind in (Kind.TENSOR, Kind.WEIGHT) and isinstance(value, torch.nn.Parameter)
+            is_whole = is_weight and not in_state_dict(path) and not fsdp_api.shard_kind(value)
+            if is_whole and (address := _storage_address(value)):
+                found.setdefault(address, {})[path] = value
         return found
 
     def _count_cost(self, path: Path, unit: str, count: int) -> None:
@@ -153,12 +145,7 @@ class Walk:
             self.nodes[path] = Node(Kind.ALIAS, self._seen[id(value)], None, value)
             return
         kind = Kind.OPAQUE if id(value) in self._skipped or len(path) > _MAX_DEPTH else self._kind(value, packages)
-        if (
-            kind in (Kind.TENSOR, Kind.WEIGHT)
-            and flattened
-            and not fsdp_api.is_flat_shard(value)
-            and _is_weight(path[-1])
-        ):
+        if flattened and kind in (Kind.TENSOR, Kind.WEIGHT) and _may_view_the_flat_shard(path, value):
             kind = Kind.OPAQUE
         if kind == Kind.STATEFUL and self._was_created_in_training(path, value):
             kind = Kind.OBJECT  # a resume must create it from its attributes
@@ -307,9 +294,10 @@ def _is_key(key: Any) -> bool:
     return type(key) in _SCALARS or (type(key) is tuple and all(map(_is_key, key)))
 
 
-def _is_weight(key: Any) -> bool:
-    """Under FSDP1, any tensor but a buffer may be a view of the flat shard."""
-    return not (isinstance(key, tuple) and key[0] == "_buffers")
+def _may_view_the_flat_shard(path: Path, tensor: Any) -> bool:
+    """Under FSDP1, any other tensor but a buffer may."""
+    is_buffer = isinstance(path[-1], tuple) and path[-1][0] == "_buffers"
+    return not (is_buffer or fsdp_api.is_flat_shard(tensor))
 
 
 def _is_one_value(value: Any, context: Context) -> bool:

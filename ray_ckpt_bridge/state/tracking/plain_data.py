@@ -21,7 +21,7 @@ import torch
 import xxhash
 
 from ...core.secrets import credentials
-from . import classes
+from .. import classes
 
 LONG = 64  # items, above which a container may be one value
 _HINT = re.compile("auth|cookie|cred|key|pass|pwd|secret|token")  # every credential's name has one

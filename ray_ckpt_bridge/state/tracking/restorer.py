@@ -13,8 +13,8 @@ import numpy
 import torch
 
 from ...upstream import fsdp_api
-from .. import generators, objects, optimizer_loading
-from . import arrays, classes, clocks, graph, plain_data
+from .. import classes, generators, objects, optimizer_loading
+from . import arrays, clocks, graph, plain_data
 from .changes import Entries, Nodes
 from .graph import Kind, Path
 
@@ -71,13 +71,13 @@ class Restorer:
         if kind == Kind.OPAQUE:
             return None if live is _ABSENT else live
         if kind == Kind.ARRAY and "place" in entry:
-            return _map_again(entry, live)
-        if (
-            node
-            and node.kind in (Kind.ALIAS, Kind.OPAQUE, Kind.ROW, Kind.VIEW)
-            and (kind != Kind.STATEFUL or _is_shared_generator(node))
-        ):
-            live = _ABSENT  # it is shared, as a view of the weights is, and must not be written to
+            try:
+                return arrays.map_again(entry, live)
+            except (OSError, TypeError, ValueError):  # this node lacks the file, or has a shorter one
+                raise _NoTarget from None
+        is_shared = node and node.kind in (Kind.ALIAS, Kind.OPAQUE, Kind.ROW, Kind.VIEW)  # as a view of the weights is
+        if is_shared and (kind != Kind.STATEFUL or generators.is_generator(live)):
+            live = _ABSENT  # so that nothing is written to it
         if kind == Kind.PLAIN:
             return plain_data.value_of(entry, self._device)
         if kind == Kind.ALIAS:
@@ -138,6 +138,8 @@ class Restorer:
                 if value is not live.get(key, _ABSENT) and not isinstance(holder, MethodType | partial):
                     _set(holder, key, value)
             return holder
+        if path not in self._entries and all(value is live.get(key, _ABSENT) for key, value in new.items()):
+            return holder  # it may be immutable, and all was restored in place
         items = {key: new.get(key, live.get(key, _ABSENT)) for key in keys}
         has_pairs = self._entries[path].get("pairs") if path in self._entries else graph.is_keyed_by_objects(holder)
         if isinstance(holder, dict) and not has_pairs:
@@ -161,11 +163,9 @@ class Restorer:
         if entry["shard"]:
             raise _NoTarget
         created = saved.to("cpu" if entry["host"] else self._device, copy=True)
-        return (
-            torch.nn.Parameter(created, entry["trained"])
-            if entry["weight"]
-            else created.requires_grad_(entry["trained"])
-        )
+        if entry["weight"]:
+            return torch.nn.Parameter(created, entry["trained"])
+        return created.requires_grad_(entry["trained"])
 
     def _stateful(self, path: Path, entry: dict[str, Any], live: Any) -> Any:
         if not _is_saved_class(entry, live):
@@ -191,9 +191,8 @@ class Restorer:
         held = frozenset().union(*(classes.packages_of(type(node.value)) for node in self._nodes.values()))
 
         def is_allowed(found: type) -> bool:
-            return (
-                found in (Namespace, SimpleNamespace) or objects.has_state_dict(found) or classes.is_walked(found, held)
-            )
+            is_namespace = found in (Namespace, SimpleNamespace)
+            return is_namespace or objects.has_state_dict(found) or classes.is_walked(found, held)
 
         kind = _class(entry, None, is_allowed)
         created = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
@@ -225,18 +224,11 @@ def _is_saved_class(entry: dict[str, Any], value: Any) -> bool:
 
 
 def _class(entry: dict[str, Any], live: Any, is_allowed: Callable[[type], bool]) -> Any:
-    found = (
-        type(live)
-        if _is_saved_class(entry, live)
-        else _COMMON.get(entry["class"]) or classes.find_loaded(entry["class"])
-    )
+    name = entry["class"]
+    found = type(live) if _is_saved_class(entry, live) else _COMMON.get(name) or classes.find_loaded(name)
     if found is None or not is_allowed(found):
         raise _NoTarget
     return found
-
-
-def _is_shared_generator(node: graph.Node) -> bool:
-    return node.kind == Kind.ALIAS and generators.is_generator(node.detail)
 
 
 def _container(entry: dict[str, Any], live: Any) -> Any:
@@ -268,13 +260,6 @@ def _refilled(container: Any, items: list[Any]) -> Any:
     else:
         container.extend(items)
     return container
-
-
-def _map_again(entry: dict[str, Any], live: Any) -> Any:
-    try:
-        return arrays.map_again(entry, live)
-    except (OSError, TypeError, ValueError):  # this node lacks the file, or has a shorter one
-        raise _NoTarget from None
 
 
 def _view(entry: dict[str, Any], weight: Any) -> torch.Tensor:

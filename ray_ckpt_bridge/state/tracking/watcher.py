@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import classes, clocks, graph, plain_data
+from .. import classes
+from . import clocks, graph, plain_data
 from .graph import Path
 
 _MAX_HOLDERS = 64  # that are watched, those nearest to the roots first

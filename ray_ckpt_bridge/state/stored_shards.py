@@ -1,25 +1,54 @@
-"""Turn the shards of ZeRO-3, FSDP or a loop's modules into plain weights."""
+"""Checkpoints whose tensors lie in shards: which bytes some ranks need, and merging the shards into plain weights."""
 
 import os
 import pickle
+import posixpath
 import shutil
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
-from ...core import layouts
-from ...core.errors import ConfigurationError, LocalDiskError
-from ...core.units import some
-from ...store.catalog import StoredCheckpoint
-from ...store.checkpoints import CheckpointStore
-from ...store.transfer.local_disk import disk_errors, require_room
-from ...store.transfer.remote import Progress, no_progress
-from ...upstream import dcp_api, deepspeed_api, serialization_api
-from ..models import without_shared_memory
+from ..core import layouts
+from ..core.errors import ConfigurationError, LocalDiskError
+from ..core.units import some
+from ..store.catalog import StoredCheckpoint
+from ..store.checkpoints import CheckpointStore
+from ..store.transfer.download import Spans
+from ..store.transfer.local_disk import disk_errors, require_room
+from ..store.transfer.remote import Progress, no_progress
+from ..upstream import dcp_api, deepspeed_api, serialization_api
+from .models import without_shared_memory
 
 _SHARDS = ".ray-ckpt-shards"
+
+
+def spans(folder: Path, indexes: Iterable[str], saved_size: int, ranks: Collection[int], size: int) -> Spans:
+    """The bytes of `torch.distributed.checkpoint` folders that `ranks` read, if each holds an even share of all rows.
+
+    The rank numbers in the file names cannot tell: a replicated tensor is stored once, in any rank's file. A file that
+    the result does not name is read whole. So are all files whose tensors were sharded in another way, or whose index
+    holds more than torch's own records.
+    """
+    found: Spans = {}
+    for index in indexes:
+        try:
+            pieces = dcp_api.stored_pieces(folder / index)
+        except pickle.UnpicklingError:
+            continue
+        if not all(
+            piece.is_whole or (piece.rows and len(piece.rows) <= -(-piece.of // saved_size)) for piece in pieces
+        ):
+            continue
+        for piece in pieces:
+            wanted = found.setdefault(posixpath.join(posixpath.dirname(index), piece.file), [])
+            share = -(-piece.of // size)
+            readers = range(piece.rows[0] // share, piece.rows[-1] // share + 1) if piece.rows else ()
+            if piece.is_whole or any(rank in readers for rank in ranks):
+                wanted.append(range(piece.offset, piece.offset + piece.length))
+    return found
 
 
 def download_weights(

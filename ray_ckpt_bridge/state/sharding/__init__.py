@@ -1,1 +1,0 @@
-"""Checkpoints whose tensors lie in shards: reading a part, and merging the whole."""
