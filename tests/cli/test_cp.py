@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.store.records import ray_list
 from ray_ckpt_bridge.store.selection.choice import Choice
@@ -32,6 +34,7 @@ def test_a_run_comes_back_the_same_through_a_bucket_and_another_endpoint(cli, ru
     assert Run(tmp_path / "disk/exports/back", tmp_path).contents() == expected
 
 
+@pytest.mark.slow
 def test_the_store_copies_where_it_will_and_a_killed_copy_continues(cli, s3, prefix, s3_run, proxy, tmp_path):
     older, newer = s3_run.save(1, LARGE), s3_run.save(2, LARGE)
     s3_run.tell_ray(older, newer)

@@ -143,6 +143,7 @@ def test_a_killed_keep_leaves_no_checkpoint_and_is_finished_by_the_next(cli, s3,
     assert s3_run.remote.backend.parts.open_uploads(f"{name}/checkpoint/model.safetensors") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", [["--step", "2"], ["--all"]])
 def test_a_killed_rm_leaves_no_damage_and_is_finished_by_the_next(cli, s3, prefix, s3_run, proxy, what):
     names = [s3_run.save(step) for step in (1, 2, 3)]

@@ -43,6 +43,7 @@ def test_a_killed_keep_is_collected(cli, run):
     assert "kept" not in run.remote.children()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ours", "rays"])
 @pytest.mark.parametrize("then", ["gc", "cp"])
 def test_a_killed_copy_is_collected_or_finished_with_nothing_left_over(kind, then, cli, run, tmp_path):

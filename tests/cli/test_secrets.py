@@ -101,6 +101,7 @@ def test_prepare_run(uri, caplog, tmp_path, nowhere):
     assert not list(tmp_path.rglob("*[hH][uU][sS][hH]*"))
 
 
+@pytest.mark.slow
 @settings(SEEDED, max_examples=40)
 @given(uri=mistyped())
 def test_the_command_line(uri, cli, caplog):

@@ -10,7 +10,7 @@ from tests.store.conftest import open_run
 from tests.store.saving import save
 
 
-@pytest.fixture(params=["path", "boto3"])
+@pytest.fixture(params=["path", pytest.param("boto3", marks=pytest.mark.slow)])
 def run(request, s3, tmp_path):
     return open_run(request.param, s3, tmp_path / "bucket")
 

@@ -155,12 +155,7 @@ def _without(text: str, known: list[str]) -> str:
     if "{{" in text or "{%" in text:  # a template's assignments are code
         return text
     for match in reversed([*_ASSIGNMENT.finditer(text)]):
-        value = _VALUE.match(text, match.end())
-        if (
-            value
-            and len(value[0]) >= _SHORTEST
-            and value[0][:2] != "--"
-            and _is_credential(_snake_case(match["name"]), value[0])
-        ):
+        value, name = _VALUE.match(text, match.end()), _snake_case(match["name"])
+        if value and len(value[0]) >= _SHORTEST and value[0][:2] != "--" and _is_credential(name, value[0]):
             text = text[: value.start()] + text[value.end() :]
     return text

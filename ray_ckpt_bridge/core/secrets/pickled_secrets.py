@@ -39,15 +39,14 @@ def _replaced(data: bytes, found: Replacements) -> bytes:
     operations = list(pickletools.genops(data))
     ends = [*(at for _, _, at in operations[1:]), len(data)]
     return b"".join(
-        _push_opcode(found[text])
-        if ("UNICODE" in code.name or "BYTES" in code.name) and text in found
-        else data[at:end]
+        _opcode(found[text]) if ("UNICODE" in code.name or "BYTES" in code.name) and text in found else data[at:end]
         for (code, text, at), end in zip(operations, ends, strict=True)
         if code.name != "FRAME"  # optional, and its length would no longer hold
     )
 
 
-def _push_opcode(text: Text | None) -> bytes:
+def _opcode(text: Text | None) -> bytes:
+    """The pickle instruction that pushes this value."""
     if text is None:
         return pickle.NONE
     data = text if isinstance(text, bytes) else text.encode("utf-8", "surrogatepass")

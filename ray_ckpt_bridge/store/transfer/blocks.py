@@ -14,7 +14,7 @@ import xxhash
 
 from ...core.errors import BridgeError, DamagedCheckpointError
 from ...core.manifest import FileEntry
-from ..backends.backend import CHUNK, Missing
+from ..backends.backend import CHUNK, Missing, Transient
 from .remote import Progress, in_parallel, no_progress
 from .retry import Retrier
 
@@ -104,7 +104,7 @@ def move(block: Block, source: Source, sink: Sink, stop: Event, caches: Iterable
 
 def holds(cache: Source, block: Block, sink: Sink = discard) -> bool:
     """Whether one read shows that the cache has this block. A block with no recorded hash never matches."""
-    with suppress(Missing, FileNotFoundError, PermissionError):
+    with suppress(Missing, Transient, FileNotFoundError, PermissionError):
         return block.entry.blocks is not None and _read(cache, block, sink)
     return False
 

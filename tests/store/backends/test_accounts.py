@@ -141,6 +141,7 @@ def user(minio, monkeypatch):
     return lambda: mc(minio, "user", "svcacct", "rm", "it", USER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["file", "process"])
 def test_credentials_that_end_in_mid_run_are_looked_up_again(source, minio, user, tmp_path, monkeypatch, caplog, clock):
     def issue(key, secret):

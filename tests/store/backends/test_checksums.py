@@ -53,7 +53,7 @@ def seaweedfs(tmp_path):
         yield server
 
 
-@pytest.mark.parametrize("kind", ["minio", "seaweedfs"])
+@pytest.mark.parametrize("kind", ["minio", pytest.param("seaweedfs", marks=pytest.mark.slow)])
 def test_a_damaged_upload_is_refused_and_sent_again(kind, request, tmp_path):
     server = request.getfixturevalue(kind)
     with FaultProxy(server.port) as proxy:

@@ -160,6 +160,7 @@ def crowded(s3, tmp_path_factory):
     return folder, prefix, keys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BACKENDS)
 def test_listings_go_past_a_thousand_keys(kind, s3, crowded):
     folder, prefix, keys = crowded

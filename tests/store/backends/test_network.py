@@ -49,6 +49,7 @@ def test_every_request_may_fail_once(fault, proxy, proxied, clock, tmp_path):
     assert random.getstate() == state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", AS_IS)
 @pytest.mark.parametrize("fault", ["reset", "503"])
 def test_a_filesystem_used_as_it_is_outlasts_faults_too(kind, fault, s3, proxy, clock, tmp_path):

@@ -72,6 +72,7 @@ def test_damage_does_not_spread(saves, s3):
     assert saves.save() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["403", "500"])
 def test_a_store_that_cannot_copy_is_sent_everything_and_soon_not_asked(saves, proxy, fault):
     refusals = proxy.inject(fault, "PUT", when=lambda request: "x-amz-copy-source" in request.headers, times=None)
