@@ -82,8 +82,7 @@ def become(client):
     for number, descriptor in enumerate(descriptors):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    if not argv[0].endswith("/local_driver.py"):
-        os.setsid()
+    os.setsid()
     enter_namespaces_of(client)
     os.chdir(cwd)
     os.environ.clear()
