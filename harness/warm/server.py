@@ -20,6 +20,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import PathFinder
 from importlib.metadata import version
 
@@ -27,7 +28,7 @@ MODULES = [
     "ray.train.torch", "ray.train.huggingface.transformers", "ray.data", "ray.tune", "transformers.trainer",
     "transformers.models.gpt2.modeling_gpt2", "torch.distributed.checkpoint", "torch._dynamo", "boto3", "pytest",
     "boto3.s3.inject", "deepspeed", "peft", "trl.trainer.sft_trainer", "torchdata.stateful_dataloader",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.runtime.zero.muon.muon_optimizer", "cpuinfo",
 ]  # fmt: skip
 TORCH_ONLY = [
     "ray.train.torch", "torch.distributed.checkpoint.state_dict", "torch._dynamo", "boto3", "pytest",
@@ -44,7 +45,14 @@ def fill_caches(with_transformers, with_the_package):
         with suppress(ImportError, AttributeError):
             return pkgutil.resolve_name(name)(*arguments)
 
+    def remember(module, name):
+        with suppress(KeyError, AttributeError):
+            setattr(sys.modules[module], name, cache(getattr(sys.modules[module], name)))
+
     if with_transformers:
+        remember("accelerate.utils.imports", "_is_package_available")  # it reads metadata at every step
+        remember("cpuinfo", "get_cpu_info")  # DeepSpeed asks it, and it starts two interpreters
+        call("cpuinfo:get_cpu_info")
         call("transformers.conversion_mapping:get_checkpoint_conversion_mapping", "gpt2")
     if with_the_package:
         package = importlib.import_module(PACKAGE)

@@ -10,16 +10,9 @@ from harness.jobs.worker import On
 from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from ray_ckpt_bridge.cluster.run import hosted_by
+from tests.local_runs import Stopped, stop
 
 SHORT = {"max_steps": 8}
-
-
-class Stopped(Exception):
-    pass
-
-
-def stop(control):
-    raise Stopped
 
 
 def attempt(name, make, stop_at=None):
