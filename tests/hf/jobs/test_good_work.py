@@ -1,5 +1,6 @@
 """On two ranks with disks of their own: weights that are not finite, a new rate, and a notice in an evaluation."""
 
+import math
 from functools import partial
 from unittest.mock import patch
 
@@ -18,8 +19,14 @@ FAMILIES = {
 
 
 def try_weights_that_are_not_finite(run, make):
+    def spoil_what_is_stored(model):
+        """DeepSpeed skips the step that would spread it. ZeRO-2 stores rank 0's weights, and ZeRO-3 only masters."""
+        spoil(model, rank=0 if run.trainer.is_deepspeed_enabled else -1)
+        for masters in getattr(run.trainer.optimizer.optimizer, "fp32_partitioned_groups_flat", ()):
+            masters.data[0] = math.nan
+
     with unchecked():
-        run.train(make, at("step_end", 3, spoil))
+        run.train(make, at("step_end", 3, spoil_what_is_stored))
     rates = []
     noting = at("step_begin", None, lambda _: rates.append(run.trainer.optimizer.param_groups[0]["lr"]))
     with pytest.raises(NotFiniteError, match="Step 4 was not committed"):
