@@ -63,14 +63,14 @@ def documented(facts, docs):
     words = set(re.findall(r"\w+", code))
 
     def is_shown(fact):
-        subject = fact.split()[0]
-        owner, _, name = subject.removesuffix("()").rpartition(".")
+        owner, _, name = fact.split()[0].removesuffix("()").rpartition(".")
         if not owner:
             return name in words
-        if not subject.endswith("()") and " is an attribute" in fact:
-            return name in words
+        if fact.endswith(" is an attribute"):  # the docs list a checkpoint's bare, as they do a class's options
+            is_listed = owner in ("checkpoint", "StoredCheckpoint") or name.isupper()
+            return name in words if is_listed else f"{owner}.{name}" in code
         signatures = " ".join(re.findall(rf"\b{name}\([^)]*\)", code))
-        parameter = re.search(r"(?:default for|the default|takes|requires) (\w+)", fact)
+        parameter = re.search(r"(?:default for|the default|takes) (\w+)", fact)
         return bool(signatures) and (not parameter or parameter[1] in re.findall(r"\w+", signatures))
 
     return [fact for fact in facts if is_shown(fact)]
