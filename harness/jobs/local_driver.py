@@ -91,6 +91,7 @@ def be_a_rank(spec, rank, ports, outcome):
         else:
             outcome.send(None)
 
+    multiprocessing.current_process().name = "MainProcess"  # or a collator takes it for a loader's worker
     os.setpgid(0, 0)  # a loader's workers end with their rank
     threading.Thread(target=work, daemon=True).start()  # Ray does not train in the main thread either
     multiprocessing.parent_process().join()
