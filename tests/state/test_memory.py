@@ -1,6 +1,5 @@
 """Large memory goes with its last use, and not when the cycle collector gets to it."""
 
-import gc
 import mmap
 import os
 import threading
@@ -29,11 +28,9 @@ WRITERS = {
 @pytest.fixture
 def held():
     """The megabytes of tensors and of mapped memory that the test has added."""
-    gc.freeze()  # so that each count looks only at the objects that are new
     with leaks.collector_off():
         tensors, mapped = leaks.tensor_bytes(), leaks.mapped_bytes()
         yield lambda: (round((leaks.tensor_bytes() - tensors) / MB), round((leaks.mapped_bytes() - mapped) / MB))
-    gc.unfreeze()
 
 
 def megabytes(count):
