@@ -79,7 +79,7 @@ class Group:
     def is_noted(self, fact: str) -> bool:
         return self._has(f"noted/{fact}")
 
-    def pulse(self, moved: int = 0) -> None:
+    def keep_alive(self, moved: int = 0) -> None:
         """Call often, from any thread, during long work. It restarts waiting ranks' timeouts, or raises their error."""
         if (now := time.monotonic()) - self._signalled > _CHECK_INTERVAL:
             self._signalled = now
@@ -93,7 +93,7 @@ class Group:
         return self._call("add", self._prefix + _MOVED, 0)
 
     def keep_alive_while_changing(self, observe: Callable[[], object], stop: threading.Event) -> None:
-        """For long work that cannot call `pulse`: from a thread, do so whenever `observe` sees something new."""
+        """For long work that cannot call `keep_alive`: from a thread, do so whenever `observe` sees something new."""
 
         def watch() -> None:
             seen = None
@@ -101,9 +101,9 @@ class Group:
                 while not stop.wait(self.timeout / 5):
                     with suppress(OSError):
                         if seen != (seen := observe()):
-                            self.pulse()
+                            self.keep_alive()
 
-        threading.Thread(target=watch, name="ray-ckpt-pulse", daemon=True).start()
+        threading.Thread(target=watch, name="ray-ckpt-keep-alive", daemon=True).start()
 
     @contextmanager
     def together(self) -> Iterator[None]:

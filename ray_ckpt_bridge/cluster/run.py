@@ -142,7 +142,7 @@ class Run:
         self._translate, self.claim = translate, Claim(*claim)
 
     def _take(self, group: Group) -> tuple[bool, Claim]:
-        group.pulse()
+        group.keep_alive()
         translate = probe.check_filesystem(self.host.filesystem, self.host.path)
         remote = self._remote(self.timeout, translate, group)
         claim = claims.take(remote, self.host.run_id)
@@ -164,7 +164,7 @@ class Run:
         def on_retry() -> None:
             self.events.emit("retry")
             if group:
-                group.pulse()
+                group.keep_alive()
 
         return Remote(self._backend(socket_timeout_for(timeout), translate), Retrier(timeout, on_retry))
 

@@ -101,7 +101,7 @@ def _stored_before(
         if not (found and found.usable) or None in answers or len(covered) < len(found.contents.files):
             return False
         run.check_claim()
-        return not versions.verify(found, progress=group.pulse)
+        return not versions.verify(found, progress=group.keep_alive)
 
     return name if group.agree("compare with the earlier export", held, is_the_same) else None
 
@@ -114,7 +114,7 @@ def _matching(
     held = {index: entry for index, entry in enumerate(files) if entry.path in listing}
     # The pickled arguments name the attempt's own folders and ports, and PEFT writes sets in any order.
     compared = [entry for entry in held.values() if entry.path not in (layouts.ARGUMENTS, ADAPTER)]
-    if len(held) < len(listing) or len(intact(compared, source, group.pulse)) < len(compared):
+    if len(held) < len(listing) or len(intact(compared, source, group.keep_alive)) < len(compared):
         return None
     if ADAPTER in listing:
         stored = versions.remote.read(join(found.name, found.contents.folder, ADAPTER), MAX_BYTES)

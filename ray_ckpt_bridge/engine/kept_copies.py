@@ -27,7 +27,9 @@ class KeptCopies:
 
         def close() -> None:
             store, forget = self._store(group), run.forget if retention.key else None
-            if not _tried(partial(keeping.close_stage, store, run.stage - 1, group.pulse, forget), "the last stage"):
+            if not _tried(
+                partial(keeping.close_stage, store, run.stage - 1, group.keep_alive, forget), "the last stage"
+            ):
                 run.forget([found.name for found in run.store(group).list() if found.stage == run.stage - 1])
 
         if run.stage and retention.keep is not None:
@@ -43,7 +45,9 @@ class KeptCopies:
         store, has_retention = self._store(group), self._run.host.retention.keep is not None
         self.owed = []
         for name in names:
-            if not _tried(partial(keeping.keep_milestone, store, name, every, group.pulse), store.remote.uri(name)):
+            if not _tried(
+                partial(keeping.keep_milestone, store, name, every, group.keep_alive), store.remote.uri(name)
+            ):
                 self.owed.append(name)
             elif has_retention and name != newest:
                 _tried(partial(_delete_if_unlisted, store, name), store.remote.uri(name))
@@ -51,7 +55,9 @@ class KeptCopies:
             self._run.forget([name for name in self.owed if name != newest])
 
     def _store(self, group: Group) -> CheckpointStore:
-        return CheckpointStore.over(Remote(self._run.store(group).remote.backend, Retrier(QUICK_TIMEOUT, group.pulse)))
+        return CheckpointStore.over(
+            Remote(self._run.store(group).remote.backend, Retrier(QUICK_TIMEOUT, group.keep_alive))
+        )
 
 
 def _tried(work: Callable[[], None], what: str) -> bool:

@@ -190,7 +190,7 @@ class _Request:
         others: list[Path],
         with_base: bool = True,
     ) -> None:
-        folder, progress = self._folder(store, found), group.pulse if group else lambda size: None
+        folder, progress = self._folder(store, found), group.keep_alive if group else lambda size: None
         model_folder.fill(
             store,
             found,

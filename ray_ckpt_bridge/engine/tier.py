@@ -74,7 +74,7 @@ class StoreTier(Part):
 
         def copy() -> None:
             commit.announce(remote, run.claim, name, draft.folder, {entry.path: entry.size for entry in draft.files})
-            copy_files(source, remote.below(join(name, draft.folder)), draft.files, group.pulse)
+            copy_files(source, remote.below(join(name, draft.folder)), draft.files, group.keep_alive)
             commit.commit(remote, run.claim, name, manifest)
 
         group.decide(f"commit {name}", copy)

@@ -20,7 +20,7 @@ from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..upstream.patching import patched
 from . import lightning_api
-from .place import unpack
+from .position import unpack
 
 
 class LightningJob(Job):

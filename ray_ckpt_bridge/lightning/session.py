@@ -19,7 +19,7 @@ from ..state import rank_state
 from ..state.gradient_order import Buckets
 from . import lightning_api
 from .job import LightningJob
-from .place import FitPosition
+from .position import FitPosition
 
 
 class Every(NamedTuple):
@@ -35,7 +35,7 @@ class Session:
         root = tempfile.gettempdir() if "://" in trainer.default_root_dir else trainer.default_root_dir
         folder = Path(root, "ray-ckpt", run.host.run_name).absolute()
         self.engine = Engine(run, group, folder, self._job, (), options, keep=1)
-        self.place, self.logged = FitPosition(trainer, group), lightning_api.Logged(trainer)
+        self.position, self.logged = FitPosition(trainer, group), lightning_api.Logged(trainer)
         self._following = lightning_api.follow(trainer, self)
         self._start: Start | None = None
         self._before_validation: dict[str, Any] | None = None  # what this rank would have saved then
@@ -45,7 +45,7 @@ class Session:
     def end(self, error: BaseException | None = None) -> None:
         self._run.host.validation = False
         self._following.close()
-        self.place.close()
+        self.position.close()
         if error:
             self.engine.abandon(error)
 
@@ -55,7 +55,7 @@ class Session:
         """Before the loaders are made, which `configure_optimizers` may ask for."""
         start = self._start = self.engine.resume(given)
         shards.load(self._run, start.folder if start else None)
-        self.place.awaits_resume = bool(start)
+        self.position.awaits_resume = bool(start)
 
     def load(self, restore: Callable[..., None], given: Any = None, weights_only: bool | None = None) -> None:
         """`given` is `ckpt_path`. It counts only in a run that has no checkpoint of its own."""
@@ -106,10 +106,10 @@ class Session:
             lightning_api.keep_reloading_in_step(self._trainer, self._job.saved["loops"])
             if self._is_within_an_epoch():
                 lightning_api.stay_in_the_epoch(self._trainer)
-            self._fits = self._group.agree("compare the data", self.place.resume(self._job.saved["place"]), all)
+            self._fits = self._group.agree("compare the data", self.position.resume(self._job.saved["place"]), all)
             self._warn_of_changes(self._start)
             if not self._is_within_an_epoch():
-                self.place.before_the_next_epoch(self._job.saved["place"], fits=self._fits)
+                self.position.before_the_next_epoch(self._job.saved["place"], fits=self._fits)
                 self._finish_resuming(self._start)
         begin()
 
@@ -120,9 +120,9 @@ class Session:
     def begin_pass(self, begin: Callable[..., None], fetcher: Any) -> None:
         validation = self._job.saved.get("validation")
         if self._start and self._job.saved:
-            self.place.go_to(self._job.saved["place"], fits=self._fits)
+            self.position.go_to(self._job.saved["place"], fits=self._fits)
             self._finish_resuming(self._start)
-        self.place.begin_pass(partial(begin, fetcher))
+        self.position.begin_pass(partial(begin, fetcher))
         if validation:
             self._step, self._is_due = self._step - 1, True  # it is saved again, with its score
             lightning_api.end_the_batch(self._trainer, is_last=validation["is_last"] and self._fits)
@@ -206,7 +206,7 @@ class Session:
             "own": self._job.own(),
             "loops": lightning_api.loop_state(self._trainer),
             "logged": self.logged.record(),
-            "place": self.place.record(between_epochs=between_epochs),
+            "place": self.position.record(between_epochs=between_epochs),
             "order": self._buckets.order,
             "cut_short": last and lightning_api.epoch_was_cut_short(self._trainer),
         }

@@ -40,7 +40,7 @@ def test_each_rank_gets_its_own_answer_and_no_key_stays(server, on_ranks):
         return mine, group.agree("add", mine, sum), firsts
 
     # Where the count of beats and the place for a failure are made.
-    on_ranks(1, lambda group: group.pulse())
+    on_ranks(1, lambda group: group.keep_alive())
     before = server.num_keys()
     answers = on_ranks(4, work)
 
@@ -70,7 +70,7 @@ def test_a_rank_that_is_at_work_is_waited_for_past_the_deadline(on_ranks):
     def work(group):
         for _ in range(60 * group.rank):
             time.sleep(0.05)
-            group.pulse()
+            group.keep_alive()
         return group.agree("commit", "done")
 
     assert on_ranks(2, work, timeout=1.5) == ["done", "done"]

@@ -12,7 +12,7 @@ from harness import gpu_devices
 from harness.gpu_devices import Assigning, fit_on_a_stream
 from harness.second_device import Tagged
 from ray_ckpt_bridge import Checkpointer
-from ray_ckpt_bridge.lightning import place
+from ray_ckpt_bridge.lightning import position
 from ray_ckpt_bridge.state import devices as own
 from ray_ckpt_bridge.state import rank_state
 from ray_ckpt_bridge.state.random_state import RandomState, seed_new_rank
@@ -76,7 +76,7 @@ def test_a_new_rank_and_a_file_with_no_order_of_devices_use_the_current_one(devi
 def test_batches_that_were_pickled_apart_come_to_this_ranks_device(devices):
     record = {"ahead": pickle.dumps([{"rows": devices.put(torch.ones(1))}])}
     devices.restart()
-    place.unpack(record, weights_only=False)
+    position.unpack(record, weights_only=False)
     assert devices.where(record["ahead"][0]["rows"]) == "hpu:0"
 
 

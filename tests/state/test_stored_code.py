@@ -17,7 +17,7 @@ from harness.gpu_devices import fit_on_a_stream
 from harness.second_device import Tagged
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, ResumeError, restore
 from ray_ckpt_bridge.cli import main
-from ray_ckpt_bridge.lightning import place
+from ray_ckpt_bridge.lightning import position
 from ray_ckpt_bridge.lightning.lightning_api import pl
 from ray_ckpt_bridge.state import stored_shards
 from ray_ckpt_bridge.upstream import dcp_api, serialization_api
@@ -193,8 +193,8 @@ def test_weights_only_takes_the_classes_that_the_user_allows(tmp_path):
 
 
 def test_weights_only_covers_batches_that_were_pickled_apart(code):
-    place.unpack(record := {"ahead": pickle.dumps([])}, weights_only=True)
+    position.unpack(record := {"ahead": pickle.dumps([])}, weights_only=True)
     assert record == {"ahead": []}
     with pytest.raises(pickle.UnpicklingError):
-        place.unpack({"ahead": pickle.dumps([code])}, weights_only=True)
+        position.unpack({"ahead": pickle.dumps([code])}, weights_only=True)
     assert not code.folder.exists()

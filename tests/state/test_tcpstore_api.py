@@ -29,7 +29,7 @@ def under_the_debug_allocator(call):
 
 def converse(size):
     def talk(group):
-        group.pulse()
+        group.keep_alive()
         group.note("fact")
         facts = group.is_noted("fact"), group.is_noted("other")
         first = group.first_answer("who", group.rank)
@@ -46,7 +46,7 @@ def converse(size):
     groups[-1].fail(StorageError("first"))
     groups[0].fail(StorageError("second"))
     with pytest.raises(StorageError, match="first"):
-        Group(tcpstore_api.connect(size), "test", 0, size, 30).pulse()
+        Group(tcpstore_api.connect(size), "test", 0, size, 30).keep_alive()
 
 
 def compare():

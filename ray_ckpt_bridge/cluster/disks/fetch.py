@@ -149,11 +149,13 @@ def for_ranks(
         to.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=to, prefix=PARTIAL) as scratch:
             if len(ranks) < group.size and (indexes := layouts.shard_indexes(mine, reader)):
-                fetched = store.fetch(found, indexes, Path(scratch), overwrite=True, hints=[to], progress=group.pulse)
+                fetched = store.fetch(
+                    found, indexes, Path(scratch), overwrite=True, hints=[to], progress=group.keep_alive
+                )
                 spans = stored_shards.spans(Path(scratch), indexes, found.contents.world_size, ranks, group.size)
             mine = [path for path in mine if spans.get(path) != []]
             hints = [Path(scratch), *hints]
-            fetched += store.fetch(found, mine, to, overwrite=True, hints=hints, spans=spans, progress=group.pulse)
+            fetched += store.fetch(found, mine, to, overwrite=True, hints=hints, spans=spans, progress=group.keep_alive)
         for path in layouts.placeholders(set(paths).difference(mine)):
             (to / path).touch()
     return fetched

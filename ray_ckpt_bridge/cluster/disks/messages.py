@@ -52,7 +52,7 @@ class LargeMessages:
                 problem = f"{where} did not come back as it was written."
                 raise StorageError(problem, "Check the store.", "inconsistent") from None
 
-        self._group.pulse()
+        self._group.keep_alive()
         if (value := self._folder.load(message, MAX_BYTES, parse)) is None:
             raise StorageError(f"{self._folder.uri(message)} is gone.", "Check for another job under this run's name.")
         return value

@@ -73,9 +73,10 @@ def upload_and_commit(
         entries = _upload(group, remote.below(folder), source, share, send)
         for path, signature in share.items():
             _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
-        with redacting.copies(source, replicas, group.pulse) as (scratch, cleaned):
+        with redacting.copies(source, replicas, group.keep_alive) as (scratch, cleaned):
             hashes = {
-                path: block_hashes((scratch if path in cleaned else source) / path, group.pulse) for path in replicas
+                path: block_hashes((scratch if path in cleaned else source) / path, group.keep_alive)
+                for path in replicas
             }
         messages.scatter(f"commit {name}", ([vars(entry) for entry in entries], hashes), write_manifest)
     return manifest
@@ -83,10 +84,10 @@ def upload_and_commit(
 
 def _upload(group: Group, to: Remote, source: Path, share: dict[str, Signature], send: Send) -> list[FileEntry]:
     """A copy without credentials goes in the place of each file that has some."""
-    with redacting.copies(source, share, group.pulse) as (scratch, cleaned):
-        entries = upload(to, scratch, cleaned, group.rank, group.pulse) if cleaned else []
+    with redacting.copies(source, share, group.keep_alive) as (scratch, cleaned):
+        entries = upload(to, scratch, cleaned, group.rank, group.keep_alive) if cleaned else []
     sizes = {path: size for path, (size, _) in share.items() if path not in cleaned}
-    return entries + send(to, source, sizes, group.rank, group.pulse)
+    return entries + send(to, source, sizes, group.rank, group.keep_alive)
 
 
 def _check_replicas(files: list[FileEntry], replicas: list[dict[str, list[str]]], name: str) -> None:

@@ -25,7 +25,7 @@ from ...state.data.shard_reader import ShardReader
 from ...upstream import accelerate_api, dataloader_api
 from .. import transformers_api
 from ..schedule import is_between_epochs
-from .place import TrainerPosition
+from .position import TrainerPosition
 from .resize import Resize
 
 KEY, PLACE_KEY = "ray_ckpt_bridge", "ray_ckpt_bridge_place"

@@ -34,7 +34,7 @@ class LoaderTracker:
         loader: DataLoader,
         generators: HostGenerators,
         claim_pass: Callable[[bool], bool],
-        pulse: Callable[[], None],
+        keep_alive: Callable[[], None],
         *,
         ahead: int = 1,
         may_seek: bool = True,
@@ -42,9 +42,9 @@ class LoaderTracker:
         """`claim_pass(is_restart)` is called as each pass begins, and says whether training is what reads it.
 
         An unclaimed pass gets torch's own iterator, unless it restarts the persistent workers of a claimed one.
-        Training reads at most `ahead` batches ahead. `pulse` is called all through a replay.
+        Training reads at most `ahead` batches ahead. `keep_alive` is called all through a replay.
         """
-        self.loader, self._generators, self._claim_pass, self._pulse = loader, generators, claim_pass, pulse
+        self.loader, self._generators, self._claim_pass, self._keep_alive = loader, generators, claim_pass, keep_alive
         self._ahead, self._may_seek = ahead, may_seek
         self._resume_at: tuple[Position, AbstractContextManager[Any]] | None = None
         self.carried: dict[str, Any] = {}  # set it to a saved `between_passes()` for the next pass
@@ -83,7 +83,7 @@ class LoaderTracker:
         self.iterator = _TrackedIterator(self.loader, self._generators, ahead=ahead, seeks=seeks)
         if position:
             with within:
-                self.iterator.resume(position, self._pulse)
+                self.iterator.resume(position, self._keep_alive)
         else:
             self.iterator.begin(carried)
         return self.iterator
@@ -234,13 +234,13 @@ class _TrackedIterator:
         ahead = [{"draws": fetch.before, "digest": self._seeks and _digest(fetch)} for fetch in latest[behind:]]
         return {"start": self._start, "batches": batches, "makers": producers, "turn": next_worker, "ahead": ahead}
 
-    def resume(self, position: Position, pulse: Callable[[], None]) -> None:
-        """Instead of `begin`. The caller restores the random state afterwards. `pulse` is called during a replay."""
+    def resume(self, position: Position, keep_alive: Callable[[], None]) -> None:
+        """Instead of `begin`. The caller restores the random state afterwards. A replay calls `keep_alive`."""
         self._start = position["start"]
         if not isinstance(self._loader.dataset, IterableDataset):
             self._seek(position)
         elif not (self._seeks and self._try_to_seek(position)):
-            self._replay(position["batches"], pulse)
+            self._replay(position["batches"], keep_alive)
             self._refetch(position)
 
     def _seek(self, position: Position) -> None:
@@ -264,7 +264,7 @@ class _TrackedIterator:
             self._generators.restore(each["draws"])
             self._refetched.append(self._fetch())
 
-    def _replay(self, batches: int, pulse: Callable[[], None]) -> None:
+    def _replay(self, batches: int, keep_alive: Callable[[], None]) -> None:
         self._generators.restore(self._start["draws"])
         self._open(self._start["makers"])
         dataloader_api.drop_rows(self._iterator, self._start.get("dropped", 0))  # what another batch size has left over
@@ -272,7 +272,7 @@ class _TrackedIterator:
             logger.info(f"The stream cannot seek, so the {batches} batches of this pass so far are read again.")
         logged_at = time.monotonic()
         while self._fetches < batches and self._fetch().after:
-            pulse()
+            keep_alive()
             if time.monotonic() - logged_at >= _PROGRESS_EVERY:
                 logged_at = time.monotonic()
                 logger.info(f"Read {self._fetches} of {batches} batches again ({self._fetches / batches:.0%}).")

@@ -88,10 +88,10 @@ def test_no_rank_writes_while_the_leader_of_its_disk_lists_the_folder(job):
             time.sleep(0.5 * disk.leads)
             if disk.leads and step == 1:
                 note("early", large_files(step))
-            return pin(disk, step, **options)
+            return link(disk, step, **options)
 
-        pin = Disk.pin
-        with patch.object(Disk, "pin", slowly):
+        link = Disk.link_for_upload
+        with patch.object(Disk, "link_for_upload", slowly):
             train(LAYOUTS["fsdp2-sharded"](max_steps=2, save_steps=1))
 
     assert job.run(work, per_node=2).notes("early") == [[]]
@@ -107,10 +107,10 @@ def test_a_folder_that_is_removed_before_or_after_the_late_write_is_stored_whole
                 rotate(step)
             return write_staged(group, place, disk, step, *rest)
 
-        def agreeing(post, purpose, *rest):
+        def agreeing(messages, purpose, *rest):
             if purpose == "write out step 3":
                 rotate(3)
-            return scatter(post, purpose, *rest)
+            return scatter(messages, purpose, *rest)
 
         write_staged, scatter = engine.write_staged, LargeMessages.scatter
         with patch.object(engine, "write_staged", writing), patch.object(LargeMessages, "scatter", agreeing):

@@ -42,7 +42,12 @@ class TrainerPosition:
         self.has_random_state = False  # whether a resume has restored it, so that the Trainer must not load it again
         may_seek = hasattr(loader, "set_epoch")
         self._tracker = LoaderTracker(
-            inner, self._generators, self._claim_pass, group.pulse, ahead=self._fetches_per_batch, may_seek=may_seek
+            inner,
+            self._generators,
+            self._claim_pass,
+            group.keep_alive,
+            ahead=self._fetches_per_batch,
+            may_seek=may_seek,
         )
 
     def close(self) -> None:

@@ -63,7 +63,7 @@ class FitPosition:
         )
         self._random_at_pass_start = self._generators.states()
         if len(loaders) == 1 and dataloader_api.can_be_tracked(loaders[0]) and not objects.has_state_dict(loaders[0]):
-            self._tracker = LoaderTracker(loaders[0], self._generators, self._claim_pass, self._group.pulse)
+            self._tracker = LoaderTracker(loaders[0], self._generators, self._claim_pass, self._group.keep_alive)
 
     def begin_pass(self, begin: Callable[[], None]) -> None:
         if lightning_api.begins_a_pass(self._trainer):
@@ -175,7 +175,7 @@ class FitPosition:
         fetcher = lightning_api.fetcher(self._trainer)
         for _ in range(saved["taken"]):
             next(fetcher, None)
-            self._group.pulse()
+            self._group.keep_alive()
         fetcher.batches = saved["ahead"]
 
     def _skip_trained_rows(self, saved: dict[str, Any]) -> int:
