@@ -7,7 +7,7 @@ import numpy
 import torch
 from transformers import DataCollatorForLanguageModeling
 
-from harness.jobs.recipes import LENGTH, VOCABULARY, build, rows, tokenizer
+from harness.jobs.recipes import LENGTH, VOCABULARY, build, gpt2, rows, tokenizer
 
 WORKERS = {"dataloader_num_workers": 2}
 PERSISTENT = {**WORKERS, "dataloader_persistent_workers": True}
@@ -57,7 +57,8 @@ def stream(count=43, shard_rows=12, on_read=None):
 
 def recipe(data=rows, extras=dict, **settings):
     def make(max_steps=12, save_steps=4, **changes):
-        return build(data=data(), extras=extras(), max_steps=max_steps, save_steps=save_steps, **settings | changes)
+        steps = {"max_steps": max_steps, "save_steps": save_steps}
+        return build(data=data(), extras=extras(), model=gpt2(layers=1), **steps, **settings | changes)
 
     return make
 

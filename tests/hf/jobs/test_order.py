@@ -7,7 +7,7 @@ import torch
 from transformers import Trainer
 
 from harness.jobs.cues import digest, note
-from harness.jobs.recipes import build
+from harness.jobs.recipes import build, gpt2
 from harness.jobs.worker import On, train, train_alone
 from ray_ckpt_bridge import restore
 
@@ -49,7 +49,8 @@ def test_every_shuffle_comes_back_within_and_between_epochs(job, workers):
         for name, order in ORDERS.items():
 
             def trainer(order=order, **changes):
-                return build(per_device_train_batch_size=8 // workers, max_steps=9, **order(), **changes)
+                sizes = {"per_device_train_batch_size": 8 // workers, "max_steps": 9}
+                return build(gpt2(layers=1), **sizes, **order(), **changes)
 
             plain = trainer(save_strategy="no")
             plain.train()
