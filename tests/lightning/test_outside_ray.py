@@ -70,6 +70,7 @@ def test_outside_ray_each_fit_is_a_stage_of_a_run_in_the_local_folder(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_it_resumes_under_the_other_package_name_and_without_transformers(tmp_path):
     command = [sys.executable, "-m", "tests.lightning.other_name", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -258,6 +258,7 @@ def test_weights_and_the_command_line(tmp_path, capsys):
     assert (tmp_path / "pulled/ema.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_example_goes_on_from_an_epochs_last_batch(tmp_path, monkeypatch, capsys):
     def example(folder, epochs):
         monkeypatch.setattr(sys, "argv", ["plain_loop.py", f"--output-dir={tmp_path / folder}", f"--epochs={epochs}"])

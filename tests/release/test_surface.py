@@ -9,6 +9,8 @@ from harness.cluster import ROOT
 from tests.release import surface
 from tests.release.installing import released_docs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def main(released):
