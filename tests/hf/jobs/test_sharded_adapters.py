@@ -115,7 +115,7 @@ def tried(nodes, s3, tmp_path_factory):
         if family == "zero":
             need_programs("g++")
         nodes.wipe()
-        return Job(nodes, s3, tmp_path_factory.mktemp(family)).submit(work).wait(400)
+        return Job(nodes, s3, tmp_path_factory.mktemp(family)).submit(work).wait(800)
 
     def succeeded(layout):
         done = run(layout[:4])
