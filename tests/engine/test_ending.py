@@ -18,10 +18,10 @@ from ray_ckpt_bridge.store.records import commit
 SCRIPT = """
 import sys, time, torch
 from ray_ckpt_bridge import Checkpointer
-from ray_ckpt_bridge.cluster.disks import ship
+from ray_ckpt_bridge.cluster.disks import uploading
 
-send, model = ship.upload_and_commit, torch.nn.Linear(1, 1)
-ship.upload_and_commit = lambda *args: time.sleep(1) or send(*args)
+send, model = uploading.upload_and_commit, torch.nn.Linear(1, 1)
+uploading.upload_and_commit = lambda *args: time.sleep(1) or send(*args)
 checkpoints = Checkpointer(sys.argv[1], {"model": model})
 checkpoints.save(1)
 model.bias.data.fill_(float(sys.argv[2]))
