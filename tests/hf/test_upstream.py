@@ -16,7 +16,7 @@ OUR_OWN = {
     "_loader",
     "_loads_plainly",
     "_sharing_prompts",
-    "_borrow",
+    "_override",
     "_swap_arguments",
     "train",
 }
