@@ -1,6 +1,6 @@
 """Keep storage libraries from drawing on Python's global generator, which belongs to training.
 
-They draw the jitter of retries and of credential refreshes from it, in our background threads. Restorer its state
+They draw the jitter of retries and of credential refreshes from it, in our background threads. Restoring its state
 afterwards would undo training's own draws, so these libraries get a private copy of the `random` module.
 """
 
