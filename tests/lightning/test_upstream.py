@@ -16,7 +16,7 @@ class Calls:
 
     def __init__(self):
         self.seen = []
-        self.place = self.logged = self
+        self.position = self.logged = self
 
     def __getattr__(self, name):
         def around(original, *args, **kwargs):
