@@ -186,8 +186,7 @@ def run(group, name, faults, draws, cluster, s3, folder, say):
     """Returns what was done, and whether the job ended as it should."""
     steps = -(-(faults + 1) * STEPS_PER_FAULT // SAVE_STEPS) * SAVE_STEPS
     weights = weights_for(group)
-    cluster.wipe()
-    cluster.forget_old_logs()
+    cluster.renew()
     with redirect_stdout(None):
         plain = Job(cluster, s3, folder / "plain")
         expected = plain.run(lambda: JOBS[name](steps, SAVE_STEPS, lambda step: None, ours=False))
