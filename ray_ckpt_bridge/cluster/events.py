@@ -1,4 +1,4 @@
-"""What happens in a run. `emit` is its one way to the log and to Ray's Prometheus endpoint."""
+"""What happens in a run. `emit` logs an event, and updates what Ray's Prometheus endpoint shows."""
 
 import logging
 from typing import Any, Literal

@@ -73,12 +73,12 @@ class Engine:
     # The save: `writing`, and then `store`.
 
     @contextmanager
-    def writing(self, step: int) -> Iterator[Save]:
+    def writing(self, step: int, *, may_stage: bool = True) -> Iterator[Save]:
         """The framework writes its own files within it, into a folder that is empty on every disk."""
         self.wait_for_previous_save()
         self.pause_begins()
         self.refuse_starting_over(step)
-        self._staging.begin(is_allowed=self._options.staged and not self._triggers.is_urgent)
+        self._staging.begin(is_allowed=may_stage and self._options.staged and not self._triggers.is_urgent)
         with self._group.together(), self._disk.writing(step, self._job.size) as folder:
             yield (save := Save(step, folder, self._staging))
             for part in self._parts:

@@ -48,10 +48,9 @@ class PreparedSession(Session):
         self.start: Start | None = None
         self._loaded: Manifest | None = None  # also of a folder that `restore` returned
         self.is_between_steps = False  # true while the Trainer logs, evaluates and saves
-        self._staging = readers.TrainersStaging(trainer)
         self.resize = Resize(trainer, run, self.job.manifest)
         self.data = DataOrder(trainer, run, self._group, self.resize)
-        self.extra = ExtraState(trainer, named, self._group, self._staging, is_elastic=run.host.is_elastic)
+        self.extra = ExtraState(trainer, named, self._group, is_elastic=run.host.is_elastic)
         self._patience = Patience(trainer)
         self.start_engine(trainer.args, options, self.data, self.resize, self._patience, self.extra)
         self.first, self.evaluation = _First(self), Evaluation(trainer, run.host, self.engine, self.job)
@@ -179,9 +178,9 @@ class PreparedSession(Session):
         """Around the Trainer's own save."""
         state, control, self.job.optimizer = self._trainer.state, self._trainer.control, self._trainer.optimizer
         # No on_save follows a save that other code asks for, and the last is waited for.
-        self._staging.is_allowed = self.is_between_steps and control.should_save and not is_over(state, control)
-        with self.engine.writing(state.global_step) as save:
-            with transformers_api.writing_in_place(save.folder, self._group.rank), self._staging(save):
+        may_stage = self.is_between_steps and control.should_save and not is_over(state, control)
+        with self.engine.writing(state.global_step, may_stage=may_stage) as save:
+            with transformers_api.writing_in_place(save.folder, self._group.rank), readers.staging(self._trainer, save):
                 yield
             self.evaluation.save(save.folder)
         self.job.best.follow(state)

@@ -1,6 +1,6 @@
 """Who may read a checkpoint's folder as soon as the Trainer has saved. For them, it must be written at once."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 from transformers import TrainerCallback
@@ -11,16 +11,9 @@ from ..state import models
 from . import transformers_api
 
 
-class TrainersStaging:
-    """Calling it gives the block within which a save's large files are staged, if nothing may read them."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self.is_allowed = trainer, False
-
-    def __call__(self, save: Save) -> AbstractContextManager[None]:
-        if not self.is_allowed:
-            return nullcontext()
-        return save.staging.deferring(save.folder, is_large, _obstacle(self._trainer))
+def staging(trainer: Any, save: Save) -> AbstractContextManager[None]:
+    """Within it, the save's large files are staged, if nothing may read them."""
+    return save.staging.deferring(save.folder, is_large, _obstacle(trainer))
 
 
 def is_large(path: str) -> bool:

@@ -84,9 +84,7 @@ class LightningJob(Job):
         trainer, obstacle = self._trainer, lightning_api.own_way_of_saving(self._trainer)
         rank_state.write(save.folder, self._rank, record)
         with (
-            nullcontext()
-            if self._is_finished
-            else save.staging.deferring(save.folder, layouts.is_lightnings, obstacle),
+            save.staging.deferring(save.folder, layouts.is_lightnings, obstacle),
             _without_credentials(trainer.strategy),
         ):
             lightning_api.save(trainer, save.folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)

@@ -213,7 +213,7 @@ class Session:
 
     def _save(self, epoch: int, *, between_epochs: bool, last: bool = False) -> None:
         self._is_due = False
-        with keeping_random_state(), self.engine.writing(self._trainer.global_step) as save:
+        with keeping_random_state(), self.engine.writing(self._trainer.global_step, may_stage=not last) as save:
             self._job.take_metrics(epoch, finished=last)
             rest = self._before_validation or self._rank_record(between_epochs=between_epochs, last=last)
             self._job.write(save, rest, between_epochs=between_epochs)

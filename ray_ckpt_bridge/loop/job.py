@@ -29,7 +29,7 @@ class LoopJob(Job):
 
     def __init__(self, run: Run, group: Group, state: Mapping[str, Any]) -> None:
         _check(state)
-        self._given, self._group, self._has_saved = dict(state), group, False
+        self._group, self._has_saved = group, False
         self._rank, self.names = run.host.rank, sorted(state)
         self._named = {name: state[name] for name in self.names}
         self._modules = {name: state[name] for name in self.names if isinstance(state[name], torch.nn.Module)}
@@ -63,7 +63,7 @@ class LoopJob(Job):
     def save(self, save: Save) -> None:
         self.step_ended()
         if not self._has_saved:  # an engine may have been made since the start
-            shared_objects.refuse_hidden_shards(self._given)
+            shared_objects.refuse_hidden_shards(self._named)
             self._has_saved = True
         with save.staging.deferring(save.folder, layouts.is_training_state):
             own = {"objects": self._others.state(), **rank_state.random_state()}
@@ -90,7 +90,7 @@ class LoopJob(Job):
     def load(self, start: Start) -> None:
         """The generators come last, as loading may draw from them."""
         saved = start.manifest
-        shared_objects.refuse_hidden_shards(self._given)
+        shared_objects.refuse_hidden_shards(self._named)
         own = rank_state.read(start.folder, self._rank, saved.world_size)
         for path, shared in self._shared().items():
             shared.load(start.folder / path, self._rank, own[path], saved.state["folders"][path])

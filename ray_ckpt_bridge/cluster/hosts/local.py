@@ -12,12 +12,12 @@ from typing import Any
 import torch.distributed as dist
 from pyarrow import fs as arrow
 
-from ...cluster.hosts.host import Host
 from ...core.errors import DamagedCheckpointError
 from ...core.manifest import Manifest
 from ...core.names import order
 from ...store.checkpoints import CheckpointStore
 from ...store.records import ray_list
+from .host import Host
 
 _started = count()
 

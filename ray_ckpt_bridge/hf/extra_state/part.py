@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from ...state.tracking import changes, files, graph, slices, tensors
 from ...state.tracking.restorer import Restorer
 from ...store.transfer.local_disk import disk_errors
 from ...upstream import fsdp_api
-from .. import transformers_api
+from .. import readers, transformers_api
 from ..schedule import is_between_epochs
 from . import loadable, roots
 
@@ -41,16 +41,7 @@ def checked(state: Any) -> dict[str, Any]:
 class ExtraState(TrainerCallback, Part):
     """It is the first of the Trainer's callbacks, to see the others before they set themselves up."""
 
-    def __init__(
-        self,
-        trainer: Any,
-        named: Mapping[str, Any],
-        group: Group,
-        staging: Callable[[Save], AbstractContextManager[None]],
-        *,
-        is_elastic: bool,
-    ) -> None:
-        self._staging = staging
+    def __init__(self, trainer: Any, named: Mapping[str, Any], group: Group, *, is_elastic: bool) -> None:
         self._trainer, self._named, self._group, self._is_elastic = trainer, named, group, is_elastic
         self._saved: files.SavedRecords | None = None  # until the resume is complete
         self._said: set[str] = set()
@@ -107,7 +98,7 @@ class ExtraState(TrainerCallback, Part):
         return {"constants": self._constants} if self._constants else {}
 
     def finish(self, save: Save) -> None:
-        with self._staging(save):
+        with readers.staging(self._trainer, save):
             self._write(save.folder, save.staging.staged.weights)
 
     def _write(self, folder: Path, staged: files.Weights) -> None:
