@@ -17,8 +17,8 @@ CASES = {
     "transformers-4.36.0": "shared_disk or exact",
     "transformers-4.37.2": "swapped or early_stopping or fp16",
     "transformers-4.38.2": "refused or exact",
-    "transformers-4.57.6": "exact",
-    "ray-2.9.3": "swapped or exact",
+    "transformers-4.57.6": "exact or ray_data",
+    "ray-2.9.3": "swapped or exact or ray_data",
     "torch-1.12.1": "exact or single_worker or zero3 or test_tcpstore_api",
 }
 OLDER_RAYS = ("transformers-4.57.6", "ray-2.9.3", "torch-1.12.1")  # the others' Ray is the one that all tests use

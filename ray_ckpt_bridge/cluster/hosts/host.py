@@ -67,9 +67,9 @@ class Host(ABC):
         """Grows with each report, also with the user's own."""
         return 0
 
-    def took_a_shard(self) -> bool:
-        """Whether Ray has handed this worker a shard of one of the job's datasets."""
-        return False
+    def datasets(self) -> dict[str, Any]:
+        """This worker's shard of each of the job's datasets, by their names. None if it has not been taken yet."""
+        return {}
 
     def forget(self, names: list[str]) -> None:  # noqa: B027
         """Take checkpoints off Ray's list, and so out of its `Result` and its retention. Their files stay."""

@@ -67,8 +67,11 @@ class _TrainV2(_Train):
         datasets = getattr(self.handle.train_run_context, "dataset_config", None)
         return {name: each.id_column for name, each in getattr(datasets, "dataset_checkpoint_configs", {}).items()}
 
-    def took_a_shard(self) -> bool:
-        return bool(getattr(getattr(self.handle, "dataset_shard_provider", None), "_cached_dataset_shards", None))
+    def datasets(self) -> dict[str, Any]:
+        provider: Any = getattr(self.handle, "dataset_shard_provider", None)
+        if hasattr(provider, "_cached_dataset_shards"):
+            return dict.fromkeys(getattr(provider, "_dataset_names", ())) | provider._cached_dataset_shards
+        return getattr(provider, "_dataset_iterators", None) or getattr(self.handle, "dataset_shards", None) or {}
 
     def forget(self, names: list[str]) -> None:
         def drop(controller: Any) -> None:
@@ -125,8 +128,8 @@ class _TrainV1(_Train):
         latest = ray.train.get_checkpoint()
         return latest if latest and posixpath.dirname(latest.path) != self.path else None
 
-    def took_a_shard(self) -> bool:
-        return bool(self.handle.dataset_shard)
+    def datasets(self) -> dict[str, Any]:
+        return self.handle.dataset_shard or {}
 
     def next_name(self) -> str:
         return f"checkpoint_{self.handle.storage.current_checkpoint_index + 1:06d}"

@@ -1,146 +1,139 @@
-"""`get_dataset_shard`: a Ray Data shard that leaves out, after a resume, the rows that its pass has given.
+"""Ray Data shards that leave out, after a resume, the rows that their pass has given."""
 
-Ray does the leaving out, by a folder of row IDs. It deletes those after each pass and writes over them after a
-fallback, so each checkpoint holds its own, and they are put back into Ray's folder before the first row is read.
-"""
-
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
-from weakref import WeakKeyDictionary, WeakSet
+from urllib.parse import unquote
+from weakref import WeakSet
 
-import pyarrow as pa
 import ray.train
+from torch.utils.data import IterableDataset
 
 from ...core import layouts
-from ...core.errors import ConfigurationError
 from ...core.log import logger
 from ...upstream import ray_data_api
-from ..hosts.host import Host
 from ..run import Run, current_run
+from .rows import record
+from .rows.shard import Shard
 
-_shards: "WeakKeyDictionary[Run, dict[str, Shard]]" = WeakKeyDictionary()
-_warned: "WeakSet[Run]" = WeakSet()
+__all__ = ["Shard", "are_recorded_in", "follow", "get_dataset_shard", "load", "save"]
+
+_latest: "_Shards | None" = None
 
 
 def get_dataset_shard(dataset_name: str = "train") -> Any:
-    """As Ray's, for the dataset that is trained on. A resume then gives each row of the pass once, in any order.
-
-    It needs Ray's `DatasetCheckpointConfig` for this dataset, and warns without one.
-    """
+    """Ray's shard, for a loop that trains on it. A resume then gives each row of the pass once, in any order."""
+    shard = ray.train.get_dataset_shard(dataset_name)
     if run := current_run():
-        if shard := tracked(run).get(dataset_name):
-            shard.is_used = True
-            return shard
-        warn_of_untracked_rows(run)
-    return ray.train.get_dataset_shard(dataset_name)
+        _of(run).name(dataset_name)
+    return shard
 
 
-def tracked(run: Run) -> dict[str, "Shard"]:
-    """A shard for each dataset that has a `DatasetCheckpointConfig`. Ray hears of one only when it is read."""
-    if run not in _shards:
-        worker = run.host
-        _shards[run] = {name: Shard(worker, name, column) for name, column in worker.id_columns().items()}
-    return _shards[run]
-
-
-def warn_of_untracked_rows(run: Run) -> None:
-    if run.host.rank == 0 and run not in _warned:
-        _warned.add(run)
-        logger.warning(
-            "The rows that Ray Data gives are not recorded, so a resume may train on some twice and on others never. "
-            "Take the shard from ray_ckpt_bridge.get_dataset_shard, and give the TorchTrainer dataset_config="
-            "DataConfig(dataset_checkpoint_configs={name: DatasetCheckpointConfig(id_column=...)}), which needs a "
-            "recent Ray."
-        )
+def follow(run: Run, loader: Any) -> Shard | None:
+    """Record the passes over a loader that is trained on. None unless it is an iterable of one of the job's shards."""
+    return _of(run).follow(loader)
 
 
 def save(run: Run, folder: Path) -> None:
-    for shard in tracked(run).values():
-        shard.save(folder)
-
-
-def are_recorded_in(folder: Path) -> bool:
-    return any((folder / layouts.ROW_IDS).glob("*/*.arrow"))
+    _of(run).save(folder)
 
 
 def load(run: Run, folder: Path | None) -> None:
-    for shard in tracked(run).values():
-        shard.load(folder, first_stage=run.stage == 0)
+    _of(run).load(folder)
 
 
-class Shard:
-    """Stands for Ray's `DataIterator`, which must be told its place when it is made: before the resume is known."""
+def are_recorded_in(folder: Path) -> bool:
+    """Whether the steps after this checkpoint may get other rows than in their first run."""
+    return not all(map(record.is_ordered, (folder / layouts.ROW_IDS).glob("*")))
 
-    def __init__(self, worker: Host, name: str, column: str) -> None:
-        self._worker, self._name, self._column = worker, name, column
-        self._iterator: Any = None
-        self.is_used = self._is_lost = False
-        self._epoch = 0  # Ray's number for the pass that `_ids` are of
-        self._ids: list[pa.Array] = []
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return partial(self._iterable, name) if name.startswith("iter_") else getattr(self._opened(), name)
+def _of(run: Run) -> "_Shards":
+    global _latest
+    if _latest is None or _latest.run is not run:
+        _latest = _Shards(run)
+    if run.host.datasets():
+        ray_data_api.intercept(_latest.begin)
+    return _latest
 
-    def _iterable(self, method: str, **options: Any) -> Any:
-        def begin() -> Iterator[Any]:
-            return iter(getattr(self._opened(), method)(**options))
 
-        iterable = ray_data_api.data_shard(begin)
-        iterable.shard = self
-        return iterable
+class _Shards:
+    """A shard's passes are those over the iterables that `follow` was given, so that an evaluation gets all rows.
 
-    def _opened(self) -> Any:
-        if self._iterator is None:
-            if self._is_lost and self._worker.rank == 0:
-                logger.warning(
-                    f"The checkpoint has no record of the rows that the shard {self._name!r} had given, so in this "
-                    "pass some may be trained on twice and others never."
-                )
-            self._iterator = ray_data_api.open_shard(self._name, self._column, self._epoch, self._table(), self._note)
-        return self._iterator
+    If it was given none in this stage, they are all passes over "train", and over a shard of `get_dataset_shard`.
+    """
 
-    def _note(self, epoch: int, ids: pa.ChunkedArray) -> None:
-        self._turn_to(epoch)
-        self._ids.append(pa.concat_arrays(ids.chunks))  # a copy, which lets go of the block
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._shards: dict[str, Shard] = {}
+        self._named: set[str] = {"train"}
+        self._followed: WeakSet[Any] = WeakSet()
+        self._stages: dict[str | None, int] = {}  # of each shard's latest `follow`; under None, of another stream's
+        self._unrecorded: Path | None = None  # the loaded checkpoint, if it may lack the record of a shard
+        self._warned: set[tuple[str, str]] = set()
 
-    def _turn_to(self, epoch: int) -> None:
-        if epoch != self._epoch:
-            self._epoch, self._ids = epoch, []
+    def _shard(self, name: str) -> Shard:
+        if name not in self._shards:
+            self._shards[name] = Shard(self.run, name)
+            self._shards[name].load(self._unrecorded)
+        return self._shards[name]
 
-    def _table(self) -> pa.Table:
-        self._ids = self._ids and [pa.concat_arrays(self._ids)]
-        return pa.table({self._column: self._ids[0] if self._ids else pa.nulls(0)})
+    def _name_of(self, iterable: Any) -> str | None:
+        iterator = ray_data_api.iterator_of(iterable) if ray_data_api.is_data_shard(iterable) else None
+        taken = self.run.host.datasets() if iterator is not None else {}
+        return next((name for name in taken if taken[name] is iterator), None)
 
-    def _within(self, folder: Path) -> Path:
-        return folder / layouts.ROW_IDS / quote(self._name, safe="").replace(".", "%2E")
+    def name(self, name: str) -> None:
+        self._named.add(name)
+        self._shard(name)
+
+    def follow(self, loader: Any) -> Shard | None:
+        name = self._name_of(loader)
+        if name is None:
+            if _may_wrap_a_shard(loader):
+                self._stages[None] = self.run.stage
+            return None
+        self._followed.add(loader)
+        self._stages[name] = self.run.stage
+        return self._shard(name)
 
     def save(self, folder: Path) -> None:
-        if self._iterator is not None:
-            self._turn_to(ray_data_api.epoch_of(self._iterator))
-        if self.is_used or self._ids:
-            self._within(folder).mkdir(parents=True, exist_ok=True)
-            table, file = self._table(), self._within(folder) / f"{self._epoch}-{self._worker.rank}.arrow"
-            with pa.ipc.new_file(str(file), table.schema) as writer:  # Parquet would change the type of generated IDs
-                writer.write(table)
+        for name, shard in self._shards.items():
+            shard.save(folder)
+            is_direct = name not in self._stages and not shard.is_in_a_pass
+            if is_direct and ray_data_api.is_being_read(self.run.host.datasets().get(name)):
+                self._warn(name, "is in a pass that began before the resume", "Call iter() on it after resume()")
 
-    def load(self, folder: Path | None, *, first_stage: bool) -> bool:
-        """Whether the checkpoint has this shard's rows. The ranks share its files out, however many wrote them."""
-        files = sorted(self._within(folder).glob("*.arrow")) if folder else []
-        if self._iterator is not None and (files or first_stage):
-            raise ConfigurationError(
-                f"The shard {self._name!r} was read before the resume, and Ray cannot move it afterwards. Before "
-                "train() or resume(), only call its iter_ methods, and take no batch."
+    def load(self, folder: Path | None) -> None:
+        paths = [*(folder / layouts.ROW_IDS).glob("*")] if folder else []
+        stored = {unquote(path.name) for path in paths}
+        # Beside a record of this release, a shard that has none had not been read.
+        self._unrecorded = None if any(map(record.is_in, paths)) else folder
+        for name in (stored | self._named | self._shards.keys()) & self.run.host.datasets().keys():
+            self._shard(name).load(folder if name in stored else self._unrecorded)
+
+    def begin(self, iterable: Any) -> Iterator[Any] | None:
+        if (name := self._name_of(iterable)) is None:
+            return None
+        if iterable not in self._followed:
+            if name not in self._named or self._stages.get(name) == self.run.stage:
+                return None
+            if self._stages.get(None) == self.run.stage:
+                # That stream finds its own place, and would lose rows if a shard inside it did so too.
+                self._shards.pop(name, None)
+                remedy = "Train on what iter_torch_batches() returns, with any changes in its collate_fn"
+                self._warn(name, "is read inside or beside another stream", remedy)
+                return None
+        return self._shard(name).read(iterable)
+
+    def _warn(self, name: str, cause: str, remedy: str) -> None:
+        if self.run.host.rank == 0 and (name, cause) not in self._warned:
+            self._warned.add((name, cause))
+            logger.warning(
+                f"The shard {name!r} {cause}, so its rows are not recorded, and a resume may train on some twice and "
+                f"on others never. {remedy}."
             )
-        if self._iterator is None:
-            self._is_lost = bool(folder) and not files
-            self._epoch = int(files[0].stem.partition("-")[0]) if files else 0
-            tables = (
-                pa.ipc.open_file(file.read_bytes()).read_all() for file in files[self._worker.rank :: self._worker.size]
-            )
-            self._ids = [chunk for table in tables for chunk in table[0].chunks if len(chunk)]
-        return bool(files)
+
+
+def _may_wrap_a_shard(loader: Any) -> bool:
+    data = getattr(loader, "dataset", loader)
+    return isinstance(data, IterableDataset) or (isinstance(data, Iterable) and not hasattr(data, "__getitem__"))

@@ -40,7 +40,6 @@ class DataOrder(Part):
         self.reader: ShardReader | None = None
         self.seeks = False  # whether the reader seeks by itself, so that the Trainer must skip nothing
         self._start: Start | None = None
-        self._asked_ray = self._left_out = False
         self._random_data_check: _RandomDataCheck | None = None
         self._loader: Any = None
         self._position: TrainerPosition | None = None
@@ -57,23 +56,22 @@ class DataOrder(Part):
     def rank_notes(self) -> dict[str, Any]:
         return {"data": self.reader.position()} if self.reader else {}
 
-    def read_shard(self, shard: Any) -> Any:
-        self.reader, start, args = ShardReader(shard), self._start, self._trainer.args
-        tracked = getattr(shard, "shard", None)
-        if not tracked and self._run.host.took_a_shard():
-            shards.warn_of_untracked_rows(self._run)
+    def read_shard(self, iterable: Any) -> Any:
+        is_first = self.reader is None
+        self.reader, start, args = ShardReader(iterable), self._start, self._trainer.args
         position = start and (start.notes or (start.manifest.state.get("ranks") or [{}])[0]).get("data")
-        seeks = bool(position) and (self.seeks or not args.ignore_data_skip)
-        if tracked and not self._asked_ray:
-            self._asked_ray = True
-            self._left_out = tracked.load(Path(self.folder) if seeks else None, first_stage=self._run.stage == 0)
-        if position and seeks:
-            self.seeks = True
-            by_epoch = transformers_api.eval_strategy(args) == "epoch"
-            batches = position["batches"]
-            if start and not self._left_out:
-                batches = batches * start.manifest.world_size // self._group.size
-            self.reader.resume_at(batches, self._load_random_state, left_out=self._left_out, evaluates_epochs=by_epoch)
+        self.seeks = bool(position) and (self.seeks or not args.ignore_data_skip)
+        shard, batches = shards.follow(self._run, iterable), 0
+        if start and position and self.seeks:
+            batches = position["batches"] * start.manifest.world_size // self._group.size
+            self.reader.resume_at(
+                position["batches"] if shard else batches,
+                self._load_random_state,
+                left_out=shard is not None,
+                evaluates_epochs=transformers_api.eval_strategy(args) == "epoch",
+            )
+        if shard and is_first and not shard.load(Path(self.folder) if self.seeks else None) and self.seeks:
+            shard.skip(batches)
         return self.reader.loader()
 
     def _load_random_state(self) -> None:
@@ -108,11 +106,7 @@ class DataOrder(Part):
         is_tracked = not self.reader and self._group.size == trainer.args.world_size
         if is_first and is_tracked:
             self._track(loader)
-            if self._group.rank == 0 and any(shard.is_used for shard in shards.tracked(self._run).values()):
-                logger.warning(
-                    "train_dataset is not what iter_torch_batches() of get_dataset_shard() returned, so a resume does "
-                    "not leave out the rows that were given. Pass that itself, with any changes in its collate_fn."
-                )
+            shards.follow(self._run, loader)
         if self._position:
             self._position.epoch_began()
         if is_first and trainer.state.global_step:

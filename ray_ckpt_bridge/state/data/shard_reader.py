@@ -28,7 +28,7 @@ class ShardReader(IterableDataset):
     ) -> None:
         """`restore_random_state` is called once the position is reached, as starting a pass draws random numbers.
 
-        With `left_out`, Ray itself leaves out the rows of those batches.
+        With `left_out`, the shard itself leaves out the rows of those batches.
         """
         self._resumed_at, self._restore_random_state = batches, restore_random_state
         self._left_out, self._evaluates_epochs = left_out, evaluates_epochs
@@ -36,9 +36,9 @@ class ShardReader(IterableDataset):
     def __iter__(self) -> Iterator[Any]:
         skip, self._resumed_at = self._resumed_at, 0
         self._taken = skip if self._left_out else 0
-        if self._taken:
-            self._restore_random_state()
         for batch in self._shard:
+            if self._left_out and skip and self._taken == skip:
+                self._restore_random_state()
             self._taken += 1
             if self._taken > skip:
                 yield batch
@@ -47,6 +47,7 @@ class ShardReader(IterableDataset):
         taken, self._taken = self._taken, 0
         if skip and taken <= skip:
             # The save fell on the end of a pass. An empty epoch would make the Trainer stop for good.
+            self._restore_random_state()
             if taken < skip:
                 logger.warning(
                     f"The Ray Data shard has {taken} batches, and had given {skip} before the restart. The next pass "

@@ -142,8 +142,8 @@ def test_ray_data_gives_each_row_once_across_a_resize(job):
         batches = ray_data.batches(2)
         train(noting_rows(build(data=batches, max_steps=6, save_steps=2)), *callbacks)
 
-    first = job.fail(lambda: work(crash_at(2, committed=2)), **ray_data.RECORDED)
-    second = job.run(work, workers=1, **ray_data.RECORDED)
+    first = job.fail(lambda: work(crash_at(2, committed=2)), datasets=ray_data.datasets)
+    second = job.run(work, workers=1, datasets=ray_data.datasets)
     steps = {**by_step(first.notes("rows")), **by_step(second.notes("rows"))}
     assert [len(step) for step in steps.values()] == [8] * 6
     assert len({row for step in steps.values() for row in step}) == ray_data.ROWS

@@ -1,15 +1,17 @@
-"""A Trainer on a Ray Data shard whose order no seed fixes."""
+"""A Trainer on a shard from Ray's own `get_dataset_shard`, with no `DatasetCheckpointConfig`."""
 
 import pytest
 import ray.data
 import ray.train
+import torch.distributed as dist
+from ray.train.huggingface.transformers import prepare_trainer as rays
 from transformers import Trainer
 
-from harness.jobs.cues import note
-from harness.jobs.ray_data import RECORDED, ROWS, batches, datasets
+from harness.jobs.cues import digest, first_time, note, wipe
+from harness.jobs.ray_data import ROWS, batches, datasets, tokenized
 from harness.jobs.recipes import build
 from harness.jobs.worker import crash_at, train
-from ray_ckpt_bridge import get_dataset_shard
+from ray_ckpt_bridge.cluster.ray import shards
 
 pytestmark = pytest.mark.cluster
 
@@ -20,16 +22,16 @@ class Noting(Trainer):
         return super().training_step(model, inputs, *args)
 
 
-def trainer(source=get_dataset_shard, **changes):
+def trainer(seed=None, **changes):
     """Six steps to a pass on two workers."""
-    return build(data=batches(4, source), kind=Noting, gradient_accumulation_steps=1, save_steps=2, **changes)
+    return build(data=batches(4, seed), kind=Noting, gradient_accumulation_steps=1, save_steps=2, **changes)
 
 
 def test_each_row_comes_once_in_a_pass_across_resumes_at_its_end_and_within_the_next(job):
     def work():
         train(trainer(), crash_at(7, committed=6), crash_at(9, committed=8))
 
-    done = job.run(work, max_failures=2, **RECORDED)
+    done = job.run(work, max_failures=2, datasets=datasets)
 
     by_step = [dict(done.notes("rows", rank)) for rank in (0, 1)]  # a step's last run is the one that counts
     for steps in (range(1, 7), range(7, 13)):
@@ -39,30 +41,22 @@ def test_each_row_comes_once_in_a_pass_across_resumes_at_its_end_and_within_the_
     assert len(done.lines("in an order of its own")) == 2
 
 
-@pytest.mark.parametrize("recorded", [False, True], ids=["no config", "the shard is Ray's"])
-def test_rows_that_are_not_recorded_are_warned_of_at_the_start(job, recorded):
+def test_a_fixed_order_resumes_exactly_also_from_a_checkpoint_that_has_only_a_count(job):
     def work():
-        train(trainer(ray.train.get_dataset_shard if recorded else get_dataset_shard, max_steps=1))
+        if first_time("attempt"):
+            (plain := rays(trainer(seed=1, save_strategy="no"))).train()
+            note("expected", digest(plain.model))
+            dist.barrier()
+            wipe()
+            shards.save = lambda run, folder: None  # as release bf25e56 saved such a job
+        train(trainer(seed=1), crash_at(3, committed=2), crash_at(9, committed=8, recorded=True))
 
-    done = job.run(work, workers=1, **(RECORDED if recorded else {"datasets": datasets}))
+    def in_order():
+        return ray.train.DataConfig(execution_options=ray.data.ExecutionOptions(preserve_order=True))
 
+    done = job.run(work, max_failures=2, datasets=lambda: {"train": tokenized()}, dataset_config=in_order)
+
+    assert done.weights == done.expected
+    assert done.lines("Step 9 repeated exactly")
     [warning] = done.lines("WARNING")
-    assert "some twice and on others never" in warning
-    assert "DatasetCheckpointConfig" in warning
-    assert "ray_ckpt_bridge.get_dataset_shard" in warning
-
-
-def test_a_shard_that_was_read_before_the_resume_is_refused_in_the_first_attempt(job):
-    def work():
-        get_dataset_shard("train").schema()
-        train(trainer())
-
-    failed = job.fail(work, workers=1, **RECORDED)
-
-    assert "was read before the resume" in failed.error
-    assert failed.steps == []
-
-
-def test_rows_that_ray_could_not_leave_out_are_refused_in_the_first_attempt(job):
-    in_memory = {**RECORDED, "datasets": lambda: {"train": ray.data.from_items([{"id": 0}])}}
-    assert "held in memory" in job.fail(lambda: train(trainer()), workers=1, **in_memory).error
+    assert "skips 2 batches by count" in warning

@@ -6,11 +6,15 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import pyarrow as pa
 import pytest
+import ray.data
+import ray.train
 import torch
 from transformers import EarlyStoppingCallback
 
 from harness.jobs.cues import digest, note, wipe
+from harness.jobs.ray_data import Reader
 from harness.jobs.recipes import build, in_fp16, scored
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train, train_alone
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
@@ -57,6 +61,19 @@ def test_a_single_worker_resumes(job):
 
     assert done.steps == [*range(1, 10), *range(9, 13)]
     assert done.weights == done.expected
+
+
+def test_ray_data_is_skipped_by_count(job):
+    def work():
+        reader = Reader(lambda: ray.train.get_dataset_shard("train").iter_batches(batch_size=2))
+        note("rows", [reader.until_a_resume(2), reader.rest(), reader.rest()])
+
+    done = job.run(work, workers=1, datasets=lambda: {"train": ray.data.from_arrow(pa.table({"id": range(8)}))})
+
+    [[before, after, whole]] = done.notes("rows")
+    assert (len(before), len(whole), before + after) == (4, 8, whole)
+    [warning] = set(done.lines("WARNING"))  # Ray 2.9 prints a line once for each node
+    assert "skips 2 batches by count" in warning and "needs Ray 2.61" in warning
 
 
 def test_the_loss_scale_of_fp16_survives_a_restart(job):
