@@ -84,6 +84,7 @@ def many_datasets(file):
         "unsplit": tokenized(),
         "noisy": ray.data.read_parquet(file).map_batches(noisy),
         "ids": tokenized().map_batches(noisy),
+        "odd": tokenized(49),
         "generated": ray.data.read_parquet(file).map_batches(noisy),
     }
 
@@ -91,9 +92,13 @@ def many_datasets(file):
 def many_settings():
     ids = ray.train.DatasetCheckpointConfig
     return ray.train.DataConfig(
-        datasets_to_split=["train", "repeated", "ordered", "noisy", "ids", "generated"],
+        datasets_to_split=["train", "repeated", "ordered", "noisy", "ids", "odd", "generated"],
         execution_options={"ordered": ray.data.ExecutionOptions(preserve_order=True)},
-        dataset_checkpoint_configs={"ids": ids("id"), "generated": ids("row", generate_id_column=True)},
+        dataset_checkpoint_configs={
+            "ids": ids("id"),
+            "odd": ids("id"),
+            "generated": ids("row", generate_id_column=True),
+        },
     )
 
 
@@ -157,13 +162,13 @@ def of_other_kinds():
 
 
 def from_stored_ids():
-    """As release bf25e56 stored them. The dataset has no rows 100 and 101."""
-    data = reader("ids")
+    """As release bf25e56 stored them. There are no rows 100 to 102, and Ray would drop one of the 49."""
+    data = reader("odd")
     data.begin()
     data.save()
-    (data.folder / f"_state/rows/ids/{rank()}.digests").unlink()
-    table = pa.table({"id": [rank(), 10 + rank(), 100 + rank()]})
-    with pa.ipc.new_file(str(data.folder / f"_state/rows/ids/3-{rank()}.arrow"), table.schema) as file:
+    (data.folder / f"_state/rows/odd/{rank()}.digests").unlink()
+    table = pa.table({"id": [[0, 1, 10, 100], [11, 12, 101, 102]][rank()]})
+    with pa.ipc.new_file(str(data.folder / f"_state/rows/odd/3-{rank()}.arrow"), table.schema) as file:
         file.write(table)
     data.resume()
     note("stored ids", data.rest())
@@ -224,21 +229,21 @@ def test_many_datasets_and_places(job):
     for case in ("last batch", "between passes", "an evaluation", "untrained", "forgotten", "another seed"):
         assert rows(case) == DISTINCT, case
     assert rows("after the last batch") == []
-    assert rows("ids") == rows("generated") == rows("by row") == rows("no record") == DISTINCT
-    assert rows("stored ids") == sorted({*DISTINCT} - {0, 1, 10, 11})
+    assert rows("ids") == rows("generated") == rows("by row") == DISTINCT
+    assert rows("stored ids") == sorted({*range(49)} - {0, 1, 10, 11, 12})
     for case in ("unsplit", "named", "wrapped"):
         assert [*map(sorted, done.notes(case))] == [DISTINCT] * 2, case
     plain, resumed = zip(*done.notes("ordered"), strict=True)
     assert resumed == plain
     assert any(first != second for first, second in plain)
-    assert len(rows("noisy")) == len(rows("too many")) == 48
+    assert len(rows("noisy")) == len(rows("too many")) == len(rows("no record")) == 48
     assert done.notes("samples", rank=0) == [[10, 10]]
     expected = [
         "'train' is in a pass that began before the resume",
         "as after a random transform. You can",
         "records at most 8 rows",
-        "2 rows that the shard 'ids' had given before the resume did not come again",
-        "no record of the rows that the shard 'ids' had given",
+        "3 rows that the shard 'odd' had given before the resume did not come again",
+        "no record of the rows that the shard 'odd' had given",
         "left after one batch",
         "inside or beside another stream",
     ]
