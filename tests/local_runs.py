@@ -96,7 +96,7 @@ def lightning_at(event, step, action):
 def unchecked():
     """Saves are committed as earlier releases did, whatever their weights hold."""
     with (
-        patch("ray_ckpt_bridge.engine.weight_check.WeightCheck._require", lambda *args: None),
+        patch("ray_ckpt_bridge.engine.weight_check.WeightCheck.require", lambda *args: None),
         patch("ray_ckpt_bridge.core.layouts.FINITE", "unchecked"),
     ):
         yield

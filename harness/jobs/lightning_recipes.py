@@ -152,8 +152,8 @@ def build(strategy, *callbacks, **settings):
     usual = {"accumulate_grad_batches": 2, "default_root_dir": "out", "enable_model_summary": False, **quiet}
     return pl.Trainer(
         accelerator="cpu",
-        strategy=STRATEGIES[strategy](),
-        plugins=[rays.RayLightningEnvironment() if ray.is_initialized() else LocalEnvironment()],
+        strategy=STRATEGIES[strategy]() if strategy else "auto",
+        plugins=[rays.RayLightningEnvironment() if ray.is_initialized() else LocalEnvironment()] if strategy else None,
         callbacks=list(callbacks),
         **{**usual, **settings},
     )

@@ -16,8 +16,12 @@ FSDP_WEIGHTS = "pytorch_model_fsdp_0"
 FSDP_OPTIMIZER = "optimizer_0"
 UNKNOWN, EXPORT, LOOP = "unknown", "export", "loop"
 LOOP_STATE, LOOP_MODULES, LOOP_OPTIMIZERS = "_state", "_state/modules", "_state/optimizers"
+LOOP_NESTED, LOOP_ENGINES = "_state/nested", "_state/engines"  # modules that are not the loop's model; DeepSpeed's
 ROW_IDS = "_state/rows"
-EXTRA_STATE = "extra_state"  # in a Trainer's manifest: whether each rank has a file of what the Trainer leaves out
+CALLBACK_FILES = "_state/files"  # of Lightning's ModelCheckpoints
+OF_ALL_RANKS = "+ranks"  # ends the layout of a reader that needs each rank's own file, as after a resize
+DIGESTS = "digests"  # in a manifest's state: of the modules, optimizers and schedulers as they were saved
+EXTRA_STATE = "extra_state"  # in a manifest's state: whether each rank has a file of what the framework leaves out
 FINITE = "finite"  # in a manifest's state: its trained weights were checked before the commit
 PICKLED_STATE = ("optimizer.pt", "optimizer.bin", "scheduler.pt")
 LIGHTNING_FILE = "checkpoint.ckpt"  # a folder, if the checkpoint is sharded
@@ -70,9 +74,9 @@ _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|latest|zero_to_(fp32|torch)\.py"
     r"|pytorch_model_fsdp[^/]*\.bin|(optimizer_\d+|pytorch_model_fsdp_\d+|global_step\d+|_state|checkpoint\.ckpt)/.+"
 )
-_ZERO_FOLDER = r"(?:global_step\d+|checkpoint\.ckpt/checkpoint)"
+_ZERO_FOLDER = r"(?:global_step\d+|(?:checkpoint\.ckpt|_state/engines/[^/]+)/checkpoint)"
 _ZERO_SHARD = rf"{_ZERO_FOLDER}/(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt"
-_LOOP_OWN = r"_state/(?:\w+/[^/]+/)?rank_(\d+)\.pt"
+_LOOP_OWN = r"_state/(?:\w+/[^/]+/|objects_)?rank_(\d+)\.pt"
 _OWNED = re.compile(rf"rng_state_(\d+)\.pth|(?:_state/\w+/)?[^/]+/__(\d+)_\d+\.distcp|{_LOOP_OWN}|{_ZERO_SHARD}")
 _RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
 _NO_TENSORS = re.compile(r".*\.(json|jsonl|txt|md|jinja|py|ya?ml|csv|log|png|model|tiktoken|vocab|spm|codes)")
@@ -82,7 +86,7 @@ _MODEL_PARALLEL = re.compile(r"global_step\d+/.*(mp_rank_(?!00)|layer_\d|expert)
 
 def _layout(name: str) -> Layout:
     """An export, or a layout that this release does not know, is read whole by every rank."""
-    return LAYOUTS.get(name, Layout())
+    return LAYOUTS.get(name.removesuffix(OF_ALL_RANKS), Layout())
 
 
 def is_replicated(layout: str) -> bool:
@@ -212,13 +216,26 @@ def loop_rank_file(rank: int | str) -> str:
     return f"_state/{loop_own_file(rank)}"
 
 
+def objects_file(rank: int | str) -> str:
+    """Of a loop or of Lightning. The Trainer's is its `loop_rank_file`."""
+    return f"_state/objects_{loop_own_file(rank)}"
+
+
+def _own_files(draft: Manifest) -> list[str]:
+    return [loop_rank_file("{rank}"), *([objects_file("{rank}")] if draft.state.get(EXTRA_STATE) else [])]
+
+
 def loop_own_file(rank: int | str) -> str:
     return f"rank_{rank}.pt"
 
 
 def require_loop(draft: Manifest, paths: Collection[str]) -> Manifest:
     """The draft, if each rank's files are there for every module and optimizer that it names."""
-    files = [loop_rank_file("{rank}")]
+    files = _own_files(draft)
+    for folder, stage in draft.state.get("engines", {}).items():
+        inner = {LIGHTNING_FILE + path.removeprefix(folder) for path in paths if path.startswith(f"{folder}/")}
+        lacking = _missing(inner, LAYOUTS[LIGHTNING_ZERO[stage]], draft.world_size)
+        _refuse(draft, [path.replace(LIGHTNING_FILE, folder) for path in lacking])
     for folder, is_shared in draft.state["folders"].items():
         files += _distcp(folder) if is_shared else [f"{folder}/{loop_own_file('{rank}')}"]
     _refuse(draft, _missing(paths, LAYOUTS[LOOP], draft.world_size, *files))
@@ -228,7 +245,7 @@ def require_loop(draft: Manifest, paths: Collection[str]) -> Manifest:
 def require_lightning(draft: Manifest, paths: Collection[str]) -> Manifest:
     """The draft, if Lightning's file or every rank's shards are there, and each rank's own state."""
     layout = LAYOUTS.get(draft.layout, LAYOUTS[LIGHTNING_DDP])
-    _refuse(draft, _missing(paths, layout, draft.world_size, loop_rank_file("{rank}")))
+    _refuse(draft, _missing(paths, layout, draft.world_size, *_own_files(draft)))
     return draft
 
 
@@ -268,10 +285,10 @@ def missing_weights(paths: Collection[str]) -> list[str]:
 
 def for_ranks(paths: Iterable[str], layout: str, ranks: Collection[int]) -> list[str]:
     """What these ranks read on a resume. A ZeRO rank opens only its own shards; a loop's new rank reads rank 0's."""
-    if _layout(layout).framework == "trainer" and layout not in ZERO:
+    if layout.endswith(OF_ALL_RANKS) or (_layout(layout).framework == "trainer" and layout not in ZERO):
         return list(paths)
-    own = re.compile(f"{_LOOP_OWN}|{_ZERO_SHARD}")
-    return [path for path in paths if not own.fullmatch(path) or owner(path) in ranks or path == loop_rank_file(0)]
+    own, first = re.compile(f"{_LOOP_OWN}|{_ZERO_SHARD}"), (loop_rank_file(0), objects_file(0))
+    return [path for path in paths if not own.fullmatch(path) or owner(path) in ranks or path in first]
 
 
 def shard_indexes(paths: Iterable[str], layout: str) -> list[str]:
@@ -289,15 +306,16 @@ def weight_shards(paths: Collection[str]) -> list[str]:
     """The files from which plain weights must be merged; empty if the checkpoint has plain weights."""
     if any(map(is_weights, paths)):
         return []
-    shards = rf"latest|(global_step\d+|{FSDP_WEIGHTS}|{LOOP_MODULES}|checkpoint\.ckpt)/.+"
+    shards = rf"latest|(global_step\d+|{FSDP_WEIGHTS}|{LOOP_MODULES}|{LOOP_ENGINES}|checkpoint\.ckpt)/.+"
     return [path for path in paths if re.fullmatch(shards, path)]
 
 
 def merged_files(paths: Collection[str], configs: Collection[str]) -> dict[str, str]:
     """The plain weights that `weight_shards` make, each with the folder of its shards. ZeRO's is ""."""
-    modules = sorted({path.split("/")[2] for path in paths if path.startswith(f"{LOOP_MODULES}/")})
-    if modules:
-        return {f"{name if modules[1:] else 'model'}.safetensors": f"{LOOP_MODULES}/{name}" for name in modules}
+    if models := sorted(
+        {tuple(path.split("/")[:3]) for path in paths if path.startswith((f"{LOOP_MODULES}/", f"{LOOP_ENGINES}/"))}
+    ):
+        return {f"{folder[2] if models[1:] else 'model'}.safetensors": "/".join(folder) for folder in models}
     if any(path.startswith(f"{LIGHTNING_FILE}/") for path in paths):
         return {"model.safetensors": LIGHTNING_FILE}
     name = "adapter_model" if "adapter_config.json" in {*configs, *paths} else "model"
@@ -325,4 +343,5 @@ def refuse_another_layout(saved: Manifest, now: Manifest, uri: str) -> None:
 
 def must_be_converted(saved: Manifest, world_size: int) -> bool:
     """Whether the shards must be converted before `world_size` ranks can read them."""
-    return saved.layout in ZERO and saved.world_size != world_size
+    is_sharded = _layout(saved.layout).zero_stage or any(saved.state.get("engines", {}).values())
+    return bool(is_sharded) and saved.world_size != world_size

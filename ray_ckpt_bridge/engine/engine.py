@@ -27,6 +27,7 @@ from .optimizer_settings import OptimizerSettings
 from .options import Options
 from .parts import Job, Part, Save, Start, with_state
 from .resume_check import ResumeCheck
+from .saved_digests import SavedDigests, of_all_ranks
 from .staging import Staging
 from .starting_over import LowestStep
 from .tier import StoreTier
@@ -60,7 +61,8 @@ class Engine:
         self._tier = StoreTier(run, group, self._disk, job, keep_every=options.keep_every, in_background=in_background)
         self._staging = Staging(group)
         self._triggers = Triggers(run, group, self._background, options.save_every)
-        self._check = ResumeCheck(run, group, self._background, job.probe, raises=options.on_divergence == "raise")
+        self._check = ResumeCheck(run, group, self._background, job, raises=options.on_divergence == "raise")
+        self._digests = SavedDigests(group, job)
         self._weights, self._settings = WeightCheck(run, group, job), OptimizerSettings(group, job)
         self._lowest_step = LowestStep(run, group, job)
         self._parts = [job, *parts, self._settings, self._weights, self._tier]
@@ -93,7 +95,7 @@ class Engine:
         self.wait_for_previous_save()
         self.refuse_starting_over(step)
         run.progress += 1
-        require_finite = self._weights.of_a_save(step, self._tier.newest, self._staging.copy_of)
+        check_weights = self._checking_weights(step)
         staged, name = self._staging.take(), self._tier.next_name(step)
         notes = {key: value for part in self._parts for key, value in part.rank_notes().items()}
         notes, is_staged = self._group.scatter(f"store step {step}", [notes, bool(staged)], _gather_notes)
@@ -103,7 +105,7 @@ class Engine:
 
         def upload(group: Group) -> Manifest | None:
             try:
-                require_finite(group)
+                checked = with_state(draft, check_weights(group))
             except NotFiniteError:
                 disk.drop(step)
                 raise
@@ -111,7 +113,7 @@ class Engine:
                 files.update(
                     write_staged(group, run.store(group).remote.below(name), disk, step, staged, self._job.size)
                 )
-            return self._tier.put(group, name, files, partial(self._require_files, draft))
+            return self._tier.put(group, name, files, partial(self._require_files, checked))
 
         prune = partial(disk.prune, self._keep, keep={step, draft.best_step, self._held})
         background.start(name, upload, then=prune, paused_since=self._paused_since)
@@ -121,6 +123,22 @@ class Engine:
         if last or self._triggers.is_urgent or not self._options.background:
             background.finish()
         self._triggers.saved(last=last)
+
+    def _checking_weights(self, step: int) -> Callable[[Group], dict[str, Any]]:
+        """The result is for the background. It raises if they are not finite, and gives rank 0 their digests."""
+        not_finite, parent = self._weights.of_a_save(self._staging.copy_of), self._tier.newest
+        digests = self._digests.of_a_save(self._staging.copy_of) if self._options.on_divergence else dict
+
+        def decide(answers: list[Any]) -> list[dict[str, Any]]:
+            names, found = zip(*answers, strict=True)
+            self._weights.require(step, parent, list(names))
+            return [{layouts.DIGESTS: of_all_ranks(list(found))}, *[{}] * (len(answers) - 1)]
+
+        def check(group: Group) -> dict[str, Any]:
+            with group.together():
+                return group.scatter(f"check step {step}", [not_finite()[:5], digests()], decide)
+
+        return check
 
     def store_again(self, start: Start, revise: Callable[[Manifest], Manifest]) -> None:
         """Commit the resumed checkpoint's files under a new name. `revise` gets the manifest of a save made now."""
@@ -148,7 +166,7 @@ class Engine:
         with keeping_random_state():
             self._lowest_step.require(step)
 
-    # The resume: `resume`, `load`, and then `check_next_steps`.
+    # The resume: `resume`, `load`, `go_on_from`, and then `check_next_steps`.
 
     def resume(self, given: Any = None) -> Start | None:
         """Download the run's newest intact checkpoint; or else the one `given`, in another run; or else none."""
@@ -175,13 +193,26 @@ class Engine:
         """Once the optimizers are built. Only the first call counts."""
         self._settings.before_loading()
 
-    def load(self, start: Start) -> None:
+    def load(self, start: Start, parts: Sequence[Part]) -> None:
+        """Load these parts, and compare the framework's objects with the save."""
         with self._group.together():
-            for part in self._parts:
+            for part in parts:
                 part.load(start)
+        self.check_loaded(start)
+
+    def go_on_from(self, start: Start) -> None:
+        """After the comparisons, as it applies deliberate changes, such as a new rate."""
+        with self._group.together():
+            self._settings.load(start)
+            self._weights.load(start)
+
+    def check_loaded(self, start: Start, part: Part | None = None) -> None:
+        """Compare the framework's objects with their digests; or a part that is loaded later, with its own."""
+        with self._group.together():
+            self._check.loaded((part or self._digests).differences(start))
 
     def before_training(self, loaded: Manifest | bool) -> None:
-        """In the place of `load`. `loaded` is what the framework has loaded by itself: true if that is unknown."""
+        """In the place of `go_on_from`. `loaded` is what the framework has loaded: true if that is unknown."""
         self._weights.before_training(loaded)
 
     def check_next_steps(self, start: Start, obstacle: str | None = None) -> None:
@@ -198,7 +229,8 @@ class Engine:
 
     def _download(self, store: CheckpointStore, found: StoredCheckpoint, *, weights_only: bool = False) -> int:
         """Weights that are not finite count as damage."""
-        reader, is_a_fault = self._job.reader, self._weights.baseline.is_a_fault
+        is_resized = found.contents.world_size != self._group.size
+        reader, is_a_fault = self._job.reader + layouts.OF_ALL_RANKS * is_resized, self._weights.baseline.is_a_fault
         return fetch.to_output_folder(self._group, self._disk, store, found, reader, is_a_fault, weights_only)
 
     # For a framework that loads its checkpoints by itself.
@@ -209,9 +241,9 @@ class Engine:
     def apply_new_settings(self, first: Settings, now: Settings | None = None) -> None:
         self._settings.apply_changes(first, now)
 
-    def load_zero(self, load: Callable[..., None], deepspeed: Any, path: str, **options: Any) -> None:
+    def load_zero(self, load: Callable[..., Any], deepspeed: Any, path: str, **options: Any) -> Any:
         """In the place of `load`, which takes only the shards of this number of workers."""
-        universal.load(self._group, self._disk, load, deepspeed, path, **options)
+        return universal.load(self._group, self._disk, load, deepspeed, path, **options)
 
     def fetch_weights(self, store: CheckpointStore, candidates: fetch.Candidates) -> StoredCheckpoint | None:
         """Download the first intact candidate's weights to its step's folder on every disk."""
@@ -248,10 +280,19 @@ class Engine:
         """While steps are being recorded or compared, the adapter shows it each batch and loss."""
         return self._check.probe
 
+    def step_ended(self) -> None:
+        """For a loop that does not call `due`. Any rank may call it, from any hook."""
+        self._check.step_ended()
+
+    def compare_steps(self) -> None:
+        """Those that have ended since."""
+        self._check.compare()
+
     def due(self) -> bool:
         """Once in each step: report a save that has ended, and say whether a notice or the clock asks for one."""
         self._run.progress += 1
         self._check.step_ended()
+        self._check.compare()
         is_due = self._triggers.due()
         self.pause_begins()
         return is_due

@@ -11,7 +11,8 @@ from .parts import Job, Part, Start, with_state
 
 class OptimizerSettings(Part):
     def __init__(self, group: Group, job: Job) -> None:
-        self._group, self._optimizers, self._schedulers = group, job.optimizers, job.schedulers
+        self._group = group
+        self._optimizers, self._schedulers = lambda: job.optimizers().values(), lambda: job.schedulers().values()
         self._built: Settings | None = None
         self.have_changed = False
 

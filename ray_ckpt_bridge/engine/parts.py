@@ -9,8 +9,11 @@ from typing import Any
 import torch
 
 from ..core.manifest import Manifest
-from ..state import load_checks
+from ..state import devices, load_checks
+from ..state.replicas import Replicas
 from ..state.step_probe import StepProbe
+from ..state.tracking import graph
+from ..state.tracking.records import Nodes
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from .staging import Staging
@@ -68,6 +71,10 @@ class Part:
     def load(self, start: Start) -> None:
         """Left out by a part that must load at a particular event of its framework."""
 
+    def differences(self, start: Start) -> dict[str, str | None]:
+        """Once it is loaded: each object that could be compared with the save, and where it differs, if it does."""
+        return {}
+
 
 class Job(Part, ABC):
     """The first part: the framework's own files, and the objects that it trains."""
@@ -78,22 +85,55 @@ class Job(Part, ABC):
     model_path = ""  # where the model was loaded from
 
     @abstractmethod
-    def modules(self) -> list[Any]:
-        """With their wrappers for distribution."""
+    def modules(self) -> dict[str, Any]:
+        """With their wrappers for distribution. Here and below, each is under the name that the log gives it."""
 
     @abstractmethod
-    def optimizers(self) -> list[Any]: ...
+    def optimizers(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def schedulers(self) -> list[Any]: ...
+    def schedulers(self) -> dict[str, Any]: ...
+
+    def loaded_optimizers(self) -> dict[str, Any]:
+        """Those that this part saves and loads. `Objects` does the others."""
+        return self.optimizers()
+
+    def loaded_schedulers(self) -> dict[str, Any]:
+        return self.schedulers()
+
+    def scalers(self) -> dict[str, Any]:
+        return {}
+
+    @abstractmethod
+    def walk(self, context: graph.Context) -> Nodes:
+        """All objects in which training may change something."""
+
+    def replicas(self) -> Replicas | None:
+        """What this part saves from rank 0 alone. None if it compares the ranks itself."""
+        return None
+
+    @abstractmethod
+    def reload(self, start: Start) -> Any:
+        """Load the modules and the optimizers once more, as code that a resume repeats has changed them."""
+
+    def device(self) -> torch.device:
+        """Where a tensor goes that was saved from an accelerator."""
+        return devices.current()
+
+    def max_steps(self) -> int:
+        return self.manifest.max_steps or 0
 
     def size(self) -> int:
         """About how many bytes this rank writes."""
-        return load_checks.checkpoint_bytes(torch.nn.ModuleList(self.modules()), *self.optimizers())
+        return load_checks.checkpoint_bytes(torch.nn.ModuleList(self.modules().values()), *self.optimizers().values())
 
     @abstractmethod
     def probe(self) -> StepProbe:
         """Of the weights and the optimizers as they are now."""
+
+    def cause_of(self, kind: str) -> str | None:
+        """If it knows why a repeated step would differ first in that one of `divergence.KINDS`, with the remedy."""
+        return None
 
 
 def with_state(draft: Manifest, entries: dict[str, Any]) -> Manifest:

@@ -1,9 +1,8 @@
-"""Every resume checks itself: the steps after a save are recorded beside it, and compared when they are run again."""
+"""Every resume checks itself: what was loaded against what was saved, and the next steps against their first run."""
 
 import gzip
 import json
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,12 +14,14 @@ from ..cluster.run import Run
 from ..core import divergence
 from ..core.divergence import Difference, Step
 from ..core.errors import BridgeError, DamagedCheckpointError, ResumeError
+from ..core.log import logger
 from ..core.manifest import MIB
 from ..core.units import some
 from ..state.step_probe import StepProbe
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import Retrier
 from .background import Background
+from .parts import Job
 
 STEPS = 3  # a wrong update shows in the next loss, and a wrong buffer of batches may take one more
 
@@ -28,24 +29,51 @@ STEPS = 3  # a wrong update shows in the next loss, and a wrong buffer of batche
 class ResumeCheck:
     """All ranks call each method. A framework shows `probe` each batch and loss, for as long as there is one."""
 
-    def __init__(
-        self, run: Run, group: Group, background: Background, make_probe: Callable[[], StepProbe], *, raises: bool
-    ) -> None:
+    def __init__(self, run: Run, group: Group, background: Background, job: Job, *, raises: bool) -> None:
         self._run, self._group, self._background = run, group, background
-        self._make_probe, self._raises = make_probe, raises
+        self._make_probe, self._cause_of, self._raises = job.probe, job.cause_of, raises
         self.probe: StepProbe | None = None
         self._key = f".next-steps-{group.rank}.json.gz"
         self._recording: tuple[str, list[Step]] | None = None  # the latest save, and the steps since
         self._resumed_at = 0
         self._expected: list[Step | None] = []  # still to come; None where only other ranks have a record
-        self._compared = 0
+        self._repeated: list[Step] = []  # and not yet compared
+        self._equal: list[str] = []  # the objects that were loaded as they were saved
+        self._compared, self._was_loaded_wrongly = 0, False
         self._rounding: str | None = None
 
     def saved(self, name: str) -> None:
         self._recording, self.probe = (name, []), self._make_probe()
 
+    def loaded(self, found: dict[str, str | None]) -> None:
+        """`found` is from `Part.differences`."""
+
+        def decide(answers: list[dict[str, str]]) -> str | None:
+            self._equal += [name for name in found if not any(name in each for each in answers)]
+            if not (places := sorted({place for each in answers for place in each.values()})):
+                return None
+            ranks = [rank for rank, each in enumerate(answers) if each]
+            problem = (
+                f"The resumed run diverged before its first step: on rank {some(ranks)}, {some(places)} was loaded "
+                "with other values than were saved. Check that its load_state_dict takes all that its state_dict "
+                "gives, and that nothing changes it while it loads."
+            )
+            self._conclude("diverged", problem)
+            return problem
+
+        different = {name: place for name, place in found.items() if place}
+        if problem := self._group.agree("compare what was loaded", different, decide):
+            self._was_loaded_wrongly = True
+            self._raise_if_asked(problem)
+
+    def _raise_if_asked(self, problem: str) -> None:
+        if self._raises:
+            raise ResumeError(f'{problem} To go on regardless, set on_divergence="warn".')
+
     def resumed(self, folder: Remote, step: int, obstacle: str | None) -> None:
         """Just before the first step. `obstacle` is rank 0's reason why the steps are bound to differ, if any."""
+        if self._equal and not self._was_loaded_wrongly:
+            logger.info(f"Loaded as saved: {some([*dict.fromkeys(self._equal)], 12)}.")
         with self._group.together():
             mine: list[Step | None] = [*_read(folder, self._key)]
 
@@ -61,6 +89,7 @@ class ResumeCheck:
             self.probe = self._make_probe()
 
     def step_ended(self) -> None:
+        """Any rank may call it alone."""
         if not (self.probe and self.probe.saw_work):
             return
         step = self.probe.end_step()
@@ -70,12 +99,22 @@ class ResumeCheck:
             self._background.after_the_commit(partial(self._write, name, steps, len(steps)))
             if len(steps) == STEPS:
                 self._recording = None
-        if self._expected:
-            self._compare(self._expected.pop(0), step)
-        if not (self._recording or self._expected):
+        if len(self._repeated) < len(self._expected):
+            self._repeated.append(step)
+        if not self._recording and len(self._repeated) == len(self._expected):
             self.probe = None
 
+    def compare(self) -> None:
+        """The steps that have been repeated since the last call."""
+        if self._expected:
+            for _ in range(self._group.agree("count the repeated steps", len(self._repeated), min)):
+                if self._expected:
+                    self._compare(self._expected.pop(0), self._repeated.pop(0))
+            if not (self._expected or self._recording):
+                self.probe, self._repeated = None, []
+
     def close(self) -> None:
+        self.compare()
         if self._expected:
             self._expected = []
             self._say_they_repeated()
@@ -100,10 +139,9 @@ class ResumeCheck:
             if worst.is_rounding:
                 self._rounding = self._rounding or what
                 return None
-            problem = (
-                f"The resumed run diverged from the first at {what}. {divergence.CAUSES[worst.kind]} Name such state "
-                "in state=; docs/resuming.md says more."
-            )
+            cause = self._cause_of(worst.kind) or f"{divergence.CAUSES[worst.kind]} docs/resuming.md says more."
+            cause = "What was loaded had differed already." if self._was_loaded_wrongly else cause
+            problem = f"The resumed run diverged from the first at {what}. {cause}"
             self._conclude("diverged", problem)
             return problem
 
@@ -111,20 +149,23 @@ class ResumeCheck:
             f"compare step {step}", first and divergence.compare(first, again), first_cause
         ):
             self._expected = []
-            if self._raises:
-                raise ResumeError(f'{problem} To go on regardless, set on_divergence="warn".')
+            self._raise_if_asked(problem)
         elif not self._expected:
             self._say_they_repeated()
 
     def _say_they_repeated(self) -> None:
         first, last = self._resumed_at + 1, self._resumed_at + self._compared
         steps = f"Steps {first} to {last}" if last > first else f"Step {first}"
+        if self._was_loaded_wrongly:
+            return
         if not self._compared:
             self._conclude("unchecked", f"The resume from step {last} was not compared, as no step was seen after it.")
         elif self._rounding:
             self._conclude("close", f"{steps} repeated up to rounding, which began at {self._rounding}.")
         else:
-            self._conclude("exact", f"{steps} repeated exactly.")
+            self._conclude(
+                "exact", f"{steps} repeated exactly in their batches, losses, rates and a sample of weights."
+            )
 
     def _conclude(self, outcome: str, message: str) -> None:
         if self._group.rank == 0:
@@ -145,6 +186,7 @@ def _read(folder: Remote, key: str) -> list[Step]:
             return [
                 Step(**{**row, "weights": numpy.frombuffer(bytes.fromhex(row["weights"]), "<f8").tolist()})
                 for row in json.loads(gzip.decompress(data))
+                if "tensors" in row  # release 0.1.0 digested batches and chose weights in another way
             ]
         except (OSError, EOFError, zlib.error, ValueError, TypeError, KeyError):
             raise DamagedCheckpointError(where) from None

@@ -18,7 +18,8 @@ class WeightCheck(Part):
     """All ranks call each method."""
 
     def __init__(self, run: Run, group: Group, job: Job) -> None:
-        self._run, self._group, self._modules, self._optimizers = run, group, job.modules, job.optimizers
+        self._run, self._group = run, group
+        self._modules, self._optimizers = lambda: job.modules().values(), lambda: job.optimizers().values()
         self.baseline = finite.Baseline([], [])
 
     def before_loading(self) -> None:
@@ -41,20 +42,12 @@ class WeightCheck(Part):
                 )
         self.baseline = finite.Baseline(self._modules(), self._optimizers())
 
-    def of_a_save(
-        self, step: int, parent: str | None, copy_of: Callable[[torch.Tensor], torch.Tensor | None]
-    ) -> Callable[[Group], None]:
-        """During its pause. All ranks call the result in the background, and it raises if the save must not commit."""
+    def of_a_save(self, copy_of: Callable[[torch.Tensor], torch.Tensor | None]) -> Callable[[], list[str]]:
+        """During its pause. The result is for the background, and names the weights that are not finite."""
         with self._group.together():
-            not_finite = self.baseline.compare(self._modules(), self._optimizers(), copy_of)
+            return self.baseline.compare(self._modules(), self._optimizers(), copy_of)
 
-        def conclude(group: Group) -> None:
-            with group.together():
-                group.agree(f"check step {step}", not_finite()[:5], lambda names: self._require(step, parent, names))
-
-        return conclude
-
-    def _require(self, step: int, parent: str | None, names: list[list[str]]) -> None:
+    def require(self, step: int, parent: str | None, names: list[list[str]]) -> None:
         """On rank 0. A fault of the hardware does not come again, so one retry is worth its time."""
         if found := sorted({name for each in names for name in each}):
             run = self._run

@@ -9,14 +9,17 @@ from ..cluster.run import Run
 from ..core import layouts, names, scores
 from ..core.log import logger
 from ..core.manifest import Manifest
-from ..engine.parts import Job
-from ..state import load_checks, models
+from ..engine.parts import Job, Start
+from ..state import load_checks, models, replicas
 from ..state.gradient_order import Buckets
 from ..state.step_probe import StepProbe
+from ..state.tracking import graph
+from ..state.tracking.records import Nodes
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions
 from . import transformers_api
 from .best import Best
+from .extra_state import roots
 from .resume import fingerprint, progress
 from .schedule import is_over
 
@@ -32,8 +35,9 @@ class TrainerJob(Job):
     control: Any
     how_to_resume = "call ray_ckpt_bridge.prepare_trainer(trainer), or pass resume_from_checkpoint=restore()"
 
-    def __init__(self, run: Run, group: Group, args: Any, model: Any, dataset: Any, *, trainer: type | None) -> None:
-        """`trainer` is the prepared Trainer's class, or None under the callback alone."""
+    def __init__(self, run: Run, group: Group, args: Any, model: Any, dataset: Any, *, trainer: Any) -> None:
+        """`trainer` is None under the callback alone."""
+        self._trainer, self.optimizer, self.scheduler = trainer, None, None
         self.best = Best(run, group, args)
         self.evaluation_is_due = False
         self.buckets: Buckets | None = None
@@ -41,7 +45,7 @@ class TrainerJob(Job):
         self.model, self._mixed_precision = model, bool(args.bf16 or args.fp16)
         self.model_path = models.loaded_from(model)
         self.reader = transformers_api.reader_layout(args)
-        self._own_way = transformers_api.saved_its_own_way(trainer) if trainer else set()
+        self._own_way = transformers_api.saved_its_own_way(type(trainer)) if trainer else set()
         self._stored_as: str | None = None  # the layout of the save before
 
         layout, retention = transformers_api.expected_layout(args), run.host.retention
@@ -93,14 +97,37 @@ class TrainerJob(Job):
         self._stored_as = manifest.layout
         return manifest
 
-    def modules(self) -> list[Any]:
-        return [self.model]
+    def modules(self) -> dict[str, Any]:
+        return {roots.MODEL: self.model}
 
-    def optimizers(self) -> list[Any]:
-        return [self.optimizer]
+    def optimizers(self) -> dict[str, Any]:
+        return {roots.OPTIMIZER: self.optimizer} if self.optimizer else {}
 
-    def schedulers(self) -> list[Any]:
-        return [self.scheduler]
+    def schedulers(self) -> dict[str, Any]:
+        return {roots.SCHEDULER: self.scheduler} if self.scheduler else {}
+
+    def scalers(self) -> dict[str, Any]:
+        return {"scaler": scaler} if (scaler := getattr(self.optimizer, "scaler", None)) else {}
+
+    def walk(self, context: graph.Context) -> Nodes:
+        return roots.walk(self._trainer, self._trainer._named_state, context)
+
+    def replicas(self) -> replicas.Replicas | None:
+        only_buffers = not layouts.is_replicated(self.manifest.layout)
+        return (
+            replicas.of(self.modules(), self.optimizers(), only_buffers=only_buffers)
+            if self.manifest.world_size > 1
+            else None
+        )
+
+    def reload(self, start: Start) -> None:
+        self._trainer._load_again(str(start.folder))
+
+    def device(self) -> Any:
+        return self._trainer.args.device
+
+    def max_steps(self) -> int:
+        return self._trainer.state.max_steps
 
     def size(self) -> int:
         return load_checks.checkpoint_bytes(self.model, self.optimizer)

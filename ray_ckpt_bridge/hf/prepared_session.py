@@ -1,7 +1,7 @@
 """One `train()` call of a prepared Trainer. It adds the resume, and controls how each step is written."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,18 +39,22 @@ class _First(TrainerCallback):
         if session := self._session():
             session.before_the_callbacks(state)
 
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if (session := self._session()) and session.extra.has_epoch_hooks():
+            session.data.epoch_begins()
+
 
 class PreparedSession(Session):
     """It is the last of the Trainer's callbacks."""
 
-    def __init__(self, run: Run, trainer: Any, options: Options, named: Mapping[str, Any]) -> None:
+    def __init__(self, run: Run, trainer: Any, options: Options) -> None:
         super().__init__(run, trainer.args, trainer.model, trainer.train_dataset, options.timeout, trainer)
         self.start: Start | None = None
         self._loaded: Manifest | None = None  # also of a folder that `restore` returned
         self.is_between_steps = False  # true while the Trainer logs, evaluates and saves
         self.resize = Resize(trainer, run, self.job.manifest)
         self.data = DataOrder(trainer, run, self._group, self.resize)
-        self.extra = ExtraState(trainer, named, self._group, is_elastic=run.host.is_elastic)
+        self.extra = ExtraState(trainer, self.job, self._group, is_elastic=run.host.is_elastic)
         self._patience = Patience(trainer)
         self.start_engine(trainer.args, options, self.data, self.resize, self._patience, self.extra)
         self.first, self.evaluation = _First(self), Evaluation(trainer, run.host, self.engine, self.job)
@@ -75,6 +79,8 @@ class PreparedSession(Session):
         if self._trainer.args.load_best_model_at_end:
             best.fetch(self.engine)
         self.data.resume_from(folder, start)
+        if folder and self.data.folder:
+            self.extra.open(Path(self.data.folder), start)
         if start or not folder:
             self.resize.resume_from(start)
         return folder
@@ -87,13 +93,18 @@ class PreparedSession(Session):
 
     def load_zero(self, *args: Any, **kwargs: Any) -> None:
         self.note_the_optimizer()
-        self.engine.load_zero(*args, **kwargs)
+        self.extra.restore_structure()
+        with self.extra.loading_weights():
+            self.engine.load_zero(*args, **kwargs)
 
     def before_the_callbacks(self, state: Any) -> None:
         """Their `on_train_begin` may read the optimizer's settings, or change them."""
         self.note_the_optimizer()
+        self.extra.load(self.start)
         if self.start:
             self._loaded = self.start.manifest
+            if self._loaded.resumable:
+                self.engine.check_loaded(self.start)
         elif state.global_step:
             self._loaded = self.engine.find_loaded(state.global_step, self.data.folder)
         if self._loaded:
@@ -103,9 +114,10 @@ class PreparedSession(Session):
         group, start, resumed = self._group, self.start, state.global_step > 0
         self.check_settings(args, state, self._trainer.model, kwargs["optimizer"], keeps_rows=self.resize.can_keep_rows)
         self.job.best.point_to(state)
-        self.extra.set_up(Path(self.data.folder) if resumed else None, start)
+        self.extra.set_up_from(Path(self.data.folder) if resumed else None, start)
         if resumed:
             if start:
+                self.engine.check_loaded(start, self.extra)
                 self._patience.load(start)
             if (is_between_epochs(state) or is_over(state, control)) and self.evaluation.catch_up(start):
                 raise NothingToTrain
@@ -143,6 +155,7 @@ class PreparedSession(Session):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.extra.epoch_began()
+        self.data.callbacks_began()
         if self.evaluation.catch_up(self.start):
             raise NothingToTrain
         self.data.epoch_began(kwargs["train_dataloader"], after_an_evaluation=self.evaluation.has_drawn)

@@ -28,7 +28,7 @@ class Session(TrainerCallback):
         checks.refuse_a_late_writer(args)
         self._run, self._trainer, self.prepared = run, trainer, trainer is not None
         self._group = run.begin_stage(timeout)
-        self.job = TrainerJob(run, self._group, args, model, dataset, trainer=type(trainer) if self.prepared else None)
+        self.job = TrainerJob(run, self._group, args, model, dataset, trainer=trainer)
         self.schedule = Schedule(prepared=self.prepared)
 
     def start_engine(self, args: Any, options: Options, *parts: Part) -> None:
@@ -76,7 +76,7 @@ class Session(TrainerCallback):
         if self.prepared and hyperparameters.KEY in saved.state:
             self.engine.apply_new_settings(saved.state[hyperparameters.KEY])
         else:
-            loaded = hyperparameters.as_built(self.job.optimizers(), self.job.schedulers())
+            loaded = hyperparameters.as_built([self.job.optimizer], [self.job.scheduler])
             self.engine.apply_new_settings(*fingerprint.settings_by_arguments(saved, self.job.manifest, loaded))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,7 +13,7 @@ from transformers.trainer_utils import TrainOutput, has_length
 from ..cluster.run import current_run, warn_outside_ray
 from ..core import layouts
 from ..core.errors import ConfigurationError
-from ..state import load_checks, models
+from ..state import load_checks, models, objects
 from ..upstream import dcp_api, fsdp_api, ray_data_api, torch_api
 from ..upstream.patching import patched
 from . import transformers_api
@@ -45,7 +45,8 @@ def prepare_trainer(trainer: T, state: Mapping[str, Any] | None = None) -> T:
             f"prepare_trainer takes a transformers.Trainer, not a {type(trainer).__module__}.{type(trainer).__name__}. "
             "For any other training loop, use ray_ckpt_bridge.Checkpointer."
         )
-    named = part.checked({} if state is None else state)
+    named = objects.checked({} if state is None else state)
+    objects.refuse_what_deepspeed_trains(objects.within(named), "Leave it out of state: the Trainer saves its own.")
     if run is None:
         warn_outside_ray()
         return trainer
@@ -116,14 +117,18 @@ class PreparedTrainer(_Base):
             )
         callback = _put_our_callback_last(self)
         callback._folder_name()
-        session = callback._session = self._session = PreparedSession(run, self, callback._options, self._named_state)
+        session = callback._session = self._session = PreparedSession(run, self, callback._options)
         self._overridden = {}
         session.evaluation.ignore_keys = args[1] if args[1:] else kwargs.get("ignore_keys_for_eval")
         self.callback_handler.callbacks[:0] = [session.first, session.resize, session.extra]
         self.callback_handler.callbacks.append(session)
         try:
             try:
-                with session.data.following(), transformers_api.loading_zero_by(session.load_zero):
+                with (
+                    session.data.following(),
+                    transformers_api.loading_zero_by(session.load_zero),
+                    patched(self, training_step=partial(self._observe, self.training_step)),
+                ):
                     output = super().train(session.resume(resume_from_checkpoint), *args, **kwargs)
             except NothingToTrain:
                 output = self._end_without_a_step()
@@ -134,6 +139,7 @@ class PreparedTrainer(_Base):
         finally:
             self._swap_arguments()
             session.resize.close()
+            session.extra.close()
             for ours in (session.first, session.resize, session.extra, session):
                 self.callback_handler.remove_callback(ours)
             callback._session = self._session = None
@@ -195,11 +201,12 @@ class PreparedTrainer(_Base):
             )
         return super()._run_epoch(*args, **kwargs)
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _observe(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """It goes on the instance, around whatever a script has put there."""
         if not (probe := self._session and self._session.engine.probe()):
-            return super().training_step(model, inputs, *args, **kwargs)
+            return training_step(model, inputs, *args, **kwargs)
         probe.see_batch(inputs)
-        probe.see_loss(loss := super().training_step(model, inputs, *args, **kwargs))
+        probe.see_loss(loss := training_step(model, inputs, *args, **kwargs))
         return loss
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -255,11 +262,24 @@ class PreparedTrainer(_Base):
         extra, folder = self._loader("_load_from_checkpoint"), Path(resume_from_checkpoint)
         if extra and (extra.load_adapter(folder) or extra.load_slices(folder)):
             return
-        with load_checks.every_weight_restored(self.model, resume_from_checkpoint):
+        if self._session and getattr(self, "is_fsdp_enabled", False):  # so it is wrapped already
+            self._session.note_the_optimizer()
+            self._session.extra.restore_structure()
+        leaving_out = self._session.extra.loading_weights() if self._session else nullcontext()
+        with leaving_out, load_checks.every_weight_restored(self.model, resume_from_checkpoint):
             if self._loads_plainly("_load_from_checkpoint") and transformers_api.converts_on_save(model):
                 transformers_api.load_converted(model, resume_from_checkpoint)
             else:
                 super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_again(self, folder: str) -> None:
+        if self.args.deepspeed:
+            transformers_api.load_zero(self, folder)
+        else:
+            self._load_from_checkpoint(
+                folder, *([self.model_wrapped] if getattr(self, "is_fsdp_enabled", False) else [])
+            )
+            self._load_optimizer_and_scheduler(folder)
 
     def _loader(self, method: str) -> part.ExtraState | None:
         """What loads an adapted model's weights, unless a subclass has a way of its own."""
@@ -282,8 +302,8 @@ class PreparedTrainer(_Base):
             if has_shards and fsdp_api.is_fsdp1(self.model):
                 load_checks.allocate_optimizer_state(self.optimizer)
                 loading.enter_context(dcp_api.loading_empty_shards())
-            if checkpoint and self._session:
-                loading.enter_context(self._session.extra.loading_optimizer(Path(checkpoint)))
+            if self._session:
+                loading.enter_context(self._session.extra.loading_optimizer(Path(checkpoint) if checkpoint else None))
             super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint:
             omissions.load_scaler(self, Path(checkpoint))

@@ -195,6 +195,12 @@ def loading_zero_by(load: Callable[..., None]) -> Iterator[None]:
         yield
 
 
+def load_zero(trainer: Any, folder: str) -> None:
+    """As the Trainer's own resume does."""
+    load = sys.modules["transformers.trainer"].deepspeed_load_checkpoint
+    load(trainer.model_wrapped, folder, load_module_strict=False)
+
+
 def random_state_name(args: Any) -> str:
     return f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
 

@@ -67,13 +67,9 @@ class RayTrainReportCallback(pl.Callback):
         run.host.validation = self._validation
         self._session.resume()
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._session:
-            self._session.engine.before_loading()
-
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._session and (probe := self._session.engine.probe()):
-            probe.see_batch(batch)
+        if self._session:
+            self._session.begin_batch(batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._session and (probe := self._session.engine.probe()):
@@ -109,10 +105,8 @@ def prepare_trainer(trainer: Any, *, state: Mapping[str, Any] | None = None) -> 
             f"A {type(trainer).__module__}.{type(trainer).__name__} is not a {pl.__name__}.Trainer, which Ray's "
             "strategies are made for here. For Transformers, import prepare_trainer from ray_ckpt_bridge."
         )
-    if not isinstance(state, Mapping | None):
-        raise ConfigurationError(f"state is a {type(state).__name__}. Pass a dict, such as {{'noise': generator}}.")
-    for name, each in (state or {}).items():
-        objects.check(name, each)
+    named = objects.checked({} if state is None else state)
+    objects.refuse_what_deepspeed_trains(objects.within(named), "Leave it out of state: Lightning saves its own.")
     ray.train.lightning.prepare_trainer(trainer)
 
     ours = next((each for each in trainer.callbacks if isinstance(each, RayTrainReportCallback)), None)
@@ -124,7 +118,7 @@ def prepare_trainer(trainer: Any, *, state: Mapping[str, Any] | None = None) -> 
             None, getattr(rays, "validation", False), getattr(rays, "checkpoint_frequency", 1)
         )
         trainer.callbacks = [ours, *(each for each in trainer.callbacks if each is not rays)]
-    ours._named = ours._named if state is None else dict(state)
+    ours._named = ours._named if state is None else named
     return trainer
 
 

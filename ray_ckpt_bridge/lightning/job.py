@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,22 +15,25 @@ from ..core.errors import ConfigurationError, ResumeError
 from ..core.manifest import Manifest
 from ..core.secrets.pickled_secrets import copy_without_secrets
 from ..engine.parts import Job, Save, Start
-from ..state import load_checks, rank_state
-from ..state.named_objects import NamedObjects
+from ..state import first_records, load_checks, rank_state, replicas
 from ..state.step_probe import StepProbe
+from ..state.tracking import graph
+from ..state.tracking.records import Nodes
 from ..store.catalog import StoredCheckpoint
 from ..upstream.patching import patched
-from . import lightning_api
-from .position import unpack
+from . import lightning_api, shipped_callbacks
+from .position import upgraded
 
 
 class LightningJob(Job):
     how_to_resume = f"pass that checkpoint's {layouts.LIGHTNING_FILE} as ckpt_path"
+    load_zero: Callable[..., Any]  # the engine's
 
     def __init__(self, run: Run, trainer: Any, named: Mapping[str, Any]) -> None:
         host = run.host
         self._trainer, self._rank = trainer, host.rank
-        self._named, self._names = NamedObjects(named), sorted(named)
+        self._named, self._names = named, sorted(named)
+        self.weights_only = lightning_api.is_weights_only()
         self.reader = lightning_api.layout(trainer)
         self.manifest = run.job(
             self.reader,
@@ -46,11 +50,6 @@ class LightningJob(Job):
             raise ConfigurationError(
                 f"Lightning sees {trainer.world_size} of the {host.size} workers. Give the Trainer one of Ray's "
                 "strategies, and plugins=[RayLightningEnvironment()]."
-            )
-        if host.is_elastic and self.reader in layouts.LIGHTNING_ZERO:
-            raise ConfigurationError(
-                "Lightning loads DeepSpeed's shards only on the number of workers that saved them, and this job is "
-                "elastic. Give ScalingConfig one number of workers, or use FSDP."
             )
 
     def watch_the_score(self) -> None:
@@ -73,9 +72,8 @@ class LightningJob(Job):
     def own(self) -> dict[str, Any]:
         """What this rank holds for itself."""
         return {
-            "named": self._named.state(),
-            "buffers": lightning_api.small_buffers(self._trainer.lightning_module),
             "should_stop": self._trainer.should_stop,
+            "tickets": shipped_callbacks.shared_tickets(self._trainer),
             **rank_state.random_state(),
         }
 
@@ -88,15 +86,28 @@ class LightningJob(Job):
             _without_credentials(trainer.strategy),
         ):
             lightning_api.save(trainer, save.folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
-        self.put_back_random_state(record["own"], self.manifest.world_size)  # a hook may have drawn
+
+    def read_record(self, start: Start, rank: int) -> dict[str, Any]:
+        with self.naming_a_refusal(start):
+            saved = rank_state.read(start.folder, rank, start.manifest.world_size, weights_only=self.weights_only)
+            return {
+                **saved,
+                "place": upgraded(
+                    saved["place"], weights_only=self.weights_only, has_rows=(start.folder / layouts.ROW_IDS).exists()
+                ),
+            }
 
     def read(self, start: Start, restore: Callable[..., None]) -> None:
-        """This rank's record, and through Lightning's `restore` its own file."""
-        folder, weights_only = start.folder, lightning_api.is_weights_only()
-        with lightning_api.naming_a_refusal(folder) if weights_only else nullcontext():
-            self.saved = rank_state.read(folder, self._rank, start.manifest.world_size, weights_only=weights_only)
-            unpack(self.saved["place"], weights_only=weights_only)
-            lightning_api.load(self._trainer, restore, folder / layouts.LIGHTNING_FILE, weights_only=weights_only)
+        """Lightning's own file, through its `restore`."""
+        with self.naming_a_refusal(start), shipped_callbacks.loading(self._trainer):
+            file = start.folder / layouts.LIGHTNING_FILE
+            lightning_api.load(self._trainer, restore, file, self.load_zero, weights_only=self.weights_only)
+
+    def naming_a_refusal(self, start: Start) -> AbstractContextManager[None]:
+        return lightning_api.naming_a_refusal(start.folder) if self.weights_only else nullcontext()
+
+    def reload(self, start: Start) -> None:
+        self.read(start, partial(lightning_api.load_again, self._trainer))
 
     def load(self, start: Start) -> None:
         """After Lightning has loaded its file."""
@@ -104,10 +115,10 @@ class LightningJob(Job):
         for optimizer, steps in zip(self._trainer.optimizers, (start.notes or {}).get("optimizers", ()), strict=False):
             if load_checks.optimizer_is_lost(optimizer, {"optimizer": steps}):
                 raise ResumeError(f"{start.folder} did not restore the optimizer. Configure it as it was when saved.")
-        self._named.load(own["named"])
-        for name, each in lightning_api.small_buffers(self._trainer.lightning_module).items():
-            if name in own["buffers"] and own["buffers"][name].shape == each.shape:
-                each.data.copy_(own["buffers"][name])
+        for name, each in own.get("named", {}).items():
+            first_records.load(self._named[name], each, f"state[{name!r}]")
+        first_records.load_buffers(self._trainer.lightning_module, own.get("buffers", {}))
+        shipped_callbacks.share_tickets(self._trainer, own.get("tickets", []))
         self._trainer.should_stop = own["should_stop"] and start.source is None  # a new run is meant to train
         self._score = (self._trainer.callback_metrics.get(self.manifest.ranking.get("key")), None)
 
@@ -123,14 +134,50 @@ class LightningJob(Job):
     def require_files(self, draft: Manifest, paths: Collection[str]) -> Manifest:
         return layouts.require_lightning(draft, paths)
 
-    def modules(self) -> list[Any]:
-        return [self._trainer.strategy.model]
+    def modules(self) -> dict[str, Any]:
+        return {"model": self._trainer.strategy.model}
 
-    def optimizers(self) -> list[Any]:
-        return list(self._trainer.optimizers)
+    def optimizers(self) -> dict[str, Any]:
+        return _numbered("optimizer", self._trainer.optimizers)
 
-    def schedulers(self) -> list[Any]:
-        return [each.scheduler for each in self._trainer.lr_scheduler_configs]
+    def schedulers(self) -> dict[str, Any]:
+        return _numbered("scheduler", [each.scheduler for each in self._trainer.lr_scheduler_configs])
+
+    def scalers(self) -> dict[str, Any]:
+        return {"scaler": scaler} if (scaler := lightning_api.scaler(self._trainer)) else {}
+
+    def walk(self, context: graph.Context) -> Nodes:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        found = graph.Walk(context, [trainer, *trainer.callbacks])
+        for name, each in self.optimizers().items():
+            found.reserve_optimizer(name, each)
+        for name, each in self.schedulers().items():
+            found.reserve(name, each)
+        found.reserve("datamodule", trainer.datamodule)
+        found.add_model(("model",), trainer.strategy.model, without=lightning_api.own_attributes(module))
+        for name, each in self._named.items():
+            found.add_named((f"state[{name!r}]",), each)
+        for name, each in {"datamodule": trainer.datamodule, **lightning_api.users_callbacks(trainer)}.items():
+            if each is not None:
+                found.add_members((name,), each, lightning_api.own_attributes(each))
+        for name, each in shipped_callbacks.unsaved_objects(trainer).items():
+            found.add((name,), each)
+        for name, each in self.optimizers().items():
+            found.add_optimizer((name,), each)
+        for name, each in self.schedulers().items():
+            found.add_scheduler((name,), each)
+        return found.finish()
+
+    def replicas(self) -> replicas.Replicas | None:
+        only_buffers = self.manifest.layout != layouts.LIGHTNING_DDP
+        return (
+            replicas.of(self.modules(), self.optimizers(), only_buffers=only_buffers)
+            if self.manifest.world_size > 1
+            else None
+        )
+
+    def device(self) -> torch.device:
+        return self._trainer.strategy.root_device
 
     def probe(self) -> StepProbe:
         trainer = self._trainer
@@ -144,11 +191,10 @@ class LightningJob(Job):
                 f"{found.uri} holds the state {saved.state['named']}, and this job names {self._names}. Name "
                 "the same objects in state=."
             )
-        if saved.layout in layouts.LIGHTNING_ZERO and saved.world_size != self.manifest.world_size:
-            raise ResumeError(
-                f"{found.uri} holds DeepSpeed's shards for {saved.world_size} workers, which Lightning cannot load on "
-                f"{self.manifest.world_size}. Run it with num_workers={saved.world_size}."
-            )
+
+
+def _numbered(name: str, values: list[Any]) -> dict[str, Any]:
+    return {f"{name} {index}" if index else name: each for index, each in enumerate(values)}
 
 
 def _without_credentials(strategy: Any) -> AbstractContextManager[Any]:

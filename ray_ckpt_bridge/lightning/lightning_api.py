@@ -19,7 +19,7 @@ from packaging.version import Version
 
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
-from ..state import generators, round_trip
+from ..state import classes, generators, round_trip
 from ..upstream import dcp_api, deepspeed_api, serialization_api
 from ..upstream.patching import patched
 
@@ -37,12 +37,10 @@ def layout(trainer: Any) -> str:
     strategy, kinds = trainer.strategy, pl.strategies
     if Version(pl.__version__).release < (2, 6):
         raise ConfigurationError(f"Lightning {pl.__version__} is too old to resume exactly. Install 2.6 or newer.")
-    if any(
-        isinstance(each, pl.callbacks.BatchSizeFinder | pl.callbacks.LearningRateFinder) for each in trainer.callbacks
-    ):
+    if any(_overrides(each, "on_train_epoch_start") for each, _ in finders(trainer)):
         raise ConfigurationError(
-            "The trial steps of a learning rate or batch size finder would be saved as training. Run it on a Trainer "
-            "that has no RayTrainReportCallback."
+            "A learning rate or batch size finder that runs in the midst of training would run again on a resume. "
+            "Let it run in on_fit_start, as Lightning's own do."
         )
     if pl.utilities.signature_utils.is_param_in_hook_signature(
         trainer.lightning_module.training_step, "dataloader_iter", explicit=True
@@ -62,15 +60,23 @@ def layout(trainer: Any) -> str:
     )
 
 
+def finders(trainer: Any) -> list[tuple[Any, str]]:
+    """The callbacks that take trial steps, each with its method for that."""
+    kinds = {pl.callbacks.BatchSizeFinder: "scale_batch_size", pl.callbacks.LearningRateFinder: "lr_find"}
+    return [(each, method) for each in trainer.callbacks for kind, method in kinds.items() if isinstance(each, kind)]
+
+
 def follow(trainer: Any, session: Any) -> ExitStack:
     """Until the result is closed, each of these calls goes to the session's method, with the original first."""
-    fit, undo = trainer.fit_loop, ExitStack()
-    for owner, name, around in (
+    fit = trainer.fit_loop
+    return _around(
         (trainer._checkpoint_connector, "_restore_modules_and_callbacks", session.load),
+        (trainer.strategy, "setup", session.wrap),
+        (trainer._checkpoint_connector, "restore_training_state", session.load_optimizers),
+        (trainer.strategy, "backward", session.resize.backward),
+        (fit, "on_run_start", session.set_up),
         (trainer, "_run_sanity_check", session.check_sanity),
         (fit, "run", session.train),
-        (fit, "setup_data", session.position.make_loaders),
-        (fit, "_load_combined_loader_states", session.position.loaders_made),
         (fit, "on_advance_start", session.begin_epoch),
         (fit.epoch_loop, "reset", session.count_from_zero),
         (fit.epoch_loop, "on_run_start", session.begin_pass),
@@ -78,9 +84,81 @@ def follow(trainer: Any, session: Any) -> ExitStack:
         (fit.epoch_loop, "on_advance_end", session.end_batch),
         (fit, "on_advance_end", session.end_epoch),
         (fit.epoch_loop._results, "update_metrics", session.logged.update),
-    ):
+    )
+
+
+def follow_loaders(trainer: Any, session: Any) -> ExitStack:
+    """As `follow`. These calls go on during a finder's trial steps, whose last loaders are then trained on."""
+    fit = trainer.fit_loop
+    return _around(
+        (fit, "setup_data", session.make_loaders), (fit, "_load_combined_loader_states", session.position.loaders_made)
+    )
+
+
+def _around(*calls: tuple[Any, str, Callable[..., Any]]) -> ExitStack:
+    undo = ExitStack()
+    for owner, name, around in calls:
         undo.enter_context(patched(owner, **{name: partial(around, getattr(owner, name))}))
     return undo
+
+
+# The objects.
+
+
+def _is_shipped(kind: type) -> bool:
+    return classes.package(kind) in classes.LIGHTNING
+
+
+def _overrides(owner: Any, hook: str) -> bool:
+    """Whether code other than Lightning's own defines it."""
+    homes = [kind for kind in type(owner).__mro__ if hook in vars(kind)]
+    return hook in vars(owner) or not _is_shipped(homes[0])
+
+
+def own_attributes(value: Any) -> set[str]:
+    """Those that Lightning's classes keep, but for the hyperparameters."""
+    kinds = filter(_is_shipped, type(value).__mro__)
+    return {"log", "log_dict", "trainer", *(name for kind in kinds for name in classes.assigned_by(kind))} - {
+        "_hparams"
+    }
+
+
+def users_callbacks(trainer: Any) -> dict[str, Any]:
+    """Lightning's own save their state themselves."""
+    found = [
+        each
+        for each in trainer.callbacks
+        if not classes.is_framework(type(each)) and "ray_ckpt_bridge" not in classes.packages_of(type(each))
+    ]
+    return classes.by_name(each for each in found if not isinstance(each, pl.callbacks.ProgressBar))
+
+
+def scaler(trainer: Any) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def preparing_epochs(trainer: Any) -> list[Any]:
+    """Those whose `on_train_epoch_start` may set up what no checkpoint holds, in Lightning's order."""
+    kinds = pl.callbacks.GradientAccumulationScheduler, pl.callbacks.StochasticWeightAveraging
+    owners = [each for each in trainer.callbacks if not isinstance(each, pl.callbacks.ProgressBar)]
+    return [
+        each
+        for each in (*owners, trainer.lightning_module)
+        if isinstance(each, kinds) or _overrides(each, "on_train_epoch_start")
+    ]
+
+
+def prepare_the_epoch(trainer: Any) -> None:
+    calls, owners = pl.trainer.call, preparing_epochs(trainer)
+    with patched(trainer, callbacks=[each for each in owners if each is not trainer.lightning_module]):
+        calls._call_callback_hooks(trainer, "on_train_epoch_start")
+    calls._call_lightning_module_hook(trainer, "on_train_epoch_start")
+
+
+def makes_loaders_by_a_hook(trainer: Any) -> bool:
+    """Whether `setup_data` would now call `train_dataloader`."""
+    fit = trainer.fit_loop
+    return fit._data_source.is_module() and (fit._combined_loader is None or fit._should_reload_train_dl)
 
 
 # The files.
@@ -141,20 +219,37 @@ def _allowing_its_classes(strategy: Any) -> Any:
     return torch.serialization.safe_globals([each for each in classes if each not in already])
 
 
-def is_weights_only() -> bool:
-    """Within `fit()`: whether it was given `weights_only=True`. Under FSDP and DeepSpeed it passes that to no call."""
+def argument_of_fit(name: str) -> Any:
+    """Within `fit()`. Under FSDP and DeepSpeed it passes `weights_only` to no call, and `ckpt_path` to none in time."""
     code = inspect.unwrap(pl.Trainer._run).__code__
-    run = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
-    return bool(run.f_locals["weights_only"])
+    return next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code).f_locals[name]
 
 
-def load(trainer: Any, restore: Callable[..., None], file: Path, *, weights_only: bool) -> None:
+def is_weights_only() -> bool:
+    return bool(argument_of_fit("weights_only"))
+
+
+def load(
+    trainer: Any, restore: Callable[..., None], file: Path, load_zero: Callable[..., Any], *, weights_only: bool
+) -> None:
     """The file is verified, and holds whatever the module has pickled, as does the state beside it."""
     strategy, path = trainer.strategy, str(file)
     with _on_each_disk(strategy, path), dcp_api.planning_on_the_cpu(), ExitStack() as stack:
         if weights_only:
             stack.enter_context(patched(strategy, load_checkpoint=_only_weights(strategy)))
+        if deepspeed_api.is_engine(engine := strategy.model):
+            stack.enter_context(patched(engine, load_checkpoint=partial(load_zero, deepspeed_api.load, engine)))
         restore(path, weights_only)
+
+
+def load_again(trainer: Any, path: str, weights_only: bool) -> None:
+    """In the place of Lightning's `restore`: only the module and the optimizers."""
+    connector = trainer._checkpoint_connector
+    connector.resume_start(path, weights_only)
+    connector.restore_model()
+    if trainer.strategy.lightning_restore_optimizer:
+        connector.restore_optimizers()
+    connector.resume_end()
 
 
 @contextmanager
@@ -191,8 +286,7 @@ def _only_weights(strategy: Any) -> Callable[..., Any]:
 def holds_gradients(trainer: Any, stepped: bool) -> bool:
     """After a batch. DeepSpeed counts for itself, and accumulates across the end of an epoch."""
     if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
-        engine = trainer.strategy.model
-        return bool(engine.micro_steps % engine.gradient_accumulation_steps())
+        return deepspeed_api.holds_gradients(trainer.strategy.model)
     return not stepped
 
 
@@ -218,16 +312,6 @@ def loop_state(trainer: Any) -> dict[str, Any]:
         "loaded_at": (fit._last_train_dl_reload_epoch, validation._last_val_dl_reload_epoch),
         "validators": [getattr(each, "_iterator", None) is not None for each in loaders],
         "syncs_buffers": getattr(trainer.strategy.model, "require_forward_param_sync", None),
-    }
-
-
-def small_buffers(module: Any) -> dict[str, torch.Tensor]:
-    """Such as a batch norm's. They may differ between ranks, and Lightning saves one rank's."""
-    return {
-        f"{path}.{name}": each
-        for path, part in module.named_modules()
-        for name, each in part.named_buffers(recurse=False)
-        if name not in part._non_persistent_buffers_set and type(each) is torch.Tensor and each.numel() <= 1 << 18
     }
 
 
@@ -281,13 +365,10 @@ def end_the_last_epoch(trainer: Any) -> None:
 
 
 def stay_in_the_epoch(trainer: Any) -> None:
-    """So that it is not counted twice. As in Lightning's own resume, `on_train_epoch_start` is not called again."""
+    """So that it is not counted twice, and no hook is called."""
     fit = trainer.fit_loop
     fit._restart_stage, fit._resuming_from_checkpoint = pl.loops.fit_loop.RestartStage.RESTARTED_MID_EPOCH, True
     trainer._logger_connector._first_loop_iter = False
-    for callback in trainer.callbacks:
-        if isinstance(callback, pl.callbacks.GradientAccumulationScheduler):  # it has no other state
-            callback.on_train_epoch_start(trainer)
 
 
 def count_batches(trainer: Any, batches: int) -> None:
@@ -297,6 +378,28 @@ def count_batches(trainer: Any, batches: int) -> None:
 
 
 # The data.
+
+
+def combined_loader(trainer: Any) -> Any:
+    return trainer.fit_loop._combined_loader
+
+
+def set_accumulation(trainer: Any, batches: int) -> None:
+    """Before DeepSpeed's engine is made."""
+    trainer.accumulate_grad_batches = batches
+    if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+        (config := trainer.strategy.config).pop("train_batch_size", None)
+        if trainer.strategy._config_initialized:
+            config["gradient_accumulation_steps"] = batches
+
+
+def recount_batches(trainer: Any) -> None:
+    """After the one loader's length has changed."""
+    combined = combined_loader(trainer)
+    count = pl.trainer.connectors.data_connector._parse_num_batches
+    combined.limits = [
+        count(pl.trainer.states.RunningStage.TRAINING, len(combined.flattened[0]), trainer.limit_train_batches)
+    ]
 
 
 def loaders(trainer: Any) -> list[Any]:
@@ -315,9 +418,10 @@ def idle_loaders(trainer: Any) -> Iterator[None]:
         yield
 
 
-def hides_its_sampler(loader: Any) -> bool:
+def hides_its_sampler(trainer: Any) -> bool:
     """Lightning's wrapper has no state, and shuffles anew each time that loading a loader's state touches it."""
-    return any(type(part).__name__ == "DistributedSamplerWrapper" for part in generators.loader_and_samplers(loader))
+    parts = (part for loader in loaders(trainer) for part in generators.loader_and_samplers(loader))
+    return any(type(part).__name__ == "DistributedSamplerWrapper" for part in parts)
 
 
 def begins_a_pass(trainer: Any) -> bool:
@@ -330,13 +434,8 @@ def fetcher(trainer: Any) -> Any:
     return trainer.fit_loop._data_fetcher
 
 
-def begin_pass(trainer: Any, *, ahead: list[Any] | None = None) -> None:
-    """With `ahead`, those batches stand for the ones that it would read ahead."""
-    if ahead is None:
-        iter(fetcher(trainer))
-    else:
-        with patched(fetcher(trainer), prefetch_batches=0):
-            iter(fetcher(trainer)).batches = ahead
+def begin_pass(trainer: Any) -> None:
+    iter(fetcher(trainer))
 
 
 # What was logged.
@@ -349,12 +448,6 @@ class Logged:
         self._trainer = trainer
         self._sums: dict[str, dict[str, Any]] = {}  # until their key is logged again
 
-    def _metrics(self) -> dict[str, Any]:
-        import torchmetrics
-
-        modules = self._trainer.lightning_module.named_modules()
-        return {name: each for name, each in modules if isinstance(each, torchmetrics.Metric)}
-
     def record(self) -> dict[str, Any]:
         def state(metric: Any) -> dict[str, Any]:
             return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
@@ -363,7 +456,6 @@ class Logged:
         return {
             "latest": dict(self._trainer.callback_metrics),
             "sums": self._sums | {key: state(each) for key, each in results if each.is_tensor and each.meta.on_epoch},
-            "metrics": {name: state(each) for name, each in self._metrics().items()},
         }
 
     def of_the_epoch(self) -> dict[str, Any]:
@@ -374,8 +466,8 @@ class Logged:
         self._trainer.callback_metrics.update(self._on_device(saved["latest"]))
         if with_sums:
             self._sums = saved["sums"]
-            for name, metric in self._metrics().items():
-                vars(metric).update(self._on_device(saved["metrics"].get(name, {})))
+            for name, state in saved.get("metrics", {}).items():  # of release 0.1.0
+                vars(self._trainer.lightning_module.get_submodule(name)).update(self._on_device(state))
 
     def update(self, update: Callable[..., None], key: str, *args: Any, **kwargs: Any) -> None:
         if key in self._sums:

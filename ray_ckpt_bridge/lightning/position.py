@@ -1,43 +1,63 @@
 """One rank's position in the training data. Lightning's own resume would train on the epoch's first batches again."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from ..cluster.group import Group
+from ..cluster.ray import shards
+from ..cluster.run import Run
+from ..core.batching import Split
 from ..core.log import logger
-from ..state import devices, objects
-from ..state.data.loader_position import LoaderTracker
+from ..state import devices
+from ..state.data import rows_left
+from ..state.data.cursor import Cursor, Record
+from ..state.data.same_steps import can_be_split_anew
 from ..state.generators import HostGenerators
-from ..upstream import dataloader_api, serialization_api
+from ..upstream import serialization_api
 from . import lightning_api
+from .resize import Resize
 
 
-def unpack(saved: dict[str, Any], *, weights_only: bool) -> None:
+def unpacked(ahead: Any, *, weights_only: bool) -> list[Any]:
     """In a record of release 0.1.0, the batches that were read ahead are a pickle within the file."""
-    if isinstance(saved["ahead"], bytes):
-        with serialization_api.loading_onto(devices.placing(dict)):
-            saved["ahead"] = (serialization_api.loads if weights_only else pickle.loads)(saved["ahead"])
+    with serialization_api.loading_onto(devices.placing(dict)):
+        return (serialization_api.loads if weights_only else pickle.loads)(ahead) if isinstance(ahead, bytes) else ahead
+
+
+def upgraded(saved: Record, *, weights_only: bool, has_rows: bool) -> Record:
+    """A record of release 0.1.0 has the cursor's fields among its own."""
+    if "cursor" in saved:
+        return saved
+    ahead = unpacked(saved["ahead"], weights_only=weights_only)
+    cursor = {key: saved[key] for key in ("taken", "draws", "epochs", "position")} | {"workers": [saved["carried"]]}
+    cursor |= {"pass": {"draws": saved["start"], "epochs": saved["epochs"]}, "given": saved["taken"] + len(ahead)}
+    (workers, (_, rows, _), *_), accumulation = saved["shape"], saved["batches"][1]
+    return {
+        **saved,
+        "cursor": cursor,
+        "ahead": ahead,
+        "meant": (rows or 1, accumulation, workers),
+        "has_rows": has_rows,
+    }
 
 
 class FitPosition:
-    """A single plain `DataLoader` seeks. Stateful loaders and Ray Data restore their own state. Others are replayed."""
-
-    def __init__(self, trainer: Any, group: Group) -> None:
-        self._trainer, self._group = trainer, group
+    def __init__(self, trainer: Any, run: Run, group: Group, resize: Resize) -> None:
+        self._trainer, self._run, self._group, self._resize = trainer, run, group, resize
         self.awaits_resume = False
-        self._loaders: list[Any] = []
-        self._tracker: LoaderTracker | None = None  # if there is one plain loader
+        self._cursor: Cursor | None = None
+        self._shards: list[Any] = []  # of Ray Data, which go on by themselves
         self._awaits_pass = False  # whether a pass that begins now is the Trainer's
         self._idle_loaders = ExitStack()
 
     def close(self) -> None:
-        if self._tracker:
-            self._tracker.close()
-        self._tracker = None
+        if self._cursor:
+            self._cursor.close()
+        self._cursor = None
 
     # While training.
 
@@ -47,6 +67,7 @@ class FitPosition:
         self._awaits_pass = False
 
     def loaders_made(self, load_states: Callable[[], None]) -> None:
+        self._resize.plan()
         if self.awaits_resume:
             self._idle_loaders.enter_context(lightning_api.idle_loaders(self._trainer))
         else:
@@ -54,25 +75,30 @@ class FitPosition:
             self._track()
             self._awaits_pass = True
 
-    def _track(self) -> None:
+    def _track(self) -> Cursor:
         self.close()
-        self._loaders = loaders = lightning_api.loaders(self._trainer)
-        parts = ("dataset", "collate_fn", "batch_sampler", "sampler", "generator")
-        self._generators = HostGenerators(
+        loaders, parts = (
+            lightning_api.loaders(self._trainer),
+            ("dataset", "collate_fn", "batch_sampler", "sampler", "generator"),
+        )
+        found = HostGenerators(
             loaders=[[getattr(each, p) for p in parts] if isinstance(each, DataLoader) else each for each in loaders]
         )
-        self._random_at_pass_start = self._generators.states()
-        if len(loaders) == 1 and dataloader_api.can_be_tracked(loaders[0]) and not objects.has_state_dict(loaders[0]):
-            self._tracker = LoaderTracker(loaders[0], self._generators, self._claim_pass, self._group.keep_alive)
+        self._shards = [*filter(None, (shards.follow(self._run, each) for each in loaders))]
+        cursor = self._cursor = Cursor(
+            lightning_api.combined_loader(self._trainer), self._group.keep_alive, found=found
+        )
+        cursor.follow(self._begin)
+        return cursor
+
+    def _begin(self) -> Iterator[Any] | None:
+        return self._cursor.begin() if self._awaits_pass and self._cursor else None
 
     def begin_pass(self, begin: Callable[[], None]) -> None:
         if lightning_api.begins_a_pass(self._trainer):
-            self._random_at_pass_start, self._awaits_pass = self._generators.states(), True
+            self._awaits_pass = True
         begin()
         self._awaits_pass = False
-
-    def _claim_pass(self, is_restart: bool) -> bool:
-        return self._awaits_pass or self._loaders[0].persistent_workers
 
     # The save.
 
@@ -80,114 +106,107 @@ class FitPosition:
         """A saved position is useless once one of these has changed."""
         each = [
             [type(loader).__name__, *(getattr(loader, name, None) for name in ("batch_size", "num_workers"))]
-            for loader in self._loaders
+            for loader in lightning_api.loaders(self._trainer)
         ]
         return [self._trainer.world_size, *each]
 
-    def record(self, *, between_epochs: bool) -> dict[str, Any]:
-        self._generators.search()
-        fetcher, tracker = lightning_api.fetcher(self._trainer), self._tracker
+    def record(self, *, between_epochs: bool) -> Record:
+        assert self._cursor and self._resize.meant
+        fetcher, cursor = lightning_api.fetcher(self._trainer), self._cursor
         taken = 0 if between_epochs else fetcher.fetched - len(fetcher.batches)
+        for shard in self._shards:
+            shard.untrained = len(fetcher.batches) if taken else 0
+            if not taken:
+                shard.forget_pass()
         return {
             "shape": self._settings(),
             "batches": (self._trainer.num_training_batches, self._trainer.accumulate_grad_batches),
+            "meant": tuple(self._resize.meant),
             "taken": taken,
-            "rows": taken * self._rows_per_batch(),
-            "start": self._random_at_pass_start,
-            "draws": self._generators.states(),
-            "epochs": [dataset.epoch for dataset in self._datasets_with_epochs()],
-            "position": tracker.position(taken) if tracker and taken else None,
-            "carried": tracker.between_passes() if tracker else {},
-            "states": [each.state_dict() for each in self._loaders] if self._are_stateful() else None,
-            "ahead": [] if (tracker and tracker.iterator) or between_epochs else fetcher.batches,
+            "is_in_order": self._is_in_order() and not cursor.earlier_rows,
+            "cursor": cursor.within_the_pass(taken) if taken and not self._shards else cursor.between_passes(),
         }
-
-    def _rows_per_batch(self) -> int:
-        """Summed over all ranks, if any number of ranks would take the rows in the same order. Otherwise 0."""
-        if self._tracker and type((loader := self._tracker.loader).sampler) is DistributedSampler:
-            return loader.sampler.num_replicas * (loader.batch_size or 0)
-        return 0
-
-    def _are_stateful(self) -> bool:
-        return all(map(objects.has_state_dict, self._loaders))
-
-    def _datasets_with_epochs(self) -> list[Any]:
-        datasets = [getattr(loader, "dataset", None) for loader in self._loaders]
-        return [each for each in datasets if hasattr(each, "set_epoch") and hasattr(each, "epoch")]
 
     # The resume.
 
-    def resume(self, saved: dict[str, Any]) -> bool:
+    def resume(self, saved: Record) -> bool:
         """Call it before the first epoch begins. Returns whether the batches will be those that followed the save."""
         self.awaits_resume = False
         self._track()
-        for dataset, epoch in zip(self._datasets_with_epochs(), saved["epochs"], strict=False):
-            dataset.set_epoch(epoch)
         trainer = self._trainer
         is_same_epoch = saved["batches"] == (trainer.num_training_batches, trainer.accumulate_grad_batches)
-        return saved["shape"] == self._settings() and (is_same_epoch or not saved["taken"])
+        return saved["shape"] == self._settings() and bool(saved["cursor"]) and (is_same_epoch or not saved["taken"])
 
-    def before_the_next_epoch(self, saved: dict[str, Any], *, fits: bool) -> None:
-        if not fits:
-            if saved["states"] and self._group.rank == 0:
-                logger.warning("The data is split in another way than at the save, so the loaders' state is not used.")
-            return
-        if self._tracker:
-            self._tracker.carried = saved["carried"]
-        for loader, state in zip(self._loaders, saved["states"] or (), strict=False):
+    def before_the_next_epoch(self, saved: Record, *, fits: bool) -> None:
+        assert self._cursor
+        if fits:
+            self._load_first_states(saved, is_over=True)
+            self._cursor.carry(saved["cursor"])
+            self._cursor.generators.restore(saved["cursor"]["draws"])
+        elif (saved.get("states") or (saved["cursor"] or {}).get("states")) and self._group.rank == 0:
+            logger.warning("The data is split in another way than at the save, so the loaders' state is not used.")
+
+    def _load_first_states(self, saved: Record, *, is_over: bool) -> bool:
+        """Release 0.1.0 went on from each loader's own state, if all had one."""
+        for loader, state in zip(lightning_api.loaders(self._trainer), saved.get("states") or (), strict=False):
             loader.load_state_dict(state)
-            if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+            if is_over and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
                 next(iter(loader), None)  # Lightning leaves a pass before its end, so the state is still of that pass
-        self._generators.restore(saved["draws"])
+        return bool(saved.get("states"))
 
-    def go_to(self, saved: dict[str, Any], *, fits: bool) -> None:
-        """Go to the saved position within its epoch. All ranks call it."""
-        trainer, taken, self._awaits_pass = self._trainer, saved["taken"], True
+    def go_to(self, saved: Record, all_ranks: Callable[[], list[Record]], *, fits: bool) -> None:
+        """Go to the saved position within its epoch. All ranks call it. `all_ranks` reads every saved rank's cursor."""
+        assert self._cursor
+        trainer, cursor, taken, ahead, self._awaits_pass = (
+            self._trainer,
+            self._cursor,
+            saved["taken"],
+            saved.get("ahead", []),
+            True,
+        )
         with self._group.together():
-            if any(hasattr(loader, "shard") and type(loader).__module__.startswith("ray") for loader in self._loaders):
-                lightning_api.begin_pass(trainer, ahead=saved["ahead"] if fits else None)
-                if not fits and self._group.rank == 0:
-                    logger.warning("The batch that each worker had read ahead from Ray Data is left out of this epoch.")
+            if self._shards:
+                for shard in () if saved.get("has_rows", True) else self._shards:
+                    shard.skip(taken + len(ahead))
+                taken = taken if fits else self._in_whole_steps(saved)
+                cursor.go_on(taken, ahead if fits else [])
             elif not fits:
-                taken = self._skip_trained_rows(saved)
-            elif saved["position"] and self._tracker:
-                self._tracker.resume_at(saved["position"])
-                lightning_api.begin_pass(trainer)
-            elif saved["states"] and not any(map(lightning_api.hides_its_sampler, self._loaders)):
-                for loader, state in zip(self._loaders, saved["states"], strict=True):
-                    loader.load_state_dict(state)
-                lightning_api.begin_pass(trainer, ahead=saved["ahead"])
+                taken = self._skip_trained_rows(saved, all_ranks)
+            elif not lightning_api.hides_its_sampler(trainer) and self._load_first_states(saved, is_over=False):
+                cursor.go_on(taken, ahead)
             else:
-                self._replay(saved)
+                cursor.resume_at(saved["cursor"])
+            if fits:
+                cursor.generators.restore(saved["cursor"]["draws"])
+            lightning_api.begin_pass(trainer)
         self._group.agree("find the place in the data")
         self._awaits_pass, fetcher = False, lightning_api.fetcher(trainer)
         fetcher.fetched = len(fetcher.batches)  # Lightning adds the batches that it has counted itself
         lightning_api.count_batches(trainer, taken)
-        if fits:
-            self._random_at_pass_start = saved["start"]
-            self._generators.restore(saved["draws"])
 
-    def _replay(self, saved: dict[str, Any]) -> None:
-        if self._group.rank == 0:
-            logger.info(f"The data cannot seek, so the {saved['taken']} batches of this epoch so far are read again.")
-        self._generators.restore(saved["start"])
-        lightning_api.begin_pass(self._trainer)
-        fetcher = lightning_api.fetcher(self._trainer)
-        for _ in range(saved["taken"]):
-            next(fetcher, None)
-            self._group.keep_alive()
-        fetcher.batches = saved["ahead"]
+    def _is_in_order(self) -> bool:
+        """Whether a step has the same rows on any number of ranks."""
+        assert self._cursor
+        return self._cursor.has_indexes() and bool(self._resize.sampler or can_be_split_anew(self._cursor.leaves[0]))
 
-    def _skip_trained_rows(self, saved: dict[str, Any]) -> int:
-        """Go to the latest whole step that skips no untrained row. Returns the number of batches skipped."""
-        trainer, rows, taken = self._trainer, self._rows_per_batch(), 0
-        repeated = "the epoch so far is"
-        if self._tracker and rows and saved["rows"]:
-            taken = min(saved["rows"] // rows, trainer.num_training_batches - 1)
-            taken -= taken % trainer.accumulate_grad_batches
-            self._tracker.skip(taken)
-            repeated = f"{saved['rows'] - taken * rows} rows are"
+    def _in_whole_steps(self, saved: Record) -> int:
+        """As many steps as were taken of this epoch, in this job's batches."""
+        return saved["taken"] * self._trainer.accumulate_grad_batches // saved["batches"][1]
+
+    def _skip_trained_rows(self, saved: Record, all_ranks: Callable[[], list[Record]]) -> int:
+        """Returns the number of batches that count as taken."""
+        assert self._cursor and self._resize.meant
+        cursor, total = self._cursor, self._trainer.num_training_batches
+        is_in_order = saved.get("is_in_order", True) and self._is_in_order()
+        is_same_batch = Split(*saved["meant"]).batch == self._resize.meant.batch
+        if is_in_order and is_same_batch and (self._resize.sampler or self._resize.meant.replicas == self._group.size):
+            cursor.skip(taken := min(self._in_whole_steps(saved), total))
+            return taken
+        group, done = self._group, saved["taken"] / saved["batches"][0]
+        if (counted := rows_left.go_on(cursor, all_ranks(), done, total, group.rank, group.size)) is not None:
+            return counted
         if self._group.rank == 0:
-            logger.warning(f"The data is split in another way than at the save, so {repeated} trained on again.")
-        lightning_api.begin_pass(trainer)
-        return taken
+            logger.warning(
+                "The data is split in another way than at the save, so the epoch so far is trained on again."
+            )
+        return 0

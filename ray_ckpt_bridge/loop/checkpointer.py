@@ -2,10 +2,11 @@
 
 import operator
 import os
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ..cluster.hosts.local import LocalHost
 from ..cluster.ray import shards
@@ -17,17 +18,21 @@ from ..core.units import Duration
 from ..engine.engine import Engine
 from ..engine.options import Options
 from ..engine.parts import Start
+from ..state import rank_state
 from ..store import arguments
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from .job import LoopJob
+
+T = TypeVar("T")
 
 
 class Checkpointer:
     """Saves and resumes any PyTorch training loop. All ranks make the same calls, from the training thread.
 
     `folder` is on each node's own disk, and checkpoints go where Ray's `RunConfig` says. Outside Ray Train they stay
-    in `folder`. `state` names what to save: modules, optimizers, tensors, generators, dicts, lists, and anything with
-    `state_dict` and `load_state_dict`. The options are those of `RayTrainReportCallback`.
+    in `folder`. `state` names what to save: modules, optimizers, loaders, an `Accelerator`, a DeepSpeed engine,
+    tensors, generators, containers, and anything with `state_dict` and `load_state_dict`. The options are those of
+    `RayTrainReportCallback`.
     """
 
     def __init__(
@@ -47,9 +52,10 @@ class Checkpointer:
         run = self._run = current_run() or Run(LocalHost(output))
         group = self._group = run.begin_stage(options.timeout)
         self._job = LoopJob(run, group, {} if state is None else state)
-        self._engine: Engine | None = Engine(run, group, output, self._job, (), options, keep=1)
+        self._engine: Engine | None = Engine(run, group, output, self._job, [self._job.objects], options, keep=1)
+        self._job.load_zero, self._job.passes.on_batch = self._engine.load_zero, self._batch_ended
         self._step: int | None = None  # of the resume, or of the latest save
-        self._dues = 0
+        self._dues, self._is_due = 0, False
         self._restored: Start | None = None
         self._is_restored_in_use = False
         with self._using() as engine:
@@ -61,7 +67,7 @@ class Checkpointer:
     @property
     def restored(self) -> str | None:
         """The verified folder of the checkpoint that `resume` loaded. Your own files stay there until `close`."""
-        self._is_restored_in_use = True
+        self._is_restored_in_use = self._job.counters.has_own_files = True
         return str(self._restored.folder) if self._restored else None
 
     def resume(self, start: Any = None) -> int:
@@ -74,7 +80,10 @@ class Checkpointer:
                 raise ConfigurationError("resume() comes once, before the first save.")
             self._group.agree(f"resume {self._job.names}")
             if found := engine.resume(start):
-                engine.load(found)
+                engine.load(found, [self._job])
+                engine.check_loaded(found, self._job.objects)
+                engine.go_on_from(found)
+                self._job.epochs.loaded()
                 engine.check_next_steps(found)
                 engine.keep_local(found.manifest.step)
                 self._restored = found
@@ -84,13 +93,45 @@ class Checkpointer:
             self._step = found.manifest.step if found else 0
             return self._step
 
-    def due(self) -> bool:
+    def epochs(self, count: int) -> Iterator[int]:
+        """The epochs that are left of `count`. One that was saved within its loop over batches comes again."""
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
+            raise ConfigurationError(f"count={count!r:.100} is not a number of epochs. Pass one, such as 10.")
+        return self._job.epochs.epochs(operator.index(count))
+
+    def batches(self, loader: Iterable[T]) -> "Batches[T]":
+        """The batches of the loader that is trained on, as it would give them, from the saved place on."""
+        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+            raise ConfigurationError(f"loader={loader!r:.100} cannot be iterated. Pass a DataLoader or any iterable.")
+        return Batches(loader, self._begin_pass)
+
+    def _begin_pass(self, loader: Any) -> Iterator[Any]:
+        with self._using():
+            return self._job.passes.batches(loader)
+
+    def _batch_ended(self) -> None:
+        if self._engine and not self._job.marks_steps and self._job.hooks.has_stepped():
+            self._end_step()
+
+    def _end_step(self) -> None:
+        if self._engine:
+            self._job.step_ended()
+            self._engine.step_ended()
+            self._job.hooks.follow(self._engine.probe())
+
+    def due(self, step: int | None = None) -> bool:
         """Call it once in each step. It reports a finished save, and is true on all ranks alike when a preemption
         notice or `save_every` asks for one."""
         with self._using() as engine:
-            self._dues += 1
+            self._dues, self._job.marks_steps = self._dues + 1, True
+            if step is not None:
+                self._checked(step)
+            self._job.hooks.has_stepped()
             self._job.step_ended()
-            return engine.due()
+            self._is_due |= engine.due()
+            if is_due := self._is_due and not (self._job.hidden_gradients() or self._job.epochs.is_repeating):
+                self._is_due = False
+            return is_due
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
         """Save `state` and each rank's generators. Ray gets rank 0's `metrics`."""
@@ -103,12 +144,24 @@ class Checkpointer:
         with self._using() as engine:
             step = self._checked(step)
             self._job.take_metrics({} if metrics is None else metrics)
+            if self._job.epochs.is_repeating and step == self._step:
+                if self._group.rank == 0:
+                    logger.info(f"Step {step} is not saved again: its epoch is only on the way back to its next batch.")
+                with tempfile.TemporaryDirectory() as unused:
+                    yield Path(unused)
+                return
+            self._batch_ended()
+            engine.compare_steps()
             engine.wait_for_commit()
             self._group.agree(f"save step {step} of {self._job.names}, having called due() {self._dues} times")
             self._free_what_was_loaded(engine)
             with engine.writing(step) as save:
                 yield save.folder
+                random = rank_state.random_state()
             engine.store(step)
+            rank_state.put_back_random_state(
+                random, self._group.rank, self._group.size, step
+            )  # pickling may have drawn
             self._step = step
 
     def _free_what_was_loaded(self, engine: Engine) -> None:
@@ -127,9 +180,10 @@ class Checkpointer:
             with self._using() as engine:
                 engine.wait_for_commit()
                 self._group.agree("close the Checkpointer")
+                self._batch_ended()
                 engine.close()
             self._engine = None
-            self._job.hooks.follow(None)
+            self._job.close()
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -150,11 +204,12 @@ class Checkpointer:
         except BaseException as error:
             self._abandon(error)
             raise
+        self._job.hooks.end_step = None if self._job.marks_steps else self._end_step
         self._job.hooks.follow(self._engine.probe())
 
     def _abandon(self, error: BaseException) -> None:
         engine, self._engine = self._engine, None
-        self._job.hooks.follow(None)
+        self._job.close()
         if engine:
             engine.abandon(error)
 
@@ -167,3 +222,21 @@ class Checkpointer:
                 "from what resume() returns, and across epochs."
             )
         return operator.index(step)
+
+
+class Batches(Generic[T]):
+    """Each iteration is a pass. It has the loader's length, for a progress bar."""
+
+    def __init__(self, loader: Any, begin: Callable[[Any], Iterator[T]]) -> None:
+        self._loader, self._begin = loader, begin
+        self._pass: Iterator[T] | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        return self._pass or self._begin(self._loader)
+
+    def __next__(self) -> T:
+        self._pass = iter(self)
+        return next(self._pass)
+
+    def __len__(self) -> int:
+        return len(self._loader)

@@ -1,13 +1,18 @@
 """Which package defines a class. That decides whether its instances are walked, and whether a record may name it."""
 
+import dis
+import inspect
 import sys
 import sysconfig
 from collections import Counter, deque
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 # Objects of these packages hold no training state, or the framework saves it. Their `nn.Module`s are still walked.
-_FRAMEWORKS = {"accelerate", "datasets", "deepspeed", "ray", "ray_ckpt_bridge", "torch", "transformers"}
+LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
+_FRAMEWORKS = {"accelerate", "datasets", "deepspeed", "ray", "ray_ckpt_bridge", "torch", "transformers", *LIGHTNING}
 # The default factories that a resume can give a `defaultdict`.
 FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, deque, Counter)}
 
@@ -39,6 +44,25 @@ def is_walked(kind: type, packages: frozenset[str]) -> bool:
 def packages_of(kind: type) -> frozenset[str]:
     """The packages that define the class and its bases."""
     return frozenset(map(package, kind.__mro__)) - sys.stdlib_module_names
+
+
+@cache
+def assigned_by(kind: type) -> frozenset[str]:
+    """The attributes that the methods and properties of this one class assign."""
+    members = (each.fset if isinstance(each, property) else each for each in vars(kind).values())
+    steps = (
+        step for each in members if inspect.isfunction(each) for step in dis.get_instructions(inspect.unwrap(each))
+    )
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+
+
+def by_name(values: Iterable[Any]) -> dict[str, Any]:
+    """By names that stay the same when objects of other classes come or go."""
+    found, count = {}, Counter[str]()
+    for value in values:
+        count[name := type(value).__name__] += 1
+        found[name if count[name] == 1 else f"{name}#{count[name]}"] = value
+    return found
 
 
 def find_loaded(name: str) -> type | None:

@@ -7,6 +7,8 @@ from typing import Any
 import ray
 import torch
 
+from ..upstream import torch_api
+
 KINDS = ("cuda", "xpu", "npu", "hpu", "mlu", "musa")
 
 Order = dict[str, list[int]]  # the indexes, by kind of device
@@ -33,6 +35,23 @@ def indexes(kind: str) -> list[int]:
 def order() -> Order:
     """Leaves out any kind that is not in use, as asking for its current device would initialize it."""
     return {kind: indexes(kind) for kind, module in available() if getattr(module, "is_initialized", lambda: True)()}
+
+
+def name_of(tensor: torch.Tensor) -> str:
+    """Its device, as `torch.save` would write it."""
+    return str(tensor.device) if tensor.is_sparse else torch.serialization.location_tag(torch_api.storage_of(tensor))
+
+
+def copied_to(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    """From the host, as `torch.load` would put it there."""
+    if device == "cpu" or tensor.is_sparse:
+        return tensor.to(device, copy=True)
+    storage = torch.serialization.default_restore_location(torch_api.storage_of(copy := tensor.clone()), device)
+    return torch.empty(0, dtype=copy.dtype, device=storage.device).set_(storage, 0, copy.shape, copy.stride())
+
+
+def current() -> torch.device:
+    return next((torch.device(kind, own[0]) for kind, own in order().items()), torch.device("cpu"))
 
 
 def placing(saved: Callable[[], Order]) -> Callable[[str], str]:

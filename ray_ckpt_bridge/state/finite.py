@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..upstream import deepspeed_api, fsdp_api, torch_api
-from . import optimizer_loading
 
 Weights = dict[str, torch.Tensor]  # this rank's values by name, without a shard's padding
 _MODULE_SUFFIX = " of module "
@@ -79,7 +78,7 @@ def _weights(modules: Iterable[Any], optimizers: Iterable[Any]) -> Iterator[tupl
     for index, module in enumerate(modules):
         for weight in module.parameters():
             outside.pop(id(weight), None)
-        for name, holder, values in _shards(module):
+        for name, holder, values in shards(module):
             if can_be_read(values):
                 yield (
                     f"{name}{_MODULE_SUFFIX}{index}" if index else name,
@@ -91,22 +90,22 @@ def _weights(modules: Iterable[Any], optimizers: Iterable[Any]) -> Iterator[tupl
             yield f"the optimizer's weight {index}", values, True
 
 
-def _shards(module: Any) -> Iterator[tuple[str, Any, torch.Tensor]]:
+def shards(module: Any) -> Iterator[tuple[str, Any, torch.Tensor]]:
     """Each weight's name, the parameter that holds it, and this rank's values."""
     if any(map(fsdp_api.is_fsdp1, module.modules())):
         yield from ((name, part.holder, part.local) for name, part in fsdp_api.slices(module))
         return
     for inner in module.modules():
         fsdp_api.reshard(inner)
-    for name, weight in module.named_parameters():
+    for name, weight in torch_api.named_tensors(module).items():
         split = deepspeed_api.slice_of(weight)
         if not torch.nn.parameter.is_lazy(weight) and not (split and split.start is None):  # which is on NVMe
-            yield torch_api.plain_name(name), weight, split.local if split else fsdp_api.local_part(weight)
+            yield name, weight, split.local if split else fsdp_api.local_part(weight)
 
 
 def _weights_of(optimizer: Any) -> list[Any]:
     """None of DeepSpeed's optimizer, which holds padded copies of the model's weights."""
-    if any(type(each).__module__.startswith("deepspeed.runtime") for each in optimizer_loading.layers(optimizer)):
+    if deepspeed_api.flattens(optimizer):
         return []
     groups = getattr(torch_api.innermost(optimizer), "param_groups", ())
     return [weight for group in groups for weight in group["params"] if not torch.nn.parameter.is_lazy(weight)]

@@ -4,7 +4,7 @@ import json
 import logging
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -82,6 +82,10 @@ def loader_and_samplers(loader: Any) -> Iterator[Any]:
             yield from loader_and_samplers(inner)
 
 
+def counting_epochs(loader: Any) -> list[Any]:
+    return [part for part in loader_and_samplers(loader) if hasattr(part, "set_epoch") and hasattr(part, "epoch")]
+
+
 def of_samplers(loader: Any) -> dict[str, Any]:
     return among_attributes(*loader_and_samplers(loader))
 
@@ -118,6 +122,12 @@ class HostGenerators:
         """Quick enough to call for every batch."""
         return {path: _get_state(each) for path, each in self._current().items()}
 
+    def among(self, states: States, ids: Collection[int]) -> States:
+        """Those of the generators that have one of these ids, or lie within an object that has."""
+        holders, current = _reachable(self._roots), self._current()
+        roots = tuple(f"{path}/" for path, (holder, _) in holders.items() if id(holder) in ids)
+        return {path: each for path, each in states.items() if id(current.get(path)) in ids or path.startswith(roots)}
+
     def restore(self, states: States) -> None:
         """Also creates the generators that their holders have not created yet in this process."""
         holders = _reachable(self._roots)
@@ -130,6 +140,11 @@ class HostGenerators:
                 members[name] = _new_generator_for(state)
         self.search()
         _set_states(self._current(), states)
+
+
+def objects_near(roots: dict[str, Any]) -> dict[int, Any]:
+    """By their ids."""
+    return {id(each): each for _, members in _reachable(roots).values() for each in members.values()}
 
 
 def _reachable(roots: dict[str, Any]) -> dict[str, tuple[Any, dict[Any, Any]]]:

@@ -4,7 +4,7 @@ Loading puts the saved settings back, and a scheduler has moved those. So each s
 built them, and a resume compares its own with that record.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -64,6 +64,30 @@ def apply(changed: Iterable[Change], optimizers: Iterable[Any], schedulers: Iter
     for (at, index), each in groupby(changed, lambda change: (change.optimizer, change.group)):
         by_name = {change.name: change for change in each}
         _apply_to(inner[at].param_groups[index], index, _schedulers_of(inner[at], schedulers), by_name, floors[at])
+
+
+def snapshot(optimizers: Iterable[Any], schedulers: Iterable[Any]) -> Callable[[], None]:
+    """Returns a function that puts the optimizers' settings and the schedulers back as they are now."""
+    inner = [*map(torch_api.innermost, optimizers)]
+    settings = [[_copied(group, "params") for group in each.param_groups] for each in inner]
+    attributes = [(each, _copied(vars(each))) for outer in schedulers for each in _unwrapped(outer)]
+
+    def put_back() -> None:
+        for optimizer, groups in zip(inner, settings, strict=True):
+            for group, values in zip(optimizer.param_groups, groups, strict=False):
+                for name, value in values.items():
+                    _set(group, name, value)
+        for scheduler, values in attributes:
+            vars(scheduler).update(_copied(values))
+
+    return put_back
+
+
+def _copied(values: dict[str, Any], without: str = "") -> dict[str, Any]:
+    def copied(value: Any) -> Any:
+        return value.clone() if torch.is_tensor(value) else list(value) if type(value) is list else value
+
+    return {name: copied(value) for name, value in values.items() if name != without}
 
 
 def _apply_to(
@@ -133,7 +157,7 @@ def _set_for_group(scheduler: Any, name: str, index: int, new: Any) -> None:
 
 def _set(group: dict[str, Any], name: str, new: Any) -> None:
     if isinstance(old := group.get(name), torch.Tensor):  # a captured CUDA graph reads this very tensor
-        old.fill_(new)
+        old.copy_(torch.as_tensor(new, dtype=old.dtype))
     else:
         group[name] = new
 

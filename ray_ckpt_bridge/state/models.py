@@ -10,16 +10,7 @@ import torch
 
 from ..upstream import fsdp_api, torch_api
 from ..upstream.patching import patched
-
-
-def unwrapped(model: Any) -> Any:
-    """The model inside the wrappers for distribution and compilation."""
-    while type(model).__module__.startswith(("torch.", "deepspeed.")):
-        inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
-        if inner is None:
-            break
-        model = inner
-    return model
+from ..upstream.torch_api import unwrapped
 
 
 def loaded_from(model: Any) -> str:

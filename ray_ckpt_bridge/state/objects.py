@@ -1,53 +1,109 @@
-"""The state of any object that a rank keeps for itself, and how it is put back into the same object."""
+"""The objects that the user names in `state`: which can be named, and the state of one that has `state_dict`."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
+import numpy
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from ..core.errors import ConfigurationError
-from ..upstream import dataloader_api, deepspeed_api, fsdp_api, torch_api
-from . import generators
+from ..upstream import dataloader_api, deepspeed_api, torch_api
+from . import classes, generators
+
+Keys = tuple[Any, ...]  # a name in `state`, and then the keys, indexes or attributes that lead into that object
+_PLAIN = (str, bytes, int, float, complex, type(None))
 
 
 def has_state_dict(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
-def check(name: str, value: Any) -> None:
-    if has_state_dict(value) or isinstance(value, torch.Tensor | dict | list) or generators.is_generator(value):
-        refuse_what_deepspeed_trains({name: value})
-        return
-    remedy = "Put plain values in a dict, and give any other class state_dict and load_state_dict."
-    if isinstance(value, DataLoader):
-        remedy = "Use torchdata's StatefulDataLoader."
-    raise ConfigurationError(
-        f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. {remedy}"
-    )
-
-
-def refuse_what_deepspeed_trains(state: Mapping[str, Any]) -> None:
-    taken = deepspeed_api.trained_through_copies()
-    for name, value in within(state) if taken else ():
-        if not taken.isdisjoint(map(id, trained_parts(value))):
+def checked(state: Any, *, takes_loaders: bool = False) -> dict[str, Any]:
+    """The argument `state`."""
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+        raise ConfigurationError(f"state={state!r:.100} is not a dict of names. Pass one, such as {{'ema': ema}}.")
+    for name, value in state.items():
+        if not (_is_restored_in_place(value) or (takes_loaders and is_loader(value))):
+            remedy = "Put plain values in a dict, and give any other class state_dict and load_state_dict."
             raise ConfigurationError(
-                f"{name} belongs to a DeepSpeed engine, which trains copies that its state_dict does not hold. Leave "
-                "it out of state, and use that engine's save_checkpoint and load_checkpoint: in a loop, within "
-                "writing() and on `restored`."
+                f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. "
+                + ("The loader that is trained on needs no name." if is_loader(value) else remedy)
+            )
+    return dict(state)
+
+
+def _is_restored_in_place(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(isinstance(each, _PLAIN) or _is_restored_in_place(each) for each in value) and any(
+            map(_is_restored_in_place, value)
+        )
+    is_holder = isinstance(value, torch.Tensor | numpy.ndarray | set) or _members(value) is not None
+    return is_holder or has_state_dict(value) or generators.is_generator(value)
+
+
+def is_loader(value: Any) -> bool:
+    is_a_librarys = classes.package(type(value)) in ("deepspeed", "ray") and isinstance(value, Iterable)
+    return isinstance(value, DataLoader) or is_a_librarys
+
+
+def refuse_what_deepspeed_trains(found: Mapping[Keys, Any], remedy: str) -> None:
+    taken = deepspeed_api.trained_through_copies()
+    for keys, value in found.items():
+        is_taken = any(id(each) in taken or deepspeed_api.is_partitioned(each) for each in trained_parts(value))
+        if is_taken or deepspeed_api.is_engine_or_optimizer(value):
+            raise ConfigurationError(
+                f"{expression(keys)} belongs to a DeepSpeed engine, which trains copies that its state_dict does not "
+                f"hold. {remedy}"
             )
 
 
-def within(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The named objects and those in their dicts, lists and tuples, each with the expression for it."""
-    waiting, seen = [(f"state[{name!r}]", state[name]) for name in state], set()
-    for name, value in waiting:
-        if not isinstance(value, dict | list | tuple):
-            yield name, value
-        elif id(value) not in seen:
+def within(state: Mapping[str, Any]) -> dict[Keys, Any]:
+    """The named objects, and those in their containers and plain objects at any depth. Each comes once."""
+    waiting: list[tuple[Keys, Any]] = [((name,), state[name]) for name in sorted(state)]
+    found, seen = {}, set()
+    for keys, value in waiting:
+        if id(value) not in seen:
             seen.add(id(value))
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            waiting += [(f"{name}[{key!r}]", each) for key, each in items if not isinstance(each, int | float | str)]
+            if (members := _members(value)) is None:
+                found[keys] = value
+            else:
+                waiting += [((*keys, key), each) for key, each in members if not isinstance(each, _PLAIN)]
+    return found
+
+
+def numbers_within(holder: Any, depth: int = 3) -> Iterator[tuple[Any, int]]:
+    """The whole numbers in it and in its containers, each with its key. Long containers are passed over."""
+    for key, each in islice(_members(holder) or _state_of_a_counter(holder), 64):
+        if type(each) is int:
+            yield key, each
+        elif depth:
+            yield from numbers_within(each, depth - 1)
+
+
+def _state_of_a_counter(value: Any) -> Iterator[tuple[Any, Any]]:
+    is_the_users = classes.is_walked(type(value), frozenset()) and not isinstance(value, torch.nn.Module | Dataset)
+    return iter(getattr(value, "__dict__", {}).items() if is_the_users else ())
+
+
+def leaves(state: dict[Any, Any]) -> Iterable[Any]:
+    return within({"": state}).values()
+
+
+def _members(value: Any) -> Iterator[tuple[Any, Any]] | None:
+    if has_state_dict(value) or callable(value) or isinstance(value, DataLoader | Dataset):
+        return None
+    if isinstance(value, dict):
+        return iter(value.items())
+    if isinstance(value, list | tuple) or type(value).__name__ == "deque":
+        return enumerate(value)
+    is_plain = classes.is_walked(type(value), frozenset()) or type(value).__name__ in ("Namespace", "SimpleNamespace")
+    return iter(vars(value).items()) if is_plain and hasattr(value, "__dict__") else None
+
+
+def expression(keys: Keys) -> str:
+    return "state" + "".join(f"[{key!r}]" for key in keys)
 
 
 def trained_parts(value: Any) -> Iterable[Any]:
@@ -58,60 +114,22 @@ def trained_parts(value: Any) -> Iterable[Any]:
 
 
 def state_of(value: Any) -> Any:
+    """Of a generator, or of an object with `state_dict`."""
     if isinstance(value, DataLoader):
         position = value.state_dict()  # first, as it may start an iterator
-        epochs = [sampler.epoch for sampler in _counting_epochs(value)]
-        return {
-            "position": position,
-            "epochs": epochs,
-            "generators": generators.dump_states(generators.of_samplers(value)),
-        }
-    if has_state_dict(value):
-        return value.state_dict()
-    if generators.is_generator(value):
-        return generators.dump_states({"": value})
-    if isinstance(value, dict):  # what has state of its own is restored in place, as others may refer to it
-        return {key: state_of(item) if _is_kept(item) else item for key, item in value.items()}
-    if isinstance(value, list):
-        return [state_of(item) if _is_kept(item) else item for item in value]
-    return fsdp_api.local_part(value)
+        epochs = [sampler.epoch for sampler in generators.counting_epochs(value)]
+        states = generators.dump_states(generators.of_samplers(value))
+        return {"position": position, "epochs": epochs, "generators": states}
+    return value.state_dict() if has_state_dict(value) else generators.dump_states({"": value})
 
 
-def load_into(value: Any, state: Any) -> Any:
-    """Returns the object."""
+def load_into(value: Any, state: Any) -> None:
     if isinstance(value, DataLoader):
-        for sampler, epoch in zip(_counting_epochs(value), state["epochs"], strict=False):
+        for sampler, epoch in zip(generators.counting_epochs(value), state["epochs"], strict=False):
             sampler.set_epoch(epoch)
         dataloader_api.resume_loader(value, state["position"], list(generators.loader_and_samplers(value)))
         generators.load_states(generators.of_samplers(value), state["generators"])
     elif has_state_dict(value):
         value.load_state_dict(state)
-    elif generators.is_generator(value):
-        generators.load_states({"": value}, state)
-    elif isinstance(value, dict):
-        items = {key: _loaded(value.get(key), item) for key, item in state.items()}
-        value.clear()
-        value.update(items)
-    elif isinstance(value, list):
-        value[:] = [_loaded(value[at] if at < len(value) else None, item) for at, item in enumerate(state)]
     else:
-        fsdp_api.local_part(value).copy_(state.view_as(fsdp_api.local_part(value)))
-    return value
-
-
-def _is_kept(item: Any) -> bool:
-    return has_state_dict(item) or generators.is_generator(item) or type(item) in (dict, list)
-
-
-def _loaded(now: Any, saved: Any) -> Any:
-    """Of an item in a dict or a list."""
-    if isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor):
-        return load_into(now, fsdp_api.local_part(saved)) if now.shape == saved.shape else saved.to(now.device)
-    is_other_kind = type(now) in (dict, list) and type(saved) is not type(now)
-    return load_into(now, saved) if _is_kept(now) and not is_other_kind else saved
-
-
-def _counting_epochs(loader: Any) -> list[Any]:
-    return [
-        part for part in generators.loader_and_samplers(loader) if hasattr(part, "set_epoch") and hasattr(part, "epoch")
-    ]
+        generators.load_states({"": value}, state)

@@ -5,7 +5,7 @@ import re
 import sys
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from ..upstream import serialization_api, torch_api
 from . import classes
 
 _NUMBERS = [numpy.dtype(code) for code in "?bhilBHILefd"]
-_TORCH_LOAD = torch.optim.Optimizer.load_state_dict
 _NUMPY = [numpy.float64().__reduce__()[0], numpy.zeros(1).__reduce__()[0], numpy.ndarray, numpy.dtype]
 
 
@@ -26,33 +25,60 @@ def layers(optimizer: Any) -> list[Any]:
     return [] if optimizer is None else [optimizer, *layers(inner)]
 
 
-def group_sizes(optimizer: Any) -> list[int] | None:
-    """torch's `load_state_dict` requires these to be as saved. None for an optimizer that overrides that method."""
-    if getattr(type(inner := torch_api.innermost(optimizer)), "load_state_dict", None) is not _TORCH_LOAD:
-        return None
-    return [len(group["params"]) for group in inner.param_groups]
+class Groups:
+    """Which weights each group of an optimizer holds. Loading the optimizer's state then gives their settings."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def state_dict(self) -> list[list[Any]]:
+        return [list(group["params"]) for group in self._optimizer.param_groups]
+
+    def load_state_dict(self, weights: list[list[Any]]) -> None:
+        groups = self._optimizer.param_groups
+        del groups[len(weights) :]
+        for group, own in zip(groups, weights, strict=False):
+            group["params"] = list(own)
+        for own in weights[len(groups) :]:
+            self._optimizer.add_param_group({"params": list(own)})
 
 
 @contextmanager
-def keeping_dtypes(optimizer: Any) -> Iterator[None]:
-    """`load_state_dict` casts each tensor to its weight's dtype, though Adafactor keeps fp32 for 16-bit weights."""
+def in_place(optimizer: Any) -> Iterator[None]:
+    """Around a load, which would replace the groups and the state that wrappers and the user's code refer to.
+
+    It would also cast each tensor to its weight's dtype, though Adafactor keeps fp32 for 16-bit weights.
+    """
     inner = torch_api.innermost(optimizer)
-    if not hasattr(inner, "register_load_state_dict_pre_hook"):
+    if not hasattr(inner, "register_load_state_dict_pre_hook") or "state" not in vars(inner):
         yield
         return
     given: dict[str, Any] = {}
 
-    def undo(loaded: Any) -> None:
-        for group, saved in zip(loaded.param_groups, given["param_groups"], strict=True):
-            for weight, index in zip(group["params"], saved["params"], strict=True):
-                if isinstance(state := given["state"].get(index), dict):
-                    torch_api.undo_casts(loaded.state[weight], state)
+    def note(_: Any, saved: dict[str, Any]) -> None:
+        given.update(saved, live=(inner.param_groups, inner.state))
 
-    with (
-        inner.register_load_state_dict_pre_hook(lambda _, state: given.update(state)),
-        inner.register_load_state_dict_post_hook(undo, prepend=True),
-    ):
+    def undo(_: Any) -> None:
+        groups, state = given["live"]
+        for group, loaded, saved in zip(groups, inner.param_groups, given["param_groups"], strict=True):
+            _refill(group, loaded)
+            for weight, index in zip(group["params"], saved["params"], strict=True):
+                if isinstance(own := given["state"].get(index), dict):
+                    torch_api.undo_casts(inner.state[weight], own)
+        inner.param_groups, inner.state = groups, _refill(state, inner.state)
+
+    with ExitStack() as hooks:
+        with suppress(AttributeError):  # a wrapper that never called torch's constructor
+            hooks.enter_context(inner.register_load_state_dict_pre_hook(note))
+            hooks.enter_context(inner.register_load_state_dict_post_hook(undo, prepend=True))
         yield
+
+
+def _refill(live: dict[Any, Any], loaded: dict[Any, Any]) -> dict[Any, Any]:
+    items = dict(loaded)
+    live.clear()
+    live.update(items)
+    return live
 
 
 def allowing_classes(files: Iterable[Path], owners: Iterable[Any]) -> AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """One record of a rank's random state: of its generators on the host, and of its accelerators."""
 
+import json
 import random
 from typing import Any, NamedTuple
 
@@ -24,6 +25,11 @@ class RandomState(NamedTuple):
             for position, index in enumerate(indexes)
         }
         return cls(HostGenerators(**roots).states(), accelerators)
+
+    @classmethod
+    def from_json(cls, text: str) -> "RandomState":
+        """Of what `generators.to_json` has written."""
+        return cls(*json.loads(text))
 
     def restore(self, **roots: Any) -> None:
         HostGenerators(**roots).restore(self.host)

@@ -15,28 +15,25 @@ import torch
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.units import some
-from ..upstream import dcp_api, deepspeed_api, fsdp_api, torch_api
-from . import objects
-from .tracking.tensors import fingerprint
+from ..upstream import dcp_api, fsdp_api, torch_api
+from .tracking.tensors import fingerprint, local_values
 
 Tensors = dict[str, Any]
 
 
 def check(name: str) -> None:
     if not dcp_api.CHECKPOINTS_ACROSS_RANKS:
-        raise ConfigurationError(f"Saving state[{name!r}] needs torch 2.4 or newer. Upgrade, or save it in writing().")
+        raise ConfigurationError(f"Saving {name} needs torch 2.4 or newer. Upgrade, or save it in writing().")
 
 
-def refuse_hidden_shards(state: Mapping[str, Any]) -> None:
-    """Refuse any object, at any depth, whose `state_dict` lacks the values that are really trained."""
-    for name, value in objects.within(state):
-        is_split = any(map(deepspeed_api.is_partitioned, objects.trained_parts(value)))
-        if is_split or deepspeed_api.is_engine_or_optimizer(value) or type(value).__name__ == "ZeroRedundancyOptimizer":
-            raise ConfigurationError(
-                f"{name} is a {type(value).__name__} whose state_dict does not hold its shards. Leave it out of state: "
-                "save it in writing(), with its own method or its DeepSpeed engine's, and load it from `restored`."
-            )
-    objects.refuse_what_deepspeed_trains(state)
+def has_torchs_state(optimizer: Any) -> bool:
+    """Whether its `state_dict` is shaped as torch's own is."""
+    if torch_api.is_partitioning(optimizer) or type(optimizer).state_dict is torch.optim.Optimizer.state_dict:
+        return True
+    state = optimizer.state_dict()
+    if not (isinstance(state, dict) and isinstance(state.get("state"), dict) and "param_groups" in state):
+        return False
+    return all(type(index) is int for group in state["param_groups"] for index in group["params"])
 
 
 class Shared(ABC):
@@ -68,10 +65,13 @@ class Shared(ABC):
     def load(self, folder: Path, rank: int, kept: Any, is_shared: bool) -> None:
         """All ranks call it, with what `save` returned."""
         if is_shared:
-            tensors = dcp_api.load_sharded(folder, self._load_targets(kept["own"]))
+            tensors = dcp_api.load_sharded(folder, self._load_targets(kept["own"]), self._is_wanted)
         else:
             tensors = torch.load(folder / layouts.loop_own_file(rank), map_location="cpu", weights_only=False)
         self._restore({**tensors, **kept["buffers"]}, kept["own"], folder)
+
+    def _is_wanted(self, name: str) -> bool:
+        return True
 
     @abstractmethod
     def _split(self) -> tuple[Tensors, Any]:
@@ -88,21 +88,21 @@ class Shared(ABC):
 class SharedModule(Shared):
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._buffers = {torch_api.plain_name(name) for name, _ in module.named_buffers(remove_duplicate=False)}
+        self._buffers = torch_api.named_tensors(module, buffers=True).keys()
 
     def _split(self) -> tuple[Tensors, Any]:
         state = dcp_api.module_state(self._module)
-        tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-        return tensors, {key: value for key, value in state.items() if key not in tensors}
+        tensors = {key: value for key, value in state.items() if _is_dense(value)}
+        rest = {key: value for key, value in state.items() if key not in tensors}
+        return {key: _plain(each) for key, each in tensors.items()}, rest
 
     def _load_targets(self, own: Any) -> Tensors:
         return self._split()[0]
 
     def _restore(self, tensors: Tensors, own: Any, folder: Path) -> None:
         now, saved = dcp_api.module_state(self._module), {**tensors, **own}
-        reshaped = [
-            key for key in (now.keys() & tensors.keys()) - {*self._buffers} if now[key].shape != saved[key].shape
-        ]
+        weights = (now.keys() & tensors.keys()) - {*self._buffers}
+        reshaped = [key for key in weights if _is_dense(now[key]) and now[key].shape != saved[key].shape]
         if different := sorted([*(now.keys() ^ saved.keys()), *reshaped]):
             raise ResumeError(
                 f"{folder} is a checkpoint of another model, which differs in {some(different)}. Train this model "
@@ -119,22 +119,22 @@ class SharedOptimizer(Shared):
 
     def __init__(self, optimizer: torch.optim.Optimizer, modules: Mapping[str, torch.nn.Module]) -> None:
         named = {
-            id(weight): f"{title}.{torch_api.plain_name(name)}"
+            id(weight): f"{title}.{name}"
             for title, module in reversed([*modules.items()])
-            for name, weight in module.named_parameters()
+            for name, weight in torch_api.named_tensors(module).items()
         }
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         self._optimizer = optimizer
         self._weights = {named.get(id(weight), str(index)): weight for index, weight in enumerate(weights)}
 
     def _split(self) -> tuple[Tensors, Any]:
-        state, names = self._optimizer.state_dict(), list(self._weights)
+        state, names = self._state(), list(self._weights)
         tensors, rest, like_weight, devices = {}, {}, {}, {}
         for index, values in state["state"].items():
             name = names[index] if isinstance(index, int) else index
             rest[name] = dict(values)
             for key, value in values.items():
-                if not isinstance(value, torch.Tensor):
+                if not _is_dense(value):
                     continue
                 if name in self._weights and fsdp_api.is_sharded_like(value, self._weights[name]):
                     like_weight[f"{name}/{key}"] = value.dtype
@@ -148,6 +148,9 @@ class SharedOptimizer(Shared):
         groups = [{**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]]
         notes = {"like_weight": like_weight, "devices": devices}
         return tensors, {**state, "state": rest, "param_groups": groups, **notes}
+
+    def _state(self) -> dict[str, Any]:
+        return self._optimizer.state_dict()
 
     def _load_targets(self, own: Any) -> Tensors:
         dtypes = own["like_weight"].items()
@@ -186,6 +189,76 @@ class SharedOptimizer(Shared):
             values = self._optimizer.state[self._weights.get(name, name)]
             if key in values and values[key].device != device:
                 values[key] = tensors[path].to(device)
+
+
+class PartitionedOptimizer(SharedOptimizer):
+    """`ZeroRedundancyOptimizer`: each rank saves and loads the state of the weights that it owns at the time."""
+
+    def _state(self) -> dict[str, Any]:
+        local, indexes = (
+            torch_api.holder_of_state(self._optimizer),
+            {id(each): at for at, each in enumerate(self._weights.values())},
+        )
+        groups = [
+            {**group, "params": [indexes[id(each)] for each in group["params"]]}
+            for group in self._optimizer.param_groups
+        ]
+        return {"state": {indexes[id(weight)]: each for weight, each in local.state.items()}, "param_groups": groups}
+
+    def _split(self) -> tuple[Tensors, Any]:
+        """Every rank keeps what is no tensor of all ranks' state, as it may own other weights next time."""
+        tensors, own = super()._split()
+        parts = dcp_api.gather({key: own[key] for key in ("state", "devices")})
+        merged = {
+            key: {name: each for part in parts for name, each in part[key].items()} for key in ("state", "devices")
+        }
+        return tensors, {**own, **merged, "like_weight": {}}
+
+    def _compare(self, tensors: Tensors, name: str, agree: Callable[..., Any]) -> tuple[bool, bool]:
+        return True, True
+
+    def _owned(self) -> dict[str, Any]:
+        held = {
+            id(each) for group in torch_api.holder_of_state(self._optimizer).param_groups for each in group["params"]
+        }
+        return {name: weight for name, weight in self._weights.items() if id(weight) in held}
+
+    def load(self, folder: Path, rank: int, kept: Any, is_shared: bool) -> None:
+        self._names = self._owned().keys()
+        super().load(folder, rank, kept, is_shared)
+
+    def _is_wanted(self, name: str) -> bool:
+        return name.rpartition("/")[0] in self._names
+
+    def _restore(self, tensors: Tensors, own: Any, folder: Path) -> None:
+        local, names = (
+            torch_api.holder_of_state(self._optimizer),
+            {id(each): name for name, each in self._weights.items()},
+        )
+        groups = [
+            {**saved, "params": [names[id(each)] for each in group["params"]]}
+            for saved, group in zip(own["param_groups"], local.param_groups, strict=True)
+        ]
+        for saved, group in zip(own["param_groups"], self._optimizer.param_groups, strict=True):
+            group.update({key: each for key, each in saved.items() if key != "params"})
+        state = {name: each for name, each in own["state"].items() if name in self._names}
+        devices = {path: each for path, each in own["devices"].items() if self._is_wanted(path)}
+        mine = SharedOptimizer(local, {})
+        mine._weights = {name: self._weights[name] for group in groups for name in group["params"]}
+        mine._restore(tensors, {**own, "state": state, "devices": devices, "param_groups": groups}, folder)
+
+
+def _plain(tensor: Any) -> Any:
+    """A subclass that only wraps plain memory is stored as that memory."""
+    local = None if fsdp_api.is_sharded(tensor) or type(tensor) is torch.Tensor else local_values(tensor)
+    return tensor if local is None else local
+
+
+def _is_dense(value: Any) -> bool:
+    """What `torch.distributed.checkpoint` cannot store is pickled by each rank."""
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    return type(value) is not torch.Tensor or (value.layout == torch.strided and not value.is_quantized)
 
 
 def _digest(tensors: Tensors) -> str:

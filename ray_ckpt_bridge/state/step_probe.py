@@ -20,66 +20,125 @@ class StepProbe:
 
     def __init__(self, modules: Iterable[Any], optimizers: Iterable[Any], *, mixed_precision: bool = False) -> None:
         self._optimizers = [torch_api.innermost(optimizer) for optimizer in optimizers]
-        self._weights = _choose(modules, self._optimizers)
-        parts = [*map(fsdp_api.own_shard, self._weights)]
+        self._modules, self._has_begun = list(modules), False
+        self._weights = _choose(self._modules, self._optimizers)
+        self._sizes: list[float | None] = []
+        parts = [*map(fsdp_api.own_shard, self._weights.values())]
         self._grain = max((torch.finfo(part.dtype).eps for part in parts), default=0.0)
         # An accelerator may multiply float32 as TF32, and the next attempt may get another model of accelerator.
         self._coarse = mixed_precision or self._grain > 1e-6 or any(part.device.type != "cpu" for part in parts)
         self._data = xxhash.xxh3_64()
-        self._losses: list[torch.Tensor] = []
+        self._loss: Any = 0.0
         self.saw_work = False
         self._at_start = self._sample()
 
     def see_batch(self, batch: Any) -> None:
-        self.saw_work = True
+        self.see_digest(self.digest(batch))
+
+    def digest(self, batch: Any) -> bytes:
+        """For a batch that may turn out to be no part of the step."""
+        if not self._has_begun:  # a hook may have added weights since, or replaced them
+            self._has_begun, self._weights = True, _choose(self._modules, self._optimizers)
+            self._at_start = self._sample()
         self._coarse |= torch_api.is_autocasting()
-        digest_into(batch, self._data)
+        digest_into(batch, found := xxhash.xxh3_64())
+        return found.digest()
+
+    def see_digest(self, digest: bytes) -> None:
+        self.saw_work = True
+        self._data.update(digest)
 
     def see_loss(self, loss: Any) -> None:
         if isinstance(loss, torch.Tensor):
-            self._losses.append(fsdp_api.local_part(loss).float().mean())
+            mean = fsdp_api.local_part(loss).float().mean()
+            self._loss = mean + (self._loss.to(mean.device) if torch.is_tensor(self._loss) else 0)
 
     def have_weights_moved(self) -> bool:
         return repr(self._sample()) != repr(self._at_start)
 
     def end_step(self) -> Step:
-        weights = self._sample()
-        moves = [abs(now - then) for now, then in zip(weights, self._at_start, strict=False)]
+        rows = self._sample()
+        moves = [
+            [abs(now - then) for now, then in zip(*pair, strict=False)]
+            for pair in zip(rows, self._at_start, strict=True)
+        ]
+        self._sizes = self._sizes or [_gradient_size(weight, self._optimizers) for weight in self._weights.values()]
         step = Step(
             data=self._data.hexdigest(),
-            loss=sum(map(float, self._losses)) + 0.0,
-            rates=[float(group.get("lr") or 0) for each in self._optimizers for group in each.param_groups][:8],
-            weights=weights,
-            moved=sum(moves) / max(1, len(moves)),
+            loss=float(self._loss) + 0.0,
+            rates=[float(group.get("lr") or 0) for each in self._optimizers for group in each.param_groups[:8]],
+            weights=[value for row in rows for value in row],
+            moved=sum(map(sum, moves)) / max(1, sum(map(len, moves))),
             grain=self._grain,
             coarse=self._coarse,
+            tensors=[
+                [name, len(row), sum(moved) / max(1, len(moved)), size]
+                for name, row, moved, size in zip(self._weights, rows, moves, self._sizes, strict=True)
+            ],
+            is_adaptive=not all(map(_follows_a_schedule, self._optimizers)),
         )
         self._data.reset()
-        self._losses, self.saw_work = [], False
+        self._loss, self.saw_work = 0.0, False
         return step
 
-    def _sample(self) -> list[float]:
-        values = []
-        for part in map(fsdp_api.own_shard, self._weights):  # anew each time, as a framework may move the values
-            row = part.view(-1) if part.is_contiguous() else part[(0,) * (part.dim() - 1)]
-            stride = max(1, row.numel() // _VALUES) | 1
-            values += row[: stride * _VALUES : stride].tolist()
-        return values
+    def _sample(self) -> list[list[float]]:
+        """Anew each time, as a framework may move the values."""
+        return [_some_of(fsdp_api.own_shard(weight)) for weight in self._weights.values()]
 
 
-def _choose(modules: Iterable[Any], optimizers: list[Any]) -> list[Any]:
-    """The weights to sample. The optimizer's are preferred: their sharding is constant, and their precision highest."""
-    weights = [weight for module in modules for weight in module.parameters()]
-    places = {id(weight): place for place, weight in enumerate(weights)}
-    held = [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
-    held.sort(key=lambda weight: places.get(id(weight), len(places)))
-    found = [*filter(_has_values, held)] or [each for each in weights if each.requires_grad and _has_values(each)]
-    return found[:: -(-len(found) // _TENSORS) or 1]
+def _some_of(part: torch.Tensor) -> list[float]:
+    row = part.view(-1) if part.is_contiguous() else part[(0,) * (part.dim() - 1)]
+    stride = max(1, row.numel() // _VALUES) | 1
+    return row[: stride * _VALUES : stride].tolist()
+
+
+def _follows_a_schedule(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim") or "initial_lr" in optimizer.param_groups[0]
+
+
+def _gradient_size(weight: Any, optimizers: list[Any]) -> float | None:
+    """By the running mean that its optimizer keeps, if it keeps one."""
+    for state in (getattr(optimizer, "state", {}).get(weight, {}) for optimizer in optimizers):
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if key in ("exp_avg", "momentum_buffer") and torch.is_tensor(value) and _has_values(value):
+                return sum(map(abs, values := _some_of(fsdp_api.own_shard(value)))) / len(values)
+    return None
+
+
+def _choose(modules: Iterable[Any], optimizers: list[Any]) -> dict[str, Any]:
+    """The weights to sample: some of each optimizer's, and some that none of them holds.
+
+    An optimizer's own are preferred: their sharding is constant, and their precision highest.
+    """
+    named = {name: weight for module in modules for name, weight in torch_api.named_tensors(module).items()}
+    names = {id(weight): name for name, weight in named.items()}
+    kinds, held = [], set()
+    for index, optimizer in enumerate(optimizers):
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        kinds.append(
+            {names.get(id(each), f"weight {at} of optimizer {index}"): each for at, each in enumerate(weights)}
+        )
+        held |= {*map(id, weights)}
+    if held <= names.keys() or not any(_has_values(each) for kind in kinds for each in kind.values()):
+        kinds.append({name: each for name, each in named.items() if each.requires_grad and id(each) not in held})
+    usable = [[name for name in sorted(kind) if _has_values(kind[name])] for kind in kinds]
+    share = max(2, _TENSORS // max(1, sum(map(bool, usable))))
+    return {
+        name: kind[name] for kind, own in zip(kinds, usable, strict=True) for name in own[:: -(-len(own) // share) or 1]
+    }
 
 
 def _has_values(weight: Any) -> bool:
+    if torch.nn.parameter.is_lazy(weight):
+        return False
     part = fsdp_api.own_shard(weight)
-    return type(part) is torch.Tensor and part.is_floating_point() and part.numel() > 0 and not part.is_meta
+    return (
+        type(part) is torch.Tensor
+        and not part.is_sparse
+        and part.is_floating_point()
+        and part.numel() > 0
+        and not part.is_meta
+    )
 
 
 def digest_into(value: Any, into: Any) -> None:

@@ -110,7 +110,7 @@ def _plain_weights(shards: Path, inside: str, uri: str) -> dict[str, Any]:
 
 
 def _merge(shards: Path, inside: str) -> dict[str, Any]:
-    if inside == layouts.LIGHTNING_FILE and (shards / inside / "latest").exists():
+    if inside and (shards / inside / "latest").exists():
         shards, inside = shards / inside, ""
     if inside and not (shards / inside / ".metadata").exists():
         raise ConfigurationError(

@@ -21,6 +21,43 @@ def _is_loader_of_kind(loader: Any, *kinds: str) -> bool:
     return type(loader).__name__ in kinds and "base_dataloader" in vars(loader)
 
 
+def dispatches(loader: Any) -> bool:
+    return _is_loader_of_kind(loader, "DataLoaderDispatcher")
+
+
+def is_accelerator(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", ()))
+
+
+def prepared_by(accelerator: Any) -> dict[str, Any]:
+    """All that it has prepared or registered, and its scaler. DeepSpeed's engine saves its own optimizer."""
+    is_deepspeeds = ("DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper")
+    lists = ("models", "optimizers", "schedulers", "dataloaders", "custom_objects")
+    found = {
+        name: [each for each in getattr(accelerator, f"_{name}") if type(each).__name__ not in is_deepspeeds]
+        for name in lists
+    }
+    return {**found, "scaler": accelerator.scaler, "accumulation": _Accumulation(accelerator)}
+
+
+class _Accumulation:
+    """How far `accumulate` has counted."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self._accelerator.step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._accelerator.step = state["step"]
+
+
+def is_accumulating(optimizer: Any) -> bool:
+    """Whether this is a prepared optimizer whose latest `step` did nothing, and left the gradients."""
+    return type(optimizer).__name__ == "AcceleratedOptimizer" and not optimizer.gradient_state.sync_gradients
+
+
 def fetches_per_batch(loader: Any) -> int:
     """A dispatching loader fetches for all ranks on rank 0. Either kind of loader reads one of its batches ahead."""
     if _is_loader_of_kind(loader, "DataLoaderDispatcher") and not (

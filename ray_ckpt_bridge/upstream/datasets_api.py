@@ -21,10 +21,12 @@ _SEEKING = {
 }
 
 
+def is_a_stream(dataset: Any) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
 def can_seek(dataset: Any) -> bool:
-    datasets = sys.modules.get("datasets")
-    is_stream = isinstance(dataset, getattr(datasets, "IterableDataset", ())) and hasattr(dataset, "state_dict")
-    return is_stream and _seeks(getattr(dataset, "_ex_iterable", None))
+    return is_a_stream(dataset) and hasattr(dataset, "state_dict") and _seeks(getattr(dataset, "_ex_iterable", None))
 
 
 def _seeks(iterable: Any) -> bool:

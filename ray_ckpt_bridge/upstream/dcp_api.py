@@ -18,8 +18,9 @@ from packaging.version import Version
 
 from ..core.errors import ConfigurationError
 from . import serialization_api
+from .fsdp_api import is_fsdp1
 from .patching import patched, patched_in_this_thread
-from .torch_api import is_distributed
+from .torch_api import is_distributed, unwrapped
 
 CHECKPOINTS_ACROSS_RANKS = Version(torch.__version__) >= Version("2.4")
 
@@ -41,15 +42,25 @@ def loading_empty_shards() -> Iterator[None]:
 
 
 def module_state(module: Any) -> dict[str, Any]:
+    """torch's own function takes a child that is called `module` for DDP's."""
     from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
-    return get_model_state_dict(module)
+    return get_model_state_dict(module) if _has_wrappers(module) else unwrapped(module).state_dict()
 
 
 def set_module_state(module: Any, state: dict[str, Any]) -> None:
     from torch.distributed.checkpoint.state_dict import set_model_state_dict
 
-    set_model_state_dict(module, state)
+    if _has_wrappers(module):
+        set_model_state_dict(module, state)
+    else:
+        unwrapped(module).load_state_dict(state)
+
+
+def _has_wrappers(module: Any) -> bool:
+    """FSDP1, or a compiled part. Recomputation's wrapper corrects its names by itself."""
+    kinds = ("FullyShardedDataParallel", "OptimizedModule", "DistributedDataParallel")
+    return is_fsdp1(module) or any(type(each).__name__ in kinds for each in unwrapped(module).modules())
 
 
 def save_sharded(tensors: dict[str, Any], folder: Path) -> None:
@@ -64,14 +75,15 @@ def save_sharded(tensors: dict[str, Any], folder: Path) -> None:
         )
 
 
-def load_sharded(folder: Path, targets: dict[str, Any]) -> dict[str, Any]:
-    """Collective. Returns all stored tensors, each loaded into the one of `targets` with its name and shape, if any."""
+def load_sharded(folder: Path, targets: dict[str, Any], is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+    """Collective. Returns the wanted tensors, each loaded into the one of `targets` with its name and shape, if any."""
     import torch.distributed.checkpoint as dcp
 
     reader, tensors = dcp.FileSystemReader(folder), {}
     for name, saved in reader.read_metadata().state_dict_metadata.items():
         fits = name in targets and targets[name].shape == saved.size
-        tensors[name] = targets[name] if fits else torch.empty(saved.size, dtype=saved.properties.dtype)
+        if is_wanted(name):
+            tensors[name] = targets[name] if fits else torch.empty(saved.size, dtype=saved.properties.dtype)
     with raising_the_cause(), planning_on_the_cpu():
         dcp.load(tensors, storage_reader=reader, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
     return tensors
@@ -96,6 +108,15 @@ def planning_on_the_cpu() -> Iterator[None]:
 
     with patched(_DistWrapper, __init__=start):
         yield
+
+
+def gather(value: Any) -> list[Any]:
+    """Collective: every rank's value, however large, through the CPUs."""
+    if not is_distributed():
+        return [value]
+    found: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(found, value, None if "cpu:" in dist.get_backend_config() else _gloo_group())
+    return found
 
 
 def _gloo_group() -> Any:

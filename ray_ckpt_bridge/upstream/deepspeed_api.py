@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -12,13 +13,15 @@ import torch
 
 from ..core.errors import ConfigurationError
 from . import fsdp_api, serialization_api, torch_api
-from .patching import patched
+from .patching import patched, patched_in_this_thread
 
 _TAG = "universal"
+# The attributes that DeepSpeed puts on the modules that it hooks.
+HOOKS = re.compile(r"ds_\w+|applied_pre_backward\w*|(pre|post)_bwd_fn|_external_params|_original_parameters")
 
 
 def shards_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("global_step*/*zero_pp_rank_*_mp_rank_00_optim_states.pt"))
+    return sorted(folder.glob("*/*zero_pp_rank_*_mp_rank_00_optim_states.pt"))
 
 
 def slice_of(weight: Any) -> fsdp_api.Slice | None:
@@ -59,10 +62,50 @@ def trained_through_copies() -> set[int]:
     return found
 
 
+def is_engine(value: Any) -> bool:
+    return any(kind.__name__ == "DeepSpeedEngine" for kind in type(value).__mro__)
+
+
+def parts_of(engine: Any) -> list[Any]:
+    """The objects that its own checkpoint holds."""
+    optimizers = [engine.optimizer, engine.client_optimizer, torch_api.innermost(engine.optimizer)]
+    return [each for each in (*engine.module.modules(), *optimizers, engine.lr_scheduler) if each is not None]
+
+
+def save(engine: Any, folder: Path) -> None:
+    """Collective. The tag is the one that Lightning gives it."""
+    engine.save_checkpoint(str(folder), tag="checkpoint")
+
+
+def load(engine: Any, folder: str, **options: Any) -> Any:
+    return type(engine).load_checkpoint(engine, folder, **options)
+
+
+def holds_gradients(engine: Any) -> bool:
+    return bool(engine.micro_steps % engine.gradient_accumulation_steps())
+
+
+def plain_loader(loader: Any) -> Any:
+    """Of DeepSpeed's own loader, the `DataLoader` that it builds anew for each pass. Of any other, itself."""
+    if type(loader).__name__ != "DeepSpeedDataLoader" or loader.curriculum_learning_enabled:
+        return loader
+    if not hasattr(loader, "dataloader"):
+        with patched_in_this_thread(torch.utils.data.DataLoader, "__iter__", lambda *_: iter(())):
+            loader._create_dataloader()
+    return loader.dataloader
+
+
 def is_engine_or_optimizer(value: Any) -> bool:
     """Whether this is an engine, or DeepSpeed's wrapper of an optimizer."""
     is_deepspeeds = any(kind.__module__.startswith("deepspeed.runtime.") for kind in type(value).__mro__)
     return is_deepspeeds and hasattr(type(value), "backward")
+
+
+def flattens(optimizer: Any) -> bool:
+    """Whether it is DeepSpeed's optimizer or wraps that, and so holds padded copies of the model's weights."""
+    return optimizer is not None and (
+        type(optimizer).__module__.startswith("deepspeed.runtime") or flattens(getattr(optimizer, "optimizer", None))
+    )
 
 
 def stored_classes() -> list[type]:
@@ -113,10 +156,13 @@ def convert(folder: Path, to: Path) -> None:
     ds_to_universal.main(options)
 
 
-def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) -> None:
-    """Collective. Also corrects what DeepSpeed's own loading of a universal checkpoint gets wrong."""
+def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) -> Any:
+    """Collective. Also corrects what DeepSpeed's own loading of a universal checkpoint gets wrong.
+
+    Returns what `load_checkpoint` does.
+    """
     with patched(engine._config, load_universal_checkpoint=True):
-        engine.load_checkpoint(str(converted), tag=_TAG, load_module_strict=strict)
+        loaded = type(engine).load_checkpoint(engine, str(converted), tag=_TAG, load_module_strict=strict)
 
     # Under ZeRO-3 every group is given the first one's settings, so that biases would begin to decay.
     saved = _read(converted / _TAG / "zero" / "optimizer_state.pt")["param_groups"]
@@ -129,7 +175,7 @@ def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) 
 
     # Frozen weights are not loaded at all. An adapter's checkpoint holds none.
     frozen = {name: weight for name, weight in engine.module.named_parameters() if not weight.requires_grad}
-    files = sorted(folder.glob("global_step*/*_model_states.pt"), key=lambda file: (len(file.name), file.name))
+    files = sorted(folder.glob("*/*_model_states.pt"), key=lambda file: (len(file.name), file.name))
     where = "frozen_param_fragments" if engine.zero_optimization_partition_weights() else "module"
     parts = [_read(file).get(where) or {} for file in files] if frozen else [{}]
     for name in frozen.keys() & parts[0].keys():
@@ -140,6 +186,7 @@ def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) 
             own[: len(whole)].copy_(whole)
         else:
             own.copy_(whole.view_as(own))
+    return loaded
 
 
 def _read(file: Path) -> dict[str, Any]:

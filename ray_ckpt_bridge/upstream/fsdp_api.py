@@ -15,6 +15,10 @@ def is_fsdp1(model: Any) -> bool:
     return type(uncompiled(model)).__name__ == "FullyShardedDataParallel"
 
 
+def is_sharding(model: Any) -> bool:
+    return any(is_fsdp1(each) or _is_fsdp2(each) for each in model.modules())
+
+
 def trained_names(model: Any) -> list[str]:
     """The plain names of the trainable weights, including those that FSDP1 has flattened."""
     names: list[str] = []
@@ -60,6 +64,11 @@ def shares_rows_evenly(module: Any) -> bool:
 
 def is_flat_shard(tensor: Any) -> bool:
     return hasattr(tensor, "_is_flat_param")
+
+
+def is_flattened(weight: Any) -> bool:
+    """Whether it is FSDP1's flat shard, or a view of that."""
+    return is_flat_shard(weight) or getattr(weight, "_fsdp_flattened", False)
 
 
 def own_shard(tensor: Any) -> torch.Tensor:
@@ -124,7 +133,7 @@ def slices(model: Any) -> Iterator[tuple[str, Slice]]:
                 own = Slice(holder, local, at.intra_param_start_idx or 0, total)
                 yield plain_name(f"{prefix}.{name}".lstrip(".")), own
     for name, weight in uncompiled(model).named_parameters():
-        if not (is_flat_shard(weight) or getattr(weight, "_fsdp_flattened", False)):
+        if not is_flattened(weight):
             yield plain_name(name), Slice(weight, local_part(weight), _first_value(weight), weight.numel())
 
 

@@ -23,6 +23,18 @@ def patched(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 @contextmanager
+def subclassed(value: Any, **methods: Any) -> Iterator[None]:
+    """For methods that Python looks up on the class, or that must not be among the instance's attributes."""
+    kind, set_class = type(value), vars(object)["__class__"].__set__  # Accelerate's loaders hide `__class__`
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__wrapped__": kind, "__slots__": ()}
+    set_class(value, type(kind.__name__, (kind,), names | methods))
+    try:
+        yield
+    finally:
+        set_class(value, kind)
+
+
+@contextmanager
 def patched_in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """`replacement` gets the original function as its first argument. Other threads call the original."""
     with _one_thread_at_a_time:  # or two threads could undo their patches in the wrong order

@@ -47,6 +47,11 @@ def iterator_of(iterable: Any) -> Any:
     return None if hasattr(iterable, "is_read_by_row") else names.get("self")
 
 
+def batch_size_of(loader: Any) -> int | None:
+    """Of what a shard's `iter_torch_batches` has returned. None for any other loader."""
+    return _closure(loader).get("batch_size") if is_data_shard(loader) else None
+
+
 def is_split(iterator: Any) -> bool:
     return hasattr(iterator, "_coord_actor")
 

@@ -20,6 +20,10 @@ def uncompiled(model: Any) -> Any:
     return called if isinstance(called, torch.nn.Module) else model._orig_mod
 
 
+def is_compiled_in_place(module: Any) -> bool:
+    return bool(getattr(module, "_compiled_call_impl", None))
+
+
 def lost_its_wrapper(model: Any) -> bool:
     """Whether a compiled module no longer holds the module that it calls."""
     return type(model).__name__ == "OptimizedModule" and model._orig_mod is not uncompiled(model)
@@ -46,7 +50,55 @@ def is_distributed() -> bool:
 
 def plain_name(name: str) -> str:
     """A weight's name without the wrappers for distribution, compilation and recomputation."""
-    return re.sub(r"^(_orig_mod\.)?module\.|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", "", name)
+    return _without_inner_wrappers(re.sub(r"^(_orig_mod\.)?module\.", "", name))
+
+
+def _without_inner_wrappers(name: str) -> str:
+    return re.sub(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", "", name)
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside the wrappers for distribution and compilation."""
+    while _is_a_wrapper(model):
+        model = model._orig_mod if type(model).__name__ == "OptimizedModule" else model.module
+    return model
+
+
+def _is_a_wrapper(module: Any) -> bool:
+    return any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__)
+
+
+def named_tensors(model: Any, *, buffers: bool = False) -> dict[str, Any]:
+    """Its weights or its buffers, by names that no wrapper changes. A child that is called `module` keeps its name."""
+    inner = unwrapped(model)
+    found = inner.named_buffers(remove_duplicate=False) if buffers else inner.named_parameters()
+    return {_without_inner_wrappers(name): each for name, each in found}
+
+
+def persistent_buffers(model: Any) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".lstrip("."): each
+        for path, part in unwrapped(model).named_modules()
+        for name, each in part._buffers.items()
+        if each is not None and name not in part._non_persistent_buffers_set
+    }
+
+
+def final_class(value: Any) -> type:
+    """A lazy module changes its class in its first forward pass."""
+    return (isinstance(value, torch.nn.Module) and getattr(type(value), "cls_to_become", None)) or type(value)
+
+
+def prune_nothing(module: Any, name: str) -> None:
+    """Give the module the hook and the tensors with which `torch.nn.utils.prune` masks that weight."""
+    from torch.nn.utils import prune
+
+    prune.identity(module, name)
+
+
+def before_loading(module: Any, edit: Callable[[dict[str, Any], str], None]) -> Any:
+    """Until the result's block ends, `edit` gets each state that is loaded into the module, and its prefix."""
+    return module._register_load_state_dict_pre_hook(lambda state, prefix, *rest: edit(state, prefix))
 
 
 def undo_casts(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -66,12 +118,39 @@ def innermost(optimizer: Any) -> Any:
     return optimizer
 
 
+def holder_of_state(optimizer: Any) -> Any:
+    """As `innermost`. `ZeroRedundancyOptimizer` keeps this rank's state in an optimizer of its own."""
+    inner = innermost(optimizer)
+    return inner.optim if is_partitioning(inner) else inner
+
+
+def is_partitioning(optimizer: Any) -> bool:
+    return any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
+
+
+def optimizer_attributes(optimizer: Any) -> dict[str, Any]:
+    """Those that a subclass adds, if its `state_dict` is torch's own and so leaves them out."""
+    kind = type(optimizer)
+    if kind.__module__.startswith("torch.") or kind.state_dict is not torch.optim.Optimizer.state_dict:
+        return {}
+    return {name: each for name, each in vars(optimizer).items() if not _OPTIMIZER_INTERNALS.fullmatch(name)}
+
+
 def is_autocasting() -> bool:
     return torch._C._is_any_autocast_enabled() if hasattr(torch._C, "_is_any_autocast_enabled") else False
 
 
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {"_non_persistent_buffers_set"}
-_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "OptimizedModule", "DeepSpeedEngine"}
+_OPTIMIZER_INTERNALS = re.compile(
+    r"defaults|state|param_groups|step|_optimizer_\w+|_zero_grad_profile_name|_warned_\w+|_opt_called|_step_count"
+)
+_WRAPPERS = {
+    "DataParallel",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "OptimizedModule",
+    "DeepSpeedEngine",
+}
 
 
 def module_members(module: Any) -> dict[Any, Any]:
@@ -79,7 +158,7 @@ def module_members(module: Any) -> dict[Any, Any]:
     own = vars(module)
     tables = ("_parameters", "_buffers", "_modules")
     found: dict[Any, Any] = {(table, name): each for table in tables for name, each in dict.items(own[table])}
-    if type(module).__name__ not in _WRAPPERS:
+    if not _is_a_wrapper(module):
         return found | {name: each for name, each in own.items() if name not in _MODULE_INTERNALS}
     flat = getattr(own.get("_handle"), "flat_param", None)
     return found if flat is None else {"flat_param": flat, **found}
@@ -90,6 +169,11 @@ def reseed_keeping_initial_seed(seed: int) -> None:
     state = torch.Generator().manual_seed(seed).get_state()
     state[:8] = torch.get_rng_state()[:8]
     torch.set_rng_state(state)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
 
 
 def storage_of(tensor: torch.Tensor) -> Any:

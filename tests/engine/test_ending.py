@@ -74,7 +74,7 @@ def test_a_failure_after_the_commit_is_logged(run, monkeypatch, caplog, owner, w
     monkeypatch.setattr(owner, work, lambda *args, **kwargs: 1 / 0)
     with Checkpointer(run.folder, {"model": (model := torch.nn.Linear(1, 1))}) as checkpoints:
         checkpoints.save(1)
-        model(torch.ones(1))
+        model(torch.ones(1)).backward()
         checkpoints.due()
     assert "failed in the background. ZeroDivisionError" in caplog.text
     assert run.steps == [1]

@@ -70,7 +70,7 @@ def test_a_part_is_saved_required_admitted_and_loaded(tmp_path):
     assert not [*(tmp_path / "second").glob("checkpoint-*")]
 
     engine = engine_with(part, tmp_path, "third")
-    engine.load(start := engine.resume())
+    engine.load(start := engine.resume(), [part])
     engine.close()
     assert (part.text, start.notes) == ("abc", {"length": 3})
 

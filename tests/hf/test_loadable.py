@@ -68,7 +68,7 @@ def test_an_allowed_class_that_torch_still_cannot_load_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("is_added_later", [True, False])
-def test_unfreezing_is_refused_only_if_it_adds_a_group(tmp_path, is_added_later):
+def test_unfreezing_resumes_also_if_it_adds_a_group(tmp_path, is_added_later):
     def unfreezing(**changes):
         model = gpt2()
         first, *rest = model.parameters()
@@ -83,12 +83,8 @@ def test_unfreezing_is_refused_only_if_it_adds_a_group(tmp_path, is_added_later)
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         return build(model, extras={"optimizers": (optimizer, schedule), "callbacks": [Unfreezing()]}, **changes)
 
-    if is_added_later:
-        with pytest.raises(ConfigurationError, match=r"Step 2 was not stored.*groups of \[27\] weights"):
-            attempt(tmp_path, unfreezing)
-    else:
-        attempt(tmp_path, unfreezing, stop_at=3)
-        assert digest(attempt(tmp_path, unfreezing).model) == digest(attempt(tmp_path / "whole", unfreezing).model)
+    attempt(tmp_path, unfreezing, stop_at=3)
+    assert digest(attempt(tmp_path, unfreezing).model) == digest(attempt(tmp_path / "whole", unfreezing).model)
 
 
 def test_pickled_weights_are_checked(tmp_path):

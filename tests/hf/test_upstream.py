@@ -13,7 +13,9 @@ from ray_ckpt_bridge.hf.trainer import PreparedTrainer
 
 OUR_OWN = {
     "_end_without_a_step",
+    "_load_again",
     "_loader",
+    "_observe",
     "_loads_plainly",
     "_sharing_prompts",
     "_override",

@@ -43,9 +43,14 @@ class TakesAnIterator(Net):
         pass
 
 
+class FindsEachEpoch(pl.callbacks.LearningRateFinder):
+    def on_train_epoch_start(self, trainer, module):
+        self.lr_find(trainer, module)
+
+
 @pytest.mark.parametrize(
     ("module", "callbacks", "cause"),
-    [(TakesAnIterator, [], "dataloader_iter"), (Net, [pl.callbacks.LearningRateFinder()], "finder")],
+    [(TakesAnIterator, [], "dataloader_iter"), (Net, [FindsEachEpoch()], "finder")],
 )
 def test_a_loop_that_cannot_be_followed_is_refused(module, callbacks, cause):
     trainer = pl.Trainer(accelerator="cpu", callbacks=callbacks)

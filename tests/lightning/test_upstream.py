@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from types import SimpleNamespace
 
 import pytest
 import ray.train.lightning as rays
@@ -16,7 +17,7 @@ class Calls:
 
     def __init__(self):
         self.seen = []
-        self.position = self.logged = self
+        self.position = self.logged = self.resize = self
 
     def __getattr__(self, name):
         def around(original, *args, **kwargs):
@@ -28,11 +29,20 @@ class Calls:
 
 def test_lightning_calls_what_we_wrap_in_the_order_that_we_expect(tmp_path):
     trainer = pl.Trainer(accelerator="cpu", max_epochs=2, default_root_dir=tmp_path, enable_progress_bar=False)
-    with lightning_api.follow(trainer, calls := Calls()):
+    with lightning_api.follow(trainer, calls := Calls()), lightning_api.follow_loaders(trainer, calls):
         trainer.fit(Net(), DataLoader(Rows(4), 4))
 
-    start = ["load", "check_sanity", "train", "make_loaders", "loaders_made"]
-    epoch = ["begin_epoch", "make_loaders", "count_from_zero", "begin_pass", "update", "end_batch", "end_epoch"]
+    start = ["load", "wrap", "load_optimizers", "check_sanity", "train", "make_loaders", "loaders_made", "set_up"]
+    epoch = [
+        "begin_epoch",
+        "make_loaders",
+        "count_from_zero",
+        "begin_pass",
+        "update",
+        "backward",
+        "end_batch",
+        "end_epoch",
+    ]
     assert calls.seen == start + 2 * epoch
     assert "run" not in vars(trainer.fit_loop)
 
@@ -51,7 +61,8 @@ def test_the_private_names_that_we_set_are_still_read():
 
 def test_lightnings_wrapper_of_samplers_keeps_its_name():
     wrapped = pl.trainer.connectors.data_connector.DistributedSamplerWrapper(range(4), num_replicas=2, rank=0)
-    assert lightning_api.hides_its_sampler(DataLoader(range(4), sampler=wrapped))
+    loaders = SimpleNamespace(flattened=[DataLoader(range(4), sampler=wrapped)])
+    assert lightning_api.hides_its_sampler(SimpleNamespace(fit_loop=SimpleNamespace(_combined_loader=loaders)))
 
 
 @pytest.mark.parametrize("name", ["__init__", "CHECKPOINT_NAME"])

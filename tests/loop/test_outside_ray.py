@@ -108,7 +108,7 @@ def test_every_kind_of_state_comes_back_into_the_same_objects(tmp_path):
     assert resumed(tmp_path, second) == 1
     assert draws(second) == expected
     assert (second["tensor"].tolist(), second["scaler"].get_scale()) == ([1, 1], 2)
-    assert second["plain"] == {"count": 1, "only 1": [1], "inner": inner, "ema": [ema]}
+    assert second["plain"] == {"count": 1, "only 1": [1], "only 2": [2], "inner": inner, "ema": [ema]}
     assert ema.tolist() == [1]
 
 
@@ -215,7 +215,8 @@ def test_a_trainers_run_is_refused(tmp_path, layout):
         (lambda at: Checkpointer(at, network()), "Pass a dict"),
         (lambda at: Checkpointer(at, {"epoch": 0}), "Put plain values in a dict"),
         (lambda at: Checkpointer(at, {"../model": network()}), "plain name"),
-        (lambda at: Checkpointer(at, {"loader": torch.utils.data.DataLoader([1])}), "StatefulDataLoader"),
+        (lambda at: Checkpointer(at).epochs(2.5), "not a number of epochs"),
+        (lambda at: Checkpointer(at).batches(5), "cannot be iterated"),
         (lambda at: Checkpointer(at, save_every=15), "save_every"),
         (lambda at: saved(at, {}, "1"), "not a step"),
         (lambda at: saved(at, {}, -1), "not a step"),

@@ -17,6 +17,9 @@ class Proxy:
     def __getattr__(self, name):
         return getattr(self.inner, name)
 
+    def __getstate__(self):
+        return vars(self)
+
 
 def holding(place, value):
     optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters(), lr=0.1)

@@ -74,10 +74,9 @@ def test_a_new_rank_and_a_file_with_no_order_of_devices_use_the_current_one(devi
 
 
 def test_batches_that_were_pickled_apart_come_to_this_ranks_device(devices):
-    record = {"ahead": pickle.dumps([{"rows": devices.put(torch.ones(1))}])}
+    ahead = pickle.dumps([{"rows": devices.put(torch.ones(1))}])
     devices.restart()
-    position.unpack(record, weights_only=False)
-    assert devices.where(record["ahead"][0]["rows"]) == "hpu:0"
+    assert devices.where(position.unpacked(ahead, weights_only=False)[0]["rows"]) == "hpu:0"
 
 
 def test_weights_only_keeps_the_devices(devices, tmp_path):

@@ -193,8 +193,7 @@ def test_weights_only_takes_the_classes_that_the_user_allows(tmp_path):
 
 
 def test_weights_only_covers_batches_that_were_pickled_apart(code):
-    position.unpack(record := {"ahead": pickle.dumps([])}, weights_only=True)
-    assert record == {"ahead": []}
+    assert position.unpacked(pickle.dumps([]), weights_only=True) == []
     with pytest.raises(pickle.UnpicklingError):
-        position.unpack({"ahead": pickle.dumps([code])}, weights_only=True)
+        position.unpacked(pickle.dumps([code]), weights_only=True)
     assert not code.folder.exists()

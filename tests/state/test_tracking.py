@@ -46,7 +46,7 @@ class Attempt:
         self.root, self.costs = root, []
         self.context = graph.Context(lambda *cost: self.costs.append(cost))
         self.changes = changes.ChangeTracker(self.walk(), self.context)
-        self.changes.begin(self.walk(), ("model",))
+        self.changes.begin(self.walk())
         set_up(root)
         self.changes.set_up(self.walk())
 

@@ -229,7 +229,7 @@ def test_a_weight_that_the_set_up_freezes_and_training_unfreezes_stays_unfrozen(
     class OfAModel(Attempt):
         def walk(self):
             walk = graph.Walk(self.context)
-            walk.add_model(("model",), self.root, weights=False, flattened=False)
+            walk.add_model(("model",), self.root, modes=False)
             return walk.finish()
 
     def start():

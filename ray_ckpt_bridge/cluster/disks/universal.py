@@ -23,7 +23,7 @@ _PURPOSE = "convert ZeRO's shards for another number of workers"
 
 def check_room(disk: Disk, saved: Manifest) -> None:
     """On a disk's leader, before the download. The conversion writes the shards twice more: in pieces, and joined."""
-    shards = [entry.size for entry in saved.files if entry.path.startswith("global_step")]
+    shards = [entry.size for entry in saved.files if entry.path.endswith("_states.pt")]
     here = sum(size for size, _ in stats_of(disk.folder(saved.step)).values())
     require_room(disk.output, max(0, saved.size - here) + 2 * sum(shards), _PURPOSE)
     needed, free = max(shards, default=0) * (disk.neighbours + 1), memory.room(margin=0)
@@ -34,7 +34,7 @@ def check_room(disk: Disk, saved: Manifest) -> None:
         )
 
 
-def load(group: Group, disk: Disk, plainly: Callable[..., None], engine: Any, path: str, **options: Any) -> None:
+def load(group: Group, disk: Disk, plainly: Callable[..., Any], engine: Any, path: str, **options: Any) -> Any:
     """All ranks call it, in the place of `plainly`."""
     folder, scratch = Path(path), disk.scratch / "universal"
     if (before := len(deepspeed_api.shards_in(folder))) in (0, group.size):
@@ -53,7 +53,7 @@ def load(group: Group, disk: Disk, plainly: Callable[..., None], engine: Any, pa
         finally:
             done.set()
         group.agree("convert the ZeRO shards")
-        deepspeed_api.load_converted(engine, folder, scratch, strict=options.get("load_module_strict", True))
+        loaded = deepspeed_api.load_converted(engine, folder, scratch, strict=options.get("load_module_strict", True))
     group.agree("load the converted shards")
     if disk.leads:
         shutil.rmtree(scratch)
@@ -61,3 +61,4 @@ def load(group: Group, disk: Disk, plainly: Callable[..., None], engine: Any, pa
         logger.info(
             f"Converted ZeRO's shards from {before} to {group.size} workers in {time.monotonic() - began:.1f} s."
         )
+    return loaded

@@ -22,6 +22,7 @@ from ...core.manifest import Manifest
 from ...engine.parts import Part, Save, Start, with_state
 from ...state import generators
 from ...state.data.shard_reader import ShardReader
+from ...state.random_state import RandomState
 from ...upstream import accelerate_api, dataloader_api
 from .. import transformers_api
 from ..schedule import is_between_epochs
@@ -44,6 +45,8 @@ class DataOrder(Part):
         self._loader: Any = None
         self._position: TrainerPosition | None = None
         self._loading = False
+        self._before_hooks: str | None = None  # the random state of a resume between epochs
+        self._after_hooks: RandomState | None = None  # if the callbacks have drawn from that
         self._epoch_start: str | None = None  # the generators' states at the start of this epoch
 
     def resume_from(self, folder: str | bool | None, start: Start | None) -> None:
@@ -82,7 +85,11 @@ class DataOrder(Part):
     @property
     def has_random_state(self) -> bool:
         """Whether the random state was loaded before the first batches were made. Loading it again would undo them."""
-        is_loaded = self._resize.restore_own_random_state or (self._position and self._position.has_random_state)
+        is_loaded = (
+            self._after_hooks
+            or self._resize.restore_own_random_state
+            or (self._position and self._position.has_random_state)
+        )
         return bool(is_loaded) and not self._loading
 
     @contextmanager
@@ -98,8 +105,20 @@ class DataOrder(Part):
         if self._position:
             self._position.close()
         self._position = None
-        if transformers_api.SKIPS_IN_ONE_PLACE and dataloader_api.can_be_tracked(accelerate_api.inner_loader(loader)):
+        if transformers_api.SKIPS_IN_ONE_PLACE and _can_be_followed(loader):
             self._position = TrainerPosition(self._trainer, self._group, loader, self._load_random_state)
+
+    def epoch_begins(self) -> None:
+        """Before the callbacks. The Trainer would load the random state only after they have drawn from it."""
+        state = self._trainer.state
+        if self._loader is None and self._start and state.global_step and is_between_epochs(state):
+            self._load_random_state()
+            self._before_hooks = generators.dump_states(generators.GLOBAL)
+
+    def callbacks_began(self) -> None:
+        if self._before_hooks not in (None, generators.dump_states(generators.GLOBAL)):
+            self._after_hooks = RandomState.capture()
+        self._before_hooks = None
 
     def epoch_began(self, loader: Any, *, after_an_evaluation: bool) -> None:
         trainer, is_first, self._loader = self._trainer, loader is not self._loader, loader
@@ -113,6 +132,8 @@ class DataOrder(Part):
             self._resume(loader, is_tracked)
             if after_an_evaluation and is_between_epochs(trainer.state):
                 self._load_random_state()  # the epoch starts from the random state after that evaluation
+            elif self._after_hooks:
+                self._after_hooks.restore()
         if self._resize.batching and is_tracked and not (is_first and not is_between_epochs(trainer.state)):
             self._shuffle_like_rank_0(loader, is_resumed=is_first and trainer.state.global_step > 0)
         if self._random_data_check:
@@ -192,6 +213,11 @@ class DataOrder(Part):
         if states and file.is_file():
             position = self._position and self._position.record()
             transformers_api.add_to_random_state(file, {KEY: states, PLACE_KEY: position})
+
+
+def _can_be_followed(loader: Any) -> bool:
+    is_in_order = getattr(accelerate_api.inner_loader(loader), "in_order", True)
+    return dataloader_api.CAN_TRACK and is_in_order and hasattr(loader, "__dict__") and hasattr(loader, "__iter__")
 
 
 def _order_generators(loader: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ only after the first batches are made.
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from transformers.trainer_utils import has_length
 
 from ...cluster.group import Group
 from ...state import generators
-from ...state.data.loader_position import LoaderTracker
-from ...state.generators import HostGenerators
+from ...state.data.cursor import Cursor
 from ...upstream import accelerate_api
 from .. import transformers_api
 
@@ -25,12 +24,7 @@ class TrainerPosition:
 
     def __init__(self, trainer: Any, group: Group, loader: Any, load_random_state: Callable[[], None]) -> None:
         self._trainer, self._group, self.loader, self._load_random_state = trainer, group, loader, load_random_state
-        inner = self._inner = accelerate_api.inner_loader(loader)
-        self._generators = HostGenerators(
-            dataset=inner.dataset,
-            collator=inner.collate_fn,
-            order=[inner.batch_sampler, inner.sampler, inner.generator],
-        )
+        self._inner = accelerate_api.inner_loader(loader)
         self._fetches_per_batch = accelerate_api.fetches_per_batch(loader)
         self._padding = accelerate_api.Padding(loader)
         self._awaits_pass = False  # whether the next iterator is the Trainer's
@@ -40,18 +34,11 @@ class TrainerPosition:
         self._fetches_before_resize = 0  # in this pass
         self.epoch = -1  # of a stream
         self.has_random_state = False  # whether a resume has restored it, so that the Trainer must not load it again
-        may_seek = hasattr(loader, "set_epoch")
-        self._tracker = LoaderTracker(
-            inner,
-            self._generators,
-            self._claim_pass,
-            group.keep_alive,
-            ahead=self._fetches_per_batch,
-            may_seek=may_seek,
-        )
+        self._cursor = Cursor(loader, group.keep_alive, may_seek=hasattr(loader, "set_epoch"), trusts_state=False)
+        self._cursor.follow(self._begin)
 
     def close(self) -> None:
-        self._tracker.close()
+        self._cursor.close()
         self._padding.release()
 
     def _settings(self) -> list[Any]:
@@ -59,7 +46,10 @@ class TrainerPosition:
         args, inner = self._trainer.args, self._inner
         length = len(self.loader) if has_length(self.loader) else None
         split = [args.world_size, self._trainer._train_batch_size, args.gradient_accumulation_steps]
-        loader = [type(self.loader).__name__, inner.num_workers, inner.persistent_workers]
+        loader = [
+            type(self.loader).__name__,
+            *(getattr(inner, name, None) for name in ("num_workers", "persistent_workers")),
+        ]
         return [*split, self._fetches_per_batch, length, *loader]
 
     # While training.
@@ -78,19 +68,16 @@ class TrainerPosition:
     def _is_over(self) -> bool:
         if has_length(self.loader) and not self._fetches_before_resize:
             return self._taken >= len(self.loader)
-        iterator = self._tracker.iterator
-        return not iterator or getattr(self.loader, "end_of_dataloader", iterator.is_over)
+        return getattr(self.loader, "end_of_dataloader", self._cursor.is_over)
 
-    def _claim_pass(self, is_restart: bool) -> bool:
+    def _begin(self) -> Iterator[Any] | None:
         if not self._awaits_pass:
-            if is_restart:  # another reader takes over the Trainer's iterator
-                self._is_tracked = False
-            return False
-        self._awaits_pass, self._is_tracked, dataset = False, True, self._inner.dataset
-        passes_on_epoch = hasattr(self.loader, "set_epoch") and hasattr(dataset, "set_epoch")
-        if self.has_random_state and passes_on_epoch and not has_length(self.loader):
-            dataset.set_epoch(self.epoch)  # after a resume, the Trainer counts a stream's passes from 0
-        return True
+            return None
+        self._awaits_pass, self._is_tracked = False, True
+        if self.has_random_state and hasattr(self.loader, "set_epoch") and not has_length(self.loader):
+            self.loader.set_epoch(self.epoch)  # after a resume, the Trainer counts a stream's passes from 0
+        with self._group.together():
+            return self._cursor.begin()
 
     # The save.
 
@@ -98,23 +85,21 @@ class TrainerPosition:
         """For `torch.save`. None for a pass that the Trainer's own skipping began."""
         if not self._is_tracked:
             return None
-        self._generators.search()
+        is_over = self._epoch_has_ended or self._is_over()
+        if not (found := self._cursor.between_passes() if is_over else self._cursor.within_the_pass(self._taken)):
+            return None
+        samplers = [found.pop("samplers"), found.get("pass", {}).get("samplers")]  # which JSON would not give back
         place = {
+            **found,
+            **({"carried": True} if is_over else {"pass": {**found["pass"], "samplers": {}}}),
             "shape": self._settings(),
             "epoch": self.epoch,
             "taken": self._taken,
             "base": self._fetches_before_resize,
             "closed": self._epoch_has_ended,
-            "draws": self._generators.states(),
             "evaluated": transformers_api.persistent_evaluations(self._trainer),
         }
-        if self._epoch_has_ended or self._is_over():
-            place["carried"] = self._tracker.between_passes()
-        elif position := self._tracker.position(self._fetches_before_resize + self._taken * self._fetches_per_batch):
-            place["position"] = position
-        else:
-            return None
-        return {"place": generators.to_json(place), "padding": _as_builtins(self._padding.rows)}
+        return {"place": generators.to_json(place), "padding": _as_builtins(self._padding.rows), "samplers": samplers}
 
     # The resume, after the first `epoch_began`.
 
@@ -136,14 +121,18 @@ class TrainerPosition:
             if self._group.rank:
                 position.update(batches=0, ahead=[], makers=[None] * len(position["makers"]), turn=0)
                 position["start"]["dropped"] = 0
-        return {"place": json.dumps({**saved, "shape": settings, "taken": 0}), "padding": None}
+        return {**record, "place": json.dumps({**saved, "shape": settings, "taken": 0}), "padding": None}
 
     def resume(self, record: dict[str, Any]) -> None:
         saved = self._saved = {**json.loads(record["place"]), "padding": record["padding"]}
+        saved["samplers"], at_start = record.get("samplers") or ({}, {})
+        saved["pass"] = {**saved.get("pass", {}), "samplers": at_start or {}}
+        saved.setdefault("workers", [saved.get("carried")])  # where release 0.1.0 has them
         transformers_api.keep_from_drawing_seeds(self._trainer, saved["evaluated"])
         if "carried" in saved and has_length(self.loader):  # the Trainer begins the next epoch by itself
-            self._saved, self._tracker.carried = None, saved["carried"]
-            self._generators.restore(saved["draws"])
+            self._saved = None
+            self._cursor.carry(saved)
+            self._cursor.generators.restore(saved["draws"])
         elif has_length(self.loader) and not saved["taken"]:  # so it will not ask to skip
             self.skipping(self.loader, 0)
 
@@ -153,12 +142,12 @@ class TrainerPosition:
         if not saved or loader is not self.loader or (has_length(loader) and batches != saved["taken"]):
             return None
         self.epoch, self.has_random_state = saved["epoch"], True
-        if "position" in saved:
+        if "carried" not in saved:
             self._taken, self._fetches_before_resize = saved["taken"], saved["base"]
-            self._tracker.resume_at(saved["position"], self._seeking_together(saved["draws"]))
+            self._cursor.resume_at(saved, partial(self._arrive, saved["draws"]))
             self._padding.rows = saved["padding"]
             return loader
-        self._tracker.carried = saved["carried"]
+        self._cursor.carry(saved)
         self._restore_random_state(saved["draws"])
         if saved["closed"] or not transformers_api.SURVIVES_AN_EMPTY_EPOCH:
             self.epoch += 1
@@ -166,15 +155,12 @@ class TrainerPosition:
         self._awaits_pass, self._is_tracked = False, True
         return []  # the pass has no batch left, but its evaluation and its callbacks are still to come
 
-    @contextmanager
-    def _seeking_together(self, states: generators.States) -> Iterator[None]:
-        with self._group.together():
-            yield
+    def _arrive(self, states: generators.States) -> None:
         self._group.agree("find the place in the data")
         self._restore_random_state(states)
 
     def _restore_random_state(self, states: generators.States) -> None:
-        self._generators.restore(states)
+        self._cursor.generators.restore(states)
         self._load_random_state()
 
 

@@ -1,28 +1,21 @@
 """Where on a Trainer that state is looked for, and what is left alone."""
 
-import dis
-import inspect
 import re
-from collections import Counter
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from transformers import Trainer
 
 from ...core import layouts
-from ...state import classes, models, optimizer_loading
-from ...state.tracking.changes import Nodes
-from ...state.tracking.graph import Context, Kind, Node, Walk
-from ...upstream import fsdp_api
+from ...state import classes, models
+from ...state.tracking.graph import Context, Walk
+from ...state.tracking.records import Nodes
 from .. import transformers_api
 
-MODEL, TRAINER, NAMED = "model", "trainer", "state"
-# These describe the process: what DeepSpeed has hooked, and which weights TRL has sent to vLLM.
-_OF_THE_PROCESS = re.compile(
-    r"ds_\w+|applied_pre_backward\w*|(pre|post)_bwd_fn|_external_params|_original_parameters"
-    r"|_last_loaded_step|vllm_generation"
-)
+MODEL, TRAINER, OPTIMIZER, SCHEDULER = "model", "trainer", "optimizer", "scheduler"
+# These describe the process: which weights TRL has sent to vLLM.
+_OF_THE_PROCESS = re.compile(r"_last_loaded_step|vllm_generation")
+_OURS = {"_session", "_overridden", "_default_callback", "_named_state", "training_step"}
 
 
 def holds_the_adapter(trainer: Any) -> bool:
@@ -33,42 +26,35 @@ def holds_the_adapter(trainer: Any) -> bool:
 
 def callbacks(trainer: Any) -> dict[str, Any]:
     """By names that stay the same when callbacks of other classes come or go. Bars and integrations are not here."""
-    found, count = {}, Counter[str]()
-    for callback in trainer.callback_handler.callbacks:
-        name = type(callback).__name__
-        is_ours = "ray_ckpt_bridge" in classes.packages_of(type(callback))
-        if not (classes.is_framework(type(callback)) or is_ours or name.endswith("ProgressCallback")):
-            count[name] += 1
-            found[name if count[name] == 1 else f"{name}#{count[name]}"] = callback
-    return found
+    kinds = ((type(each), each) for each in trainer.callback_handler.callbacks)
+    return classes.by_name(
+        each
+        for kind, each in kinds
+        if not (
+            classes.is_framework(kind)
+            or "ray_ckpt_bridge" in classes.packages_of(kind)
+            or kind.__name__.endswith("ProgressCallback")
+        )
+    )
 
 
 def walk(trainer: Any, named: Mapping[str, Any], context: Context) -> Nodes:
     model, own = models.unwrapped(trainer.model), vars(trainer)
-    internals = [own[name] for name in _trainers_own() if name in own and own[name] is not model]
+    trainers_own = (classes.assigned_by(Trainer) | _OURS) - {"compute_loss_func"}
+    internals = [own[name] for name in trainers_own if name in own and own[name] is not model]
     internals = [each for each in internals if not isinstance(each, int | float | str | tuple)]
-    internals += [*optimizer_loading.layers(trainer.optimizer), getattr(own.get("accelerator"), "scaler", None)]
-    internals += [trainer, getattr(trainer.lr_scheduler, "scheduler", None)]
+    internals += [trainer, getattr(own.get("accelerator"), "scaler", None)]
     found = Walk(context, internals, _OF_THE_PROCESS, classes.packages_of(type(trainer)))
 
-    found.add_model((MODEL,), model, weights=holds_the_adapter(trainer), flattened=fsdp_api.is_fsdp1(trainer.model))
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    found.reserve_optimizer(OPTIMIZER, trainer.optimizer)
+    found.reserve(SCHEDULER, scheduler, trainer.lr_scheduler)
+    found.add_model((MODEL,), trainer.model, weights=holds_the_adapter(trainer), modes=False)
     for name, value in named.items():
-        found.add_named((f"{NAMED}[{name!r}]",), value)
-    names = [name for name in own if name not in _trainers_own() and not _OF_THE_PROCESS.fullmatch(name)]
-    found.nodes[(TRAINER,)] = Node(Kind.OBJECT, trainer, tuple(names))
-    for name in names:
-        found.add((TRAINER, name), own[name], is_root=name == "compute_loss_func")
+        found.add_named((f"state[{name!r}]",), value)
+    found.add_members((TRAINER,), trainer, trainers_own, roots={"compute_loss_func"})
     for name, callback in callbacks(trainer).items():
         found.add((name,), callback)
+    found.add_optimizer((OPTIMIZER,), trainer.optimizer)
+    found.add_scheduler((SCHEDULER,), scheduler)
     return found.finish()
-
-
-@cache
-def _trainers_own() -> frozenset[str]:
-    """The attributes that this release of the Trainer assigns, but for the user's loss; and ours."""
-    methods = [inspect.unwrap(each) for each in vars(Trainer).values() if inspect.isfunction(each)]
-    steps = (step for method in methods for step in dis.get_instructions(method))
-    assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-    return frozenset(assigned | {"_session", "_overridden", "_default_callback", "_named_state"}) - {
-        "compute_loss_func"
-    }

@@ -4,10 +4,12 @@ A framework may read some batches ahead of training. Those batches were made bef
 moved since, so each of the latest fetches keeps the random state that it started from. A resume fetches them again from
 those states. A worker process sends its random state along with each batch.
 
-torchdata's loader would have to replace the user's, and it knows neither of reading ahead nor of this random state.
+torchdata's loader is tracked like torch's, as its own state has neither that nor the random state of the pass's start.
 """
 
+import copy
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -19,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ...core.log import logger
 from ...upstream import dataloader_api, datasets_api
+from .. import objects
 from ..generators import HostGenerators
 from ..step_probe import digest_into
 
@@ -38,14 +41,18 @@ class LoaderTracker:
         *,
         ahead: int = 1,
         may_seek: bool = True,
+        trusts_state: bool = False,
     ) -> None:
         """`claim_pass(is_restart)` is called as each pass begins, and says whether training is what reads it.
 
         An unclaimed pass gets torch's own iterator, unless it restarts the persistent workers of a claimed one.
-        Training reads at most `ahead` batches ahead. `keep_alive` is called all through a replay.
+        Training reads at most `ahead` batches ahead. `keep_alive` is called all through a replay. With
+        `trusts_state`, the dataset of torchdata's loader goes on from its own `state_dict`, whatever that holds.
         """
         self.loader, self._generators, self._claim_pass, self._keep_alive = loader, generators, claim_pass, keep_alive
         self._ahead, self._may_seek = ahead, may_seek
+        is_stateful = objects.has_state_dict(loader.dataset) and not datasets_api.is_a_stream(loader.dataset)
+        self.trusts_state = trusts_state and is_stateful and dataloader_api.is_torchdatas(loader)
         self._resume_at: tuple[Position, AbstractContextManager[Any]] | None = None
         self.carried: dict[str, Any] = {}  # set it to a saved `between_passes()` for the next pass
         self.iterator: _TrackedIterator | None = None
@@ -67,10 +74,10 @@ class LoaderTracker:
         """The next claimed pass begins there, and finds that position inside the block `within`."""
         self._resume_at = position, within or nullcontext()
 
-    def skip(self, batches: int) -> None:
-        """The next claimed pass leaves out that many batches of the sampler."""
+    def skip(self, batches: int, rows: list[list[int]] | None = None) -> None:
+        """The next claimed pass leaves out that many batches: of the sampler, or of `rows`, which take its place."""
         producers = [None] * max(self.loader.num_workers, 1)
-        start = {"draws": self._generators.states(), "makers": producers, "seed": None}
+        start = {"draws": self._generators.states(), "makers": producers, "seed": None, "rows": rows}
         self.resume_at({"start": start, "batches": batches, "makers": producers, "turn": 0, "ahead": []})
 
     def _begin(self) -> "_TrackedIterator | None":
@@ -79,8 +86,10 @@ class LoaderTracker:
         position, within = self._resume_at or ({}, nullcontext())
         carried, self.carried, self._resume_at = self.carried, {}, None
         ahead = max(self._ahead, len(position.get("ahead", ())))
-        seeks = self._may_seek and datasets_api.can_seek(self.loader.dataset)
-        self.iterator = _TrackedIterator(self.loader, self._generators, ahead=ahead, seeks=seeks)
+        seeks = self.trusts_state or (self._may_seek and datasets_api.can_seek(self.loader.dataset))
+        self.iterator = _TrackedIterator(
+            self.loader, self._generators, ahead=ahead, seeks=seeks, is_trusted=self.trusts_state
+        )
         if position:
             with within:
                 self.iterator.resume(position, self._keep_alive)
@@ -110,6 +119,24 @@ class _Fetch:
     after: _ProducerState | None = None  # None at the end of the pass
 
 
+class _Rows:
+    """The indexes of a pass's batches so far, at 8 bytes each, for as long as they are whole numbers."""
+
+    def __init__(self) -> None:
+        self._indexes, self._ends = array("q"), array("q", [0])
+
+    def clear(self) -> None:
+        del self._indexes[:], self._ends[1:]
+
+    def add(self, batch: Any) -> None:
+        with suppress(TypeError, OverflowError):
+            self._indexes.extend(batch)
+            self._ends.append(len(self._indexes))
+
+    def of_the_first(self, batches: int) -> Any:
+        return self._indexes[: self._ends[batches]] if 0 <= batches < len(self._ends) else None
+
+
 class _Producer:
     """Wraps the collator in each process that makes batches. Its state is stored under the key "makers"."""
 
@@ -136,15 +163,20 @@ class _Producer:
         if self._count.bit_count() == 1:  # ever more rarely, as a search is slow
             self._generators.search()
         random = self._generators.states() if self._seeks or self._worker is not None else {}
-        return batch, _ProducerState(self._worker, random, self._dataset.state_dict() if self._seeks else None)
+        return batch, _ProducerState(
+            self._worker, random, copy.deepcopy(self._dataset.state_dict()) if self._seeks else None
+        )
 
 
 class _TrackedIterator:
     """One iterator of the loader. With persistent workers it lasts for many passes."""
 
-    def __init__(self, loader: DataLoader, generators: HostGenerators, *, ahead: int, seeks: bool) -> None:
-        """At most `ahead` batches are read ahead. `seeks` says that the dataset is a stream that can seek."""
-        self._loader, self._generators, self._seeks = loader, generators, seeks
+    def __init__(
+        self, loader: DataLoader, generators: HostGenerators, *, ahead: int, seeks: bool, is_trusted: bool
+    ) -> None:
+        """At most `ahead` batches are read ahead. `seeks` says that the dataset has a state to go on from."""
+        self._loader, self._generators, self._seeks, self._is_trusted = loader, generators, seeks, is_trusted
+        self.rows = _Rows()
         self._latest: deque[_Fetch] = deque(maxlen=ahead + 1)
         self._refetched: deque[_Fetch] = deque()  # fetched again by a resume, and not yet asked for
         self._producers: list[Any] = [None] * max(loader.num_workers, 1)  # their states, before the latest fetches
@@ -156,6 +188,7 @@ class _TrackedIterator:
         """Begin a pass. With `carried` from `between_passes`, as if the persistent workers had lived on."""
         producers = carried.get("makers") or self._producers
         self._start = {"draws": self._generators.states(), "makers": producers, "seed": carried.get("seed")}
+        self._start |= {"state": state} if (state := dataloader_api.take_loaded_state(self._loader)) else {}
         self._open(producers)
 
     def restart(self) -> None:
@@ -165,6 +198,7 @@ class _TrackedIterator:
 
     def _reset_counts(self, batches: int, producers: list[Any], next_worker: int) -> None:
         self._fetches, self._producers, self._next_worker, self.is_over = batches, list(producers), next_worker, False
+        self.rows.clear()
         self._latest.clear()
         self._refetched.clear()
 
@@ -179,10 +213,17 @@ class _TrackedIterator:
             loader,
             producer.collate,
             producer.start_worker,
+            self.rows.add,
             skip=skip,
             next_worker=next_worker,
             seed=self._start["seed"],
+            state=None if self._is_trusted and batches else copy.deepcopy(self._start.get("state")),
+            batches=self._start.get("rows"),
         )
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(self)
+        return dataloader_api.attribute_of(own.get("_iterator"), name, has_batches=bool(own.get("_refetched")))
 
     def __iter__(self) -> "_TrackedIterator":
         return self
@@ -220,7 +261,8 @@ class _TrackedIterator:
         """What persistent workers carry into the next pass."""
         if not self._loader.persistent_workers:
             return {"makers": None, "seed": None}
-        producers = [each and {**each, "stream": None} for each in self._producers_after(list(self._latest))[0]]
+        producers = self._producers_after(list(self._latest))[0]
+        producers = producers if self._is_trusted else [each and {**each, "stream": None} for each in producers]
         return {"makers": producers, "seed": dataloader_api.workers_seed(self._iterator)}
 
     def position(self, batches: int) -> Position | None:
@@ -230,18 +272,33 @@ class _TrackedIterator:
         if behind < 0:
             return None
         latest = list(self._latest)
+        # A seek is checked against a batch. If none was read ahead, the last one is read again and dropped.
+        again = int(
+            self._seeks and not self._is_trusted and behind > 0 and not any(each.after for each in latest[behind:])
+        )
+        batches, behind = batches - again, behind - again
         producers, next_worker = self._producers_after(latest[:behind])
         ahead = [{"draws": fetch.before, "digest": self._seeks and _digest(fetch)} for fetch in latest[behind:]]
-        return {"start": self._start, "batches": batches, "makers": producers, "turn": next_worker, "ahead": ahead}
+        return {
+            "start": self._start,
+            "batches": batches,
+            "makers": producers,
+            "turn": next_worker,
+            "ahead": ahead,
+            "again": again,
+        }
 
     def resume(self, position: Position, keep_alive: Callable[[], None]) -> None:
         """Instead of `begin`. The caller restores the random state afterwards. A replay calls `keep_alive`."""
         self._start = position["start"]
-        if not isinstance(self._loader.dataset, IterableDataset):
+        dataloader_api.take_loaded_state(self._loader)
+        if self._is_trusted or not isinstance(self._loader.dataset, IterableDataset):
             self._seek(position)
         elif not (self._seeks and self._try_to_seek(position)):
             self._replay(position["batches"], keep_alive)
             self._refetch(position)
+        if position.get("again"):
+            self._refetched.popleft()
 
     def _seek(self, position: Position) -> None:
         self._generators.restore(self._start["draws"])

@@ -1,44 +1,27 @@
-"""What differs from the start of training, as a record of plain values that `weights_only` can load."""
+"""What differs from the start of training."""
 
-import pickle
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import PurePath
 from typing import Any
 
-import numpy
 import torch
 import xxhash
 
-from ...upstream import fsdp_api
+from ...upstream import fsdp_api, torch_api
 from .. import classes, generators, objects
-from . import arrays, clocks, graph, plain_data, tensors
+from . import arrays, clocks, graph, pickled, tensors
 from .graph import Kind, Node, Path, below, in_state_dict
+from .records import Entries, Nodes, Record, entry_of, fingerprint_of, option_of, pack_tables
+from .structure import Structure
 from .watcher import AttributeWatcher
 
-Nodes = dict[Path, Node]
-Entries = dict[Path, dict[str, Any]]
 # Why something that changed is left out.
 CLOCKS, CREDENTIALS, TEXT = "clock readings", "credentials", "text that the set-up gives"
 OBJECTS, FLAGS = "objects that cannot be saved", "booleans that may mean that such an object exists"
 _HOOK_FLAG = re.compile(r"_\w*hooks?_\w+")  # flags that Transformers sets on a model, with no hook handle beside them
-
-
-@dataclass
-class Record:
-    entries: Entries = field(default_factory=dict)
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # by the key of their contents
-    slices: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the model's sharded weights, by name
-    constants: dict[str, str] = field(default_factory=dict)  # digests of the tensors that are left out
-    left_out: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # names, by the reason
-    lost: list[str] = field(default_factory=list)  # left out although they hold tensors, as they may be caches
-    refused: list[str] = field(default_factory=list)  # certainly state, which a resume could not create again
-
-    def leave_out(self, path: Path, reason: str) -> None:
-        """The name is the same for all items of a list, and for all layers of a model."""
-        self.left_out[reason].add(re.sub(r"\.\d+(?=\.|$)", ".*", graph.text(path)))
 
 
 class ChangeTracker:
@@ -49,28 +32,35 @@ class ChangeTracker:
         self._built_types, self._context = {path: _type_of(node) for path, node in nodes.items()}, context
         self.always: set[Path] = set()  # stored by every save, such as what an earlier attempt changed
         self.settings: dict[Path, Any] = {}  # the fingerprints of the plain values that the set-up assigned
-        self.watcher = AttributeWatcher()
+        self.watcher, self.structure = AttributeWatcher(), Structure()
+        self._created: set[Path] = set()  # by an earlier attempt's training, so that a resume will not find them
 
-    def begin(self, nodes: Nodes, wrapped: Path) -> None:
-        """The root `wrapped` has been wrapped for distribution since it was built, which counts as no change."""
-        roots = {path[0] for path in self._built_types} - {wrapped[0]}
+    def begin(self, nodes: Nodes, wrapped: Collection[str] = ()) -> None:
+        """The roots `wrapped` were wrapped for distribution since they were built, which counts as no change."""
+        roots = {path[0] for path in self._built_types}.difference(wrapped)
+        self.structure.begin(nodes, {path for path in nodes if path[0] in roots and path not in self._built_types})
         self.always |= {
             path for path, node in nodes.items() if path[0] in roots and self._built_types.get(path) != _type_of(node)
         }
-        self._fingerprints = {path: _fingerprint(path, node) for path, node in nodes.items()}
+        self._fingerprints = {path: fingerprint_of(path, node) for path, node in nodes.items()}
         self._versions = {path: _version(node) for path, node in _of_kind(nodes, Kind.TENSOR)}
         holders = _of_kind(nodes, Kind.OBJECT, Kind.CONTAINER)
-        self.watcher.roots = {path: node.value for path, node in holders if len(path) == 1}
+        is_watched = (len(path) == 1 and not isinstance(node.value, torch.optim.Optimizer) for path, node in holders)
+        self.watcher.roots = {path: node.value for path, node in compress(holders, is_watched)}
         self.watcher.sample(is_training=False)
 
     def set_up(self, nodes: Nodes) -> None:
         self._set_up_types = {path: _type_of(node) for path, node in nodes.items()}  # what a resume will find
+        self._shapes = {path: (id(node.value), node.value.shape) for path, node in _of_kind(nodes, Kind.TENSOR)}
+        self._keys = {path: node.keys for path, node in _of_kind(nodes, Kind.CONTAINER) if isinstance(node.value, dict)}
         self._context.stateful = {
             path: kind for path, (node, kind) in self._set_up_types.items() if node == Kind.STATEFUL
         }
-        self._options = {path: _option(node.value) for path, node in _of_kind(nodes, Kind.CONTAINER, Kind.TABLE)}
+        self._options = {path: option_of(node.value) for path, node in _of_kind(nodes, Kind.CONTAINER, Kind.TABLE)}
         self._opaque_fingerprints = {
-            path: _fingerprint(path, node) for path, node in _of_kind(nodes, Kind.OPAQUE) if in_state_dict(path)
+            path: fingerprint_of(path, node)
+            for path, node in _of_kind(nodes, Kind.OPAQUE, Kind.PICKLED)
+            if in_state_dict(path) or node.is_exact
         }
         for path, node in nodes.items():
             if node.kind == Kind.OPAQUE:
@@ -78,15 +68,16 @@ class ChangeTracker:
                     self.always.add(path)  # its keys are objects, so it is not walked, and the log must name it
             elif node.kind == Kind.TENSOR and self._versions.get(path) != _version(node):
                 self.always.add(path)  # even with the same values: on a resume, the set-up would write others
-            elif path in self.always or self._fingerprints.get(path) != _fingerprint(path, node):
+            elif path in self.always or self._fingerprints.get(path) != fingerprint_of(path, node):
                 self.always.add(path)  # even if training changes it back: on a resume, the set-up runs again
-                if _is_a_value(node):
-                    self.settings[path] = _fingerprint(path, node)
+                if _is_a_value(node) and not node.is_exact:
+                    self.settings[path] = fingerprint_of(path, node)
         self.watcher.sample(is_training=False)
 
     def restored(self, entries: Entries, done: dict[Path, Any]) -> None:
         """`done` holds the values that a resume has restored from these entries."""
         self.always |= entries.keys()
+        self._created |= {path for path, entry in entries.items() if entry.get("created")}
         for path in entries.keys() & done.keys():
             if (entry := entries[path])["kind"] == Kind.CLOCK:
                 self.watcher.restored(path, done[path], clocks.Timestamp(entry["clock"], entry["ahead"]))
@@ -97,7 +88,8 @@ class ChangeTracker:
     def record(self, nodes: Nodes, wanted: Callable[[Path, Node], bool], agree: Callable[..., Any]) -> Record:
         """All ranks call it. `wanted` selects nodes to store although they have not changed."""
         self.watcher.sample()
-        fingerprints = {path: _fingerprint(path, node) for path, node in nodes.items()}
+        nodes = self.structure.with_values(nodes)
+        fingerprints = {path: fingerprint_of(path, node) for path, node in nodes.items()}
         changed = {
             path
             for path, node in nodes.items()
@@ -105,9 +97,13 @@ class ChangeTracker:
         }
         new: set[Path] = set()  # what a resume will not find
         for path, node in nodes.items():
-            if len(path) > 1 and (path[:-1] in new or self._set_up_types.get(path) != _type_of(node)):
+            is_found = self._set_up_types.get(path) == _type_of(node) and path not in self._created
+            if len(path) > 1 and (path[:-1] in new or not is_found):
                 new.add(path)
-        changed |= new
+        changed |= new | self.structure.changed
+        for path, node in _of_kind(nodes, Kind.ALIAS):
+            if wanted(path, node) and len(node.value) > 1 and nodes[node.value].kind not in (Kind.WEIGHT, Kind.OPAQUE):
+                changed.update(() if isinstance(node.detail, torch.nn.Module) else below(nodes, node.value))
         # If one shard is stored, all are, as another number of workers splits them anew.
         shards = [path for path, node in _of_kind(nodes, Kind.TENSOR) if fsdp_api.shard_kind(node.value)]
         mine = [graph.text(path) for path in shards if path in changed]
@@ -122,9 +118,26 @@ class ChangeTracker:
                 record.entries[path] = entry
                 if "option" in entry and entry["option"] != self._options.get(path, entry["option"]):
                     entry["option_changed"] = True  # otherwise the option that the resumed job builds it with applies
+                entry |= self._origin(path, node, is_new=path in new)
         self._note_deletions(nodes, dropped, record)
-        _pack_tables(record, nodes)
+        self.structure.mark(nodes, record)
+        pack_tables(record, nodes)
         return record
+
+    def _origin(self, path: Path, node: Node, *, is_new: bool) -> dict[str, Any]:
+        """What a resume must know in order to tell what training did from what the new job builds otherwise."""
+        if is_new or in_state_dict(path):
+            return {"created": True} if is_new and path[:-1] in self._set_up_types else {}
+        if node.kind == Kind.TENSOR and path in self._shapes:
+            built, shape = self._shapes[path]
+            return {"built": tuple(shape), "is_same": built == id(node.value)}
+        if (
+            node.keys is not None
+            and (keys := self._keys.get(path)) is not None
+            and not graph.is_keyed_by_objects(node.value)
+        ):
+            return {"deleted": [key for key in keys if key not in node.value]}
+        return {}
 
     def _note_deletions(self, nodes: Nodes, dropped: set[Path], record: Record) -> None:
         """Of attributes. None is deleted beside a dropped one, as the code that creates that again may need it."""
@@ -133,28 +146,42 @@ class ChangeTracker:
             parent, key = path[:-1], path[-1]
             if path in nodes or parent not in nodes or parent in incomplete or in_state_dict(path):
                 continue
-            if _tracks_deletion(nodes[parent], key) and _type_of(nodes[parent]) == self._set_up_types[parent]:
-                entry = record.entries.setdefault(parent, _entry(nodes[parent], None, record))
+            if (_tracks_deletion(nodes[parent]) or _is_a_modules_table(nodes[parent], key)) and _type_of(
+                nodes[parent]
+            ) == self._set_up_types[parent]:
+                entry = record.entries.setdefault(parent, entry_of(nodes[parent], None, record))
                 entry.setdefault("deleted", []).append(key)
 
     def _entry(self, path: Path, node: Node, fingerprint: Any, record: Record) -> dict[str, Any] | None:
+        if node.is_exact and node.kind in (Kind.OPAQUE, Kind.PICKLED):
+            is_text, is_as_set_up = (
+                isinstance(node.value, str | bytes),
+                self._opaque_fingerprints.get(path) == fingerprint,
+            )
+            if node.kind == Kind.OPAQUE and not is_text:
+                record.refused.append(graph.text(path))
+            elif not is_as_set_up:  # whatever its name, as no resumed job could bring it
+                return entry_of(Node(Kind.PLAIN, node.value) if is_text else node, fingerprint, record)
+            elif is_text or pickled.holds_a_credential(node.value):
+                record.leave_out(path, CREDENTIALS)
+                return {"kind": Kind.OPAQUE} if in_state_dict(path) else None
         if node.kind == Kind.OPAQUE:
             if graph.is_a_credential(path, node.value):
                 record.leave_out(path, CREDENTIALS)
             elif not (isinstance(node.value, torch.Tensor) or in_state_dict(path)):
                 record.leave_out(path, OBJECTS)
             return {"kind": Kind.OPAQUE} if in_state_dict(path) else None
-        if node.kind == Kind.PLAIN and (timestamp := self.watcher.timestamp(path, node.value)):
+        if node.kind == Kind.PLAIN and not node.is_exact and (timestamp := self.watcher.timestamp(path, node.value)):
             record.leave_out(path, CLOCKS)
             return {"kind": Kind.CLOCK, **clocks.entry(timestamp, node.value)}
         if path not in self.settings or self.settings[path] != fingerprint or in_state_dict(path):
-            return _entry(node, fingerprint, record)
+            return entry_of(node, fingerprint, record)
         if node.kind == Kind.ARRAY:  # the next set-up will map it again
             return None
         if _is_text(node):  # such as a path or a login
             record.leave_out(path, TEXT)
             return None
-        return _entry(node, fingerprint, record) | {"setting": True}
+        return entry_of(node, fingerprint, record) | {"setting": True}
 
     def _unrestorable(
         self, nodes: Nodes, fingerprints: dict[Path, Any], changed: set[Path], new: set[Path], record: Record
@@ -178,6 +205,8 @@ class ChangeTracker:
         found, tops, dropped = set(self._set_up_types.values()), set(), set()
         for path in changed:
             node = nodes[path]
+            if node.kind == Kind.OPAQUE and node.is_exact:
+                continue
             if node.kind == Kind.OPAQUE and in_state_dict(path):  # `load_state_dict` gets the set-up's value
                 if self._opaque_fingerprints.get(path) == fingerprints[path] or graph.is_a_credential(path, node.value):
                     continue
@@ -193,7 +222,9 @@ class ChangeTracker:
         for top in tops:
             dropped.update(whole := [*below(nodes, top)])
             held = [nodes[path] for path in whole]
-            if any(node.kind == Kind.OBJECT and _has_own_state(node.value) for node in held):
+            if nodes[top[:-1]].is_exact or any(
+                node.kind == Kind.OBJECT and _has_own_state(node.value) for node in held
+            ):
                 record.refused.append(graph.text(top))
             elif any(node.kind in (Kind.TENSOR, Kind.ARRAY, Kind.STATEFUL) for node in held):
                 record.lost.append(graph.text(top))
@@ -238,20 +269,9 @@ def _sharing_rows(nodes: Nodes, some: set[Path]) -> set[Path]:
     return found
 
 
-def _pack_tables(record: Record, nodes: Nodes) -> None:
-    if paths := [path for path, entry in record.entries.items() if entry["kind"] in (Kind.ROW, Kind.TABLE)]:
-        contents = [
-            nodes[path].value if nodes[path].kind == Kind.ROW else plain_data.items(nodes[path].value) for path in paths
-        ]
-        packed = torch.frombuffer(plain_data.packed(contents), dtype=torch.uint8)
-        record.tensors[key := tensors.key(packed)] = packed
-        for index, path in enumerate(paths):
-            record.entries[path] |= {"key": key, "index": index}
-
-
 def constants(nodes: Nodes, changed: Collection[Path]) -> dict[str, str]:
     """As `Record.constants`."""
-    left = {path: _fingerprint(path, node) for path, node in _of_kind(nodes, Kind.TENSOR) if path not in changed}
+    left = {path: fingerprint_of(path, node) for path, node in _of_kind(nodes, Kind.TENSOR) if path not in changed}
     return _constants(left, nodes)
 
 
@@ -263,9 +283,13 @@ def _constants(fingerprints: dict[Path, Any], nodes: Nodes) -> dict[str, str]:
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
-def _tracks_deletion(holder: Node, key: Any) -> bool:
-    """Of a module only its submodules, as sharding and hooks delete and add its other attributes as they work."""
-    return holder.kind == Kind.OBJECT and (not isinstance(holder.value, torch.nn.Module) or graph.is_submodule_key(key))
+def _tracks_deletion(holder: Node) -> bool:
+    """Not a module's plain attributes, which sharding and hooks delete and add as they work."""
+    return holder.kind == Kind.OBJECT and not isinstance(holder.value, torch.nn.Module)
+
+
+def _is_a_modules_table(holder: Node, key: Any) -> bool:
+    return isinstance(holder.value, torch.nn.Module) and isinstance(key, tuple)
 
 
 def _is_a_value(node: Node) -> bool:
@@ -302,84 +326,11 @@ def _can_be_created(node: Node) -> bool:
 def _type_of(node: Node) -> tuple[str, type | None]:
     if node.kind == Kind.OPAQUE and node.detail:  # its `state_dict` does not work yet
         return Kind.STATEFUL, type(node.value)
-    return node.kind, None if node.kind in (Kind.PLAIN, Kind.ALIAS) else type(node.value)
+    if isinstance(node.value, torch.nn.Parameter) and node.kind in (Kind.WEIGHT, Kind.TENSOR):
+        return Kind.TENSOR, torch.nn.Parameter
+    return node.kind, None if node.kind in (Kind.PLAIN, Kind.ALIAS) else torch_api.final_class(node.value)
 
 
 def _version(node: Node) -> tuple[int, int, int]:
-    local = fsdp_api.own_shard(node.value)
+    local = tensors.values_of(node.value)
     return id(node.value), tensors.address(local), 0 if node.value.is_inference() else node.value._version
-
-
-def _fingerprint(path: Path, node: Node) -> Any:
-    kind, value = node.kind, node.value
-    if kind == Kind.PLAIN:
-        return (type(value), value) if isinstance(value, str | bytes | int) else repr(value)
-    if kind == Kind.TENSOR:
-        return tensors.fingerprint(fsdp_api.own_shard(value)), value.requires_grad
-    if kind == Kind.WEIGHT:
-        return value.requires_grad
-    if kind == Kind.ARRAY:
-        return arrays.fingerprint(value)
-    if kind == Kind.TABLE:
-        return type(value), _option(value), node.detail.digest
-    if kind == Kind.ROW:  # its table has the digest
-        return kind, id(value)
-    if kind == Kind.VIEW:
-        return node.detail
-    if kind == Kind.CONTAINER:
-        return type(value), _option(value), node.keys if node.keys is not None else repr(plain_data.items(value))
-    if kind == Kind.OPAQUE and graph.is_a_credential(path, value):
-        return kind, hash(value)
-    if kind == Kind.OPAQUE and in_state_dict(path):
-        return kind, type(value), _digest_of_pickle(value)
-    return kind, value if kind in (Kind.ALIAS, Kind.MEMBER) else type(value)
-
-
-def _digest_of_pickle(value: Any) -> str | None:
-    try:
-        return xxhash.xxh3_128_hexdigest(pickle.dumps(value))
-    except Exception:  # such as a local function or a lock, which has no state to lose
-        return None
-
-
-def _entry(node: Node, fingerprint: Any, record: Record) -> dict[str, Any]:
-    kind, value = node.kind, node.value
-    entry: dict[str, Any] = {"kind": kind}
-    if kind in (Kind.PLAIN, Kind.ALIAS):
-        return entry | plain_data.entry(value)
-    if kind in (Kind.ROW, Kind.VIEW):
-        return entry | (node.detail or {})
-    if kind == Kind.WEIGHT:
-        return entry | {"trained": value.requires_grad}
-    if kind == Kind.ARRAY:
-        entry |= {"dtype": value.dtype.str, "shape": value.shape if isinstance(value, numpy.ndarray) else None}
-        if place := arrays.file_location(value):
-            return entry | {"place": place}
-        local = arrays.as_bytes(value)
-        record.tensors[key := tensors.key(local)] = local
-        return entry | {"key": key}
-    if kind == Kind.TENSOR:
-        local = fsdp_api.own_shard(value)
-        on_host = local.device.type == "cpu"
-        record.tensors[key := fingerprint[0] if on_host else tensors.key(local)] = local
-        is_weight, trained = isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf
-        shard = fsdp_api.shard_kind(value)
-        return entry | {"key": key, "host": on_host, "weight": is_weight, "trained": trained, "shard": shard}
-    entry |= {"class": classes.name_of(type(value)), "keys": node.keys}
-    if kind == Kind.MEMBER:
-        entry["name"] = value.name
-    elif kind == Kind.STATEFUL:
-        entry["host"] = not isinstance(value, torch.Generator) or value.device.type == "cpu"
-    elif kind in (Kind.CONTAINER, Kind.TABLE):
-        entry["items"] = plain_data.items(value) if kind == Kind.CONTAINER and node.keys is None else None
-        if graph.is_keyed_by_objects(value):
-            entry["pairs"] = True
-        entry["option"] = _option(value)
-    return entry
-
-
-def _option(container: Any) -> Any:
-    """The name of a defaultdict's factory, or a deque's `maxlen`."""
-    if isinstance(container, defaultdict):
-        return getattr(container.default_factory, "__name__", None)
-    return container.maxlen if isinstance(container, deque) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from safetensors import safe_open
 from ...core import layouts
 from ...core.errors import ResumeError
 from ...upstream import fsdp_api, serialization_api
+from .. import devices
 from . import graph, tensors
-from .changes import Entries, Record
+from .records import Entries, Record
 
 Locations = dict[str, tuple[str, str]]  # a file and a name in it, by the key of the contents
 Weights = dict[str, dict[str, torch.Tensor]]  # by file and name
@@ -36,40 +37,49 @@ def weights_in(folder: Path, staged: Weights) -> tuple[Locations, list[list[int]
     return places, [*map(list, shapes)]
 
 
-def write(folder: Path, rank: int, record: Record, facts: dict[str, Any], places: Locations, agree: Any) -> bool:
+def write(
+    folder: Path,
+    rank: int,
+    record: Record,
+    facts: dict[str, Any],
+    places: Locations,
+    agree: Any,
+    file_of: Callable[[int], str] = layouts.loop_rank_file,
+) -> bool:
     """All ranks call it; only rank 0's `places` and `facts` are read back. Returns whether any rank had state."""
-    offer = [bool(record.entries or record.slices), [*record.tensors, *places] if rank == 0 else []]
+    offer = [bool(record.entries or record.slices or record.own), [*record.tensors, *places] if rank == 0 else []]
     any_has_state, first = agree("the rest of the state", offer, lambda all: [any(e[0] for e in all), all[0][1]])
     if any_has_state:
         elsewhere = set(first) if rank else places
         own = {key: tensors.with_own_storage(local) for key, local in record.tensors.items() if key not in elsewhere}
-        file = folder / layouts.loop_rank_file(rank)
+        file = folder / file_of(rank)
         file.parent.mkdir(parents=True, exist_ok=True)
         contents = {"entries": record.entries, "slices": record.slices, "tensors": own, "places": places}
-        contents["is_compact"] = True
-        torch.save({**facts, **contents}, file)
+        torch.save({**facts, **contents, "own": record.own, "devices": devices.order(), "is_compact": True}, file)
     return bool(any_has_state)
 
 
 class SavedRecords:
     """The records as one rank reads them. A rank that the save did not have reads rank 0's."""
 
-    def __init__(self, folder: Path, rank: int, size: int) -> None:
-        self.folder, self._file = folder, cache(lambda rank: _load(self._path(rank)))
+    def __init__(
+        self, folder: Path, rank: int, size: int, file_of: Callable[[int], str] = layouts.loop_rank_file
+    ) -> None:
+        self.folder, self._file = folder, cache(partial(_load, folder, file_of))
         self.facts = self._file(0)
         self._rank, self._size = rank, size
         self._source = rank if rank < self.facts["world_size"] else 0
         self.entries: Entries = self._file(self._source)["entries"]
+        self.place = devices.placing(partial(dict, self._file(self._source).get("devices", {})))
+        self.own: dict[str, Any] = self._file(self._source).get("own", {})
         self.slices: dict[str, dict[str, Any]] = self.facts.get("slices", {})
 
-    def _path(self, rank: int) -> Path:
-        if not (file := self.folder / layouts.loop_rank_file(rank)).is_file():
-            raise ResumeError(f"{file} is missing. Copy the whole checkpoint to every node, or pass its s3:// URI.")
-        return file
-
     @staticmethod
-    def exists(folder: Path) -> bool:
-        return (folder / layouts.loop_rank_file(0)).is_file()
+    def exists(folder: Path, file_of: Callable[[int], str] = layouts.loop_rank_file) -> bool:
+        return (folder / file_of(0)).is_file()
+
+    def by_key(self, key: str) -> torch.Tensor:
+        return self._by_key(self._source, key)
 
     def read(self, path: graph.Path, now: Any) -> torch.Tensor:
         entry, before = self.entries[path], self.facts["world_size"]
@@ -109,8 +119,14 @@ class SavedRecords:
     def differing_between_ranks(self) -> list[str]:
         """The names of the state that differed between the ranks that saved, other than shards."""
         first, others = self.facts["entries"], (self._file(rank) for rank in range(1, self.facts["world_size"]))
+        replicas = {
+            name
+            for rank in range(1, self.facts["world_size"])
+            for name in self._file(rank).get("own", {}).get("replicas", ())
+        }
         return sorted(
-            {
+            replicas
+            | {
                 graph.text(path[:2])
                 for other in others
                 for path, entry in other["entries"].items()
@@ -119,8 +135,10 @@ class SavedRecords:
         )
 
 
-def _load(file: Path) -> Any:
+def _load(folder: Path, file_of: Callable[[int], str], rank: int) -> Any:
     """Pickle writes `b""` as a call of `bytes`, which torch does not allow by itself."""
+    if not (file := folder / file_of(rank)).is_file():
+        raise ResumeError(f"{file} is missing. Copy the whole checkpoint to every node, or pass its s3:// URI.")
     needs_it = hasattr(torch.serialization, "safe_globals") and bytes not in torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([bytes]) if needs_it else nullcontext():
         return serialization_api.load_safely(file)

@@ -15,13 +15,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...core.secrets import credentials
-from ...upstream import fsdp_api, torch_api
-from .. import classes, generators, objects
-from . import arrays, plain_data, tensors
+from ...upstream import deepspeed_api, fsdp_api, torch_api
+from .. import classes, generators, objects, optimizer_loading
+from . import arrays, pickled, plain_data, tensors
 
 Path = tuple[Any, ...]
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype}
 _MAX_CREDENTIAL = 1 << 13  # characters; longer text is data
+_TABLES = (("_parameters",), ("_buffers",), ("_modules",))
+GROUPS = ".param_groups"  # ends the name of the root that stands for an optimizer's groups
 _MAX_DEPTH = 100  # steps from a root, after which the walk gives up
 # How much of one attribute each save may read before a warning names it.
 BUDGET = {"values one by one": 20_000, "values of plain data": 2_000_000, "bytes of arrays": 1 << 30}
@@ -38,6 +40,7 @@ class Kind:
     STATEFUL = "stateful"  # a generator or an object with `state_dict`, whose state is its one child, under the key ""
     TABLE, ROW = "table", "row"  # a long container of plain data, read as one value; and a container within one
     ALIAS = "alias"  # a later reference to an object; its value is the path of the first
+    PICKLED = "pickled"  # of what the user names, an object that cannot be walked
     OPAQUE = "opaque"  # neither walked nor stored
     CLOCK = "clock"  # only of an entry: a timestamp
 
@@ -46,7 +49,10 @@ class Node(NamedTuple):
     kind: str
     value: Any
     keys: tuple[Any, ...] | None = None  # of its children, whose paths are its own and one of these
-    detail: Any = None  # a table's `Table`, a view's place, an alias's object; STATEFUL if `state_dict` failed
+    # A table's `Table`, a view's place, an alias's object or a pickle.
+    # STATEFUL if `state_dict` failed, and WEIGHT for a model whose weights another file holds.
+    detail: Any = None
+    is_exact: bool = False  # it is stored as it is or refused, and never taken for a clock or a cache
 
 
 @dataclass
@@ -57,6 +63,7 @@ class Context:
     stateful: Mapping[Path, Any] | None = None  # the classes that a resume can load a state into, once it is set up
     constant: dict[int, Node] = field(default_factory=dict)  # the immutable tables, by id
     is_compact: bool = True  # false gives the paths of release 0.1.0's records, which have no tables or views
+    pickles: bool = False  # whether what the user names is exact, and pickled where it cannot be walked
 
 
 class Walk:
@@ -73,29 +80,86 @@ class Walk:
         self._skipped = {id(each) for each in skipped if each is not None}
         self._names, self._packages = names, frozenset(packages)
         self._seen: dict[int, Path] = {}
+        self._referable: dict[int, Path] = {}  # those of them that a `state_dict` or a pickle refers to, not copies
+        self._reserved: set[int] = set()
         self._weights: set[int] = set()  # addresses
-        self._reads_weights = True
+        self._reads_weights, self._is_exact, self._reads_modes = True, False, False
 
     def add(self, path: Path, value: Any, *, is_root: bool = True) -> None:
         """A root is walked whatever package it comes from."""
         self._add(path, value, self._packages | classes.packages_of(type(value)) if is_root else self._packages)
 
+    def add_members(self, path: Path, value: Any, without: Collection[str], roots: Collection[str] = ()) -> None:
+        """A root of a framework's class, without the framework's own attributes. Those in `roots` count as roots."""
+        members = {
+            key: each
+            for key, each in children_of(value).items()
+            if key not in without and not self._is_skipped_name(key)
+        }
+        self.nodes[path] = Node(Kind.OBJECT, value, tuple(members))
+        if id(value) not in self._skipped:
+            self._seen[id(value)] = path
+        for key, each in members.items():
+            self._add((*path, key), each, self._packages | classes.packages_of(type(each if key in roots else value)))
+
     def add_named(self, path: Path, value: Any) -> None:
         """An object that the user names is tracked even if it would be skipped, as a loader is."""
-        if objects.has_state_dict(value) and not isinstance(value, torch.nn.Module):
-            self._seen[id(value)] = path
+        self._is_exact = self._context.pickles
+        if id(value) in self._reserved:
+            self._add(path, value, self._packages)
+        elif objects.has_state_dict(value) and not isinstance(value, torch.nn.Module):
+            self._seen[id(value)] = self._referable[id(value)] = path
             self._add_stateful(path, value)
         else:
             self._skipped.discard(id(value))
             self.add(path, value)
+        self._is_exact = False
 
-    def add_model(self, path: Path, model: Any, *, weights: bool, flattened: bool) -> None:
-        """Without `weights`, only `requires_grad` is read of each parameter. Views of parameters are no state."""
-        self._reads_weights = weights
-        self._add(path, model, self._packages, flattened)
-        self._reads_weights = True
-        held = (tensors.local_values(weight) for weight in model.parameters())
-        self._weights = {tensors.address(local) for local in held if local is not None} - {0}
+    def reserve(self, name: str, *layers: Any) -> None:
+        """For an object that gets its root later, or none, and its wrappers: all references to them are aliases."""
+        for depth, each in enumerate(layers):
+            if each is not None and id(each) not in self._seen:
+                self._reserved.add(id(each))
+                path = (f"{name}.wrapper{depth}" if depth else name,)
+                self.nodes[path], self._seen[id(each)], self._referable[id(each)] = Node(Kind.OPAQUE, each), path, path
+
+    def reserve_optimizer(self, name: str, optimizer: Any) -> None:
+        self.reserve(name, *reversed(optimizer_loading.layers(optimizer)))
+
+    def add_model(
+        self, path: Path, model: Any, *, weights: bool = False, modes: bool = True, without: Collection[str] = ()
+    ) -> None:
+        """Without `weights`, no parameter's values are read. Views of parameters are no state.
+
+        With `modes`, each submodule's `training` is read, unless the whole model is being evaluated.
+        """
+        inner = torch_api.unwrapped(model)
+        if self._seen.get(id(inner), path) != path:
+            self.nodes[path] = Node(Kind.ALIAS, self._seen[id(inner)], None, inner)
+            return
+        self.reserve(path[0], inner, model)
+        self._reads_weights, self._reads_modes = weights, modes and inner.training
+        members = {key: each for key, each in self._members(inner).items() if key not in without}
+        packages = self._packages | classes.packages_of(type(inner))
+        flattened = fsdp_api.is_fsdp1(model)
+        self._add_children(path, Node(Kind.OBJECT, inner, None, Kind.WEIGHT), members, packages, flattened)
+        self._reads_weights, self._reads_modes = True, False
+        held = (tensors.local_values(weight) for weight in inner.parameters())
+        self._weights |= {tensors.address(local) for local in held if local is not None} - {0}
+
+    def add_optimizer(self, path: Path, optimizer: Any) -> None:
+        """Call it last. Another file holds its state; this is its own attributes, and the weights in its groups."""
+        inner = torch_api.innermost(optimizer)
+        if isinstance(inner, torch.optim.Optimizer) and not deepspeed_api.flattens(optimizer):
+            members = torch_api.optimizer_attributes(inner)
+            self._add_children(path, Node(Kind.OBJECT, inner), members, classes.packages_of(type(inner)))
+            self._add_stateful((f"{path[0]}{GROUPS}",), optimizer_loading.Groups(inner))
+
+    def add_scheduler(self, path: Path, scheduler: Any) -> None:
+        """The framework saves it. It is tracked only if that would put copies in the place of objects that it holds."""
+        state = scheduler.state_dict() if objects.has_state_dict(scheduler) else {}
+        if isinstance(state, dict) and any(map(objects.has_state_dict, objects.leaves(state))):
+            self._add_stateful(path, scheduler)
 
     def finish(self) -> dict[Path, Node]:
         """Finds the rows of tables and the views of weights, which the walk may have reached before their owners."""
@@ -139,7 +203,8 @@ class Walk:
 
     def _add(self, path: Path, value: Any, packages: frozenset[str], flattened: bool = False) -> None:
         if type(value) in _SCALARS or type(value) in plain_data.TEXT_TYPES:
-            self.nodes[path] = Node(Kind.OPAQUE if is_a_credential(path, value) else Kind.PLAIN, value)
+            kind = Kind.OPAQUE if is_a_credential(path, value) else Kind.PLAIN
+            self.nodes[path] = Node(kind, value, None, None, self._is_exact)
             return
         if id(value) in self._seen:
             self.nodes[path] = Node(Kind.ALIAS, self._seen[id(value)], None, value)
@@ -149,6 +214,14 @@ class Walk:
             kind = Kind.OPAQUE
         if kind == Kind.STATEFUL and self._was_created_in_training(path, value):
             kind = Kind.OBJECT  # a resume must create it from its attributes
+        if self._is_exact and id(value) not in self._skipped and _must_be_pickled(kind, value):
+            data = pickled.dumps(value, self._referable)
+            self.nodes[path] = Node(Kind.PICKLED if data else Kind.OPAQUE, value, None, data, not callable(value))
+            if data and hasattr(value, "__dict__"):
+                self._seen[id(value)] = path
+            return
+        if isinstance(value, torch.nn.Parameter) or (kind != Kind.OPAQUE and _is_stateful(value)):
+            self._seen[id(value)] = self._referable[id(value)] = path
         if kind == Kind.ARRAY and not arrays.is_constant(value):
             self._count_cost(path, "bytes of arrays", value.nbytes)
         if kind not in (Kind.OPAQUE, Kind.MEMBER) and not isinstance(value, tuple | frozenset | numpy.generic):
@@ -158,23 +231,33 @@ class Walk:
         elif kind == Kind.CONTAINER and (table := self._table(path, value)):
             self.nodes[path] = table
         elif kind in (Kind.CONTAINER, Kind.OBJECT) and not _is_one_value(value, self._context):
-            if isinstance(value, torch.nn.Module):
-                fsdp_api.reshard(value)
-                flattened |= fsdp_api.is_fsdp1(value)
-            children = children_of(value)
-            if kind == Kind.OBJECT:
-                packages |= classes.packages_of(type(value))
-                children = {key: each for key, each in children.items() if not self._is_skipped_name(key)}
-            if not isinstance(value, torch.nn.Module) and not any(map(is_submodule_key, path)):
-                self._count_cost(path, "values one by one", len(children))
-            self.nodes[path] = Node(kind, value, tuple(children))
-            for key, child in children.items():
-                self._add((*path, key), child, packages, flattened)
+            is_exact, self._is_exact = self._is_exact, self._is_exact and not isinstance(value, torch.nn.Module)
+            packages |= classes.packages_of(type(value)) if kind == Kind.OBJECT else frozenset()
+            node = Node(kind, value, is_exact=self._is_exact)
+            self._add_children(path, node, self._members(value), packages, flattened or fsdp_api.is_fsdp1(value))
+            self._is_exact = is_exact
         elif kind == Kind.TENSOR and value.is_leaf and value.grad is not None:  # its optimizer has yet to step
             self.nodes[path] = Node(kind, value, ("grad",))
             self._add((*path, "grad"), value.grad, packages)
         else:
-            self.nodes[path] = Node(kind, value)
+            self.nodes[path] = Node(kind, value, is_exact=self._is_exact and kind != Kind.OPAQUE)
+
+    def _members(self, value: Any) -> Mapping[Any, Any]:
+        if not isinstance(value, torch.nn.Module):
+            return children_of(value)
+        fsdp_api.reshard(value)
+        return {**children_of(value), "training": value.training} if self._reads_modes else children_of(value)
+
+    def _add_children(
+        self, path: Path, node: Node, children: Mapping[Any, Any], packages: frozenset[str], flattened: bool = False
+    ) -> None:
+        if node.kind == Kind.OBJECT:
+            children = {key: each for key, each in children.items() if not self._is_skipped_name(key)}
+        if not isinstance(node.value, torch.nn.Module) and not any(map(is_submodule_key, path)):
+            self._count_cost(path, "values one by one", len(children))
+        self.nodes[path] = node._replace(keys=tuple(children))
+        for key, child in children.items():
+            self._add((*path, key), child, packages, flattened)
 
     def _was_created_in_training(self, path: Path, value: Any) -> bool:
         known = self._context.stateful
@@ -190,17 +273,20 @@ class Walk:
         return node
 
     def _is_skipped_name(self, key: Any) -> bool:
-        return isinstance(key, str) and bool(self._names and self._names.fullmatch(key))
+        return isinstance(key, str) and any(
+            names and names.fullmatch(key) for names in (deepspeed_api.HOOKS, self._names)
+        )
 
     def _add_stateful(self, path: Path, value: Any) -> None:
-        """The object's state counts as a copy, so nothing in it is an alias of anything outside."""
+        """The object's state counts as a copy, except for the weights and the objects with state that it refers to."""
         try:
             state = objects.state_of(value)
         except (RuntimeError, NotImplementedError, TypeError, AttributeError):  # not yet set up, or not on this rank
-            self.nodes[path] = Node(Kind.OPAQUE, value, None, Kind.STATEFUL)
+            self.nodes[path] = Node(Kind.OPAQUE, value, None, Kind.STATEFUL, self._is_exact)
             return
-        self.nodes[path] = Node(Kind.STATEFUL, value, ("",))
+        self.nodes[path] = Node(Kind.STATEFUL, value, ("",), None, self._is_exact)
         inner = Walk(replace(self._context, stateful=None), packages=classes.packages_of(type(value)))
+        inner._seen, inner._referable, inner._is_exact = dict(self._referable), dict(self._referable), self._is_exact
         inner.add((*path, ""), state)
         self.nodes |= inner.nodes
 
@@ -225,10 +311,24 @@ class Walk:
             return Kind.OBJECT
         if isinstance(value, type | DataLoader | Dataset | Sampler) or classes.package(type(value)) == "datasets":
             return Kind.OPAQUE
-        # By its class, as a proxy may answer for any name.
-        if generators.is_generator(value) or objects.has_state_dict(type(value)):
+        if _is_stateful(value):
             return Kind.STATEFUL
         return Kind.OBJECT if classes.is_walked(type(value), packages) else Kind.OPAQUE
+
+
+def _is_stateful(value: Any) -> bool:
+    """By its class, as a proxy may answer for any name."""
+    return generators.is_generator(value) or objects.has_state_dict(type(value))
+
+
+def _must_be_pickled(kind: str, value: Any) -> bool:
+    if kind == Kind.OBJECT:
+        is_usual = isinstance(value, torch.nn.Module | SimpleNamespace | MethodType) or _is_stateful(value)
+        return not is_usual and pickled.has_its_own_way(type(value))
+    is_a_weight = isinstance(value, torch.Tensor) and (
+        tensors.local_values(value) is not None or tensors.is_lazy(value)
+    )
+    return kind == Kind.OPAQUE and not is_a_weight
 
 
 def is_keyed_by_objects(value: Any) -> bool:
@@ -266,6 +366,16 @@ def below(nodes: Mapping[Path, Node], path: Path) -> Iterator[Path]:
     yield path
     for key in nodes[path].keys or ():
         yield from below(nodes, (*path, key))
+
+
+def is_structure(path: Path) -> bool:
+    """Whether it leads from a root to a weight, a buffer or a submodule, through submodules alone."""
+    return (
+        len(path) > 1
+        and isinstance(path[-1], tuple)
+        and path[-1][:1] in _TABLES
+        and all(map(is_submodule_key, path[1:-1]))
+    )
 
 
 def in_state_dict(path: Path) -> bool:

@@ -46,13 +46,13 @@ def entry(value: Any) -> dict[str, Any]:
     return {"value": _CODECS[type(value)][0](value), "class": classes.name_of(type(value))}
 
 
-def value_of(entry: dict[str, Any], device: Any) -> Any:
-    """Any accelerator becomes `device`, as a restart may give this rank another."""
+def value_of(entry: dict[str, Any], place: Callable[[str], str]) -> Any:
+    """`place` says what has become of a device, as a restart may give this rank another."""
     if "class" not in entry:
         return entry["value"]
     [decode] = [decode for kind, (_, decode) in _CODECS.items() if classes.name_of(kind) == entry["class"]]
     value = decode(entry["value"])
-    return torch.device(device) if isinstance(value, torch.device) and value.type not in ("cpu", "meta") else value
+    return torch.device(place(str(value))) if isinstance(value, torch.device) else value
 
 
 class Table(NamedTuple):
@@ -77,16 +77,16 @@ def as_table(name: str, container: Any) -> Table | None:
     """None unless the container is long, holds only built-in values, and holds no credential."""
     if not isinstance(container, dict | list | tuple | deque | set | frozenset) or len(container) <= LONG:
         return None
-    size, inner_ids, digest, dicts = 0, set[int](), "", list[Any]()
+    size, inner_ids, found, dicts = 0, set[int](), "", list[Any]()
     for level, kinds in _levels(container):
         # The digest comes before the second level, as it also finds a container that holds itself.
-        if not kinds <= _SCALARS | _CONTAINERS or not (digest := digest or _digest(container)):
+        if not kinds <= _SCALARS | _CONTAINERS or not (found := found or digest(container)):
             return None
         size += len(level)
         if kinds & _MUTABLE:
             inner_ids.update(map(id, _of_types(level, kinds, _MUTABLE)))
             dicts += _of_types(level, kinds, {dict})
-    return None if _holds_a_credential(name, container, dicts) else Table(digest, size, frozenset(inner_ids))
+    return None if _holds_a_credential(name, container, dicts) else Table(found, size, frozenset(inner_ids))
 
 
 def _of_types(level: list[Any], kinds: Set[type], wanted: Set[type]) -> Iterable[Any]:
@@ -119,10 +119,10 @@ class _PlainPickler(pickle.Pickler):
         raise pickle.PicklingError  # it is called for all but the built-in types
 
 
-def _digest(container: Any) -> str:
+def digest(container: Any) -> str:
     """Empty if the container holds anything but built-in values."""
-    digest = xxhash.xxh3_128()
-    pickler = _PlainPickler(SimpleNamespace(write=digest.update), protocol=4)
+    hashed = xxhash.xxh3_128()
+    pickler = _PlainPickler(SimpleNamespace(write=hashed.update), protocol=4)
     pickler.fast = True  # so that equal values give equal bytes, whichever of them are the same object
     try:
         if isinstance(container, dict):
@@ -131,7 +131,7 @@ def _digest(container: Any) -> str:
             pickler.dump(container if type(container) in (list, tuple) else list(container))
     except (pickle.PicklingError, RecursionError, ValueError):
         return ""
-    return digest.hexdigest()
+    return hashed.hexdigest()
 
 
 def packed(contents: list[Any]) -> bytearray:

@@ -12,11 +12,12 @@ from typing import Any
 import numpy
 import torch
 
-from ...upstream import fsdp_api
-from .. import classes, generators, objects, optimizer_loading
-from . import arrays, clocks, graph, plain_data
-from .changes import Entries, Nodes
+from ...core.errors import ResumeError
+from ...upstream import fsdp_api, torch_api
+from .. import classes, devices, generators, objects, optimizer_loading
+from . import arrays, clocks, graph, pickled, plain_data, tensors
 from .graph import Kind, Path
+from .records import Entries, Nodes
 
 _ABSENT: Any = object()
 _COMMON = {classes.name_of(kind): kind for kind in (*classes.FACTORIES.values(), tuple, *generators.TYPES)}
@@ -27,23 +28,35 @@ class _NoTarget(Exception):
 
 
 class Restorer:
-    def __init__(self, nodes: Nodes, entries: Entries, read: Callable[[Path, Any], torch.Tensor], device: Any) -> None:
+    def __init__(
+        self,
+        nodes: Nodes,
+        entries: Entries,
+        read: Callable[[Path, Any], torch.Tensor],
+        device: Any,
+        *,
+        may_unpickle: bool = False,
+    ) -> None:
         """`read(path, live tensor)` returns the saved tensor. What was saved from an accelerator goes to `device`."""
         self._nodes, self._entries, self._read, self._device = nodes, entries, read, device
+        self._may_unpickle = may_unpickle
+        self.place: Callable[[str], str] = devices.placing(dict)  # from a saved device to this process's
+        self.kept: Nodes = {}  # objects that were taken out of the job since, and take their places again
+        self.creates_weights = False  # whether a weight that training made takes the place of the one that is there
         self.done: dict[Path, Any] = {}
         self._tables: list[Any] = []  # all that were packed, once one is needed
         self._keys_below: dict[Path, dict[Any, None]] = defaultdict(dict)  # the keys that lead to an entry
         for path in entries:
             for end in range(len(path)):
                 self._keys_below[path[:end]][path[end]] = None
-        self.unfit: list[str] = []
+        self.unfit: list[Path] = []
 
     def run(self) -> None:
         for key in self._keys_below[()]:
             if (key,) in self._nodes:
                 self._restore_once((key,), self._nodes[(key,)].value)
             else:
-                self.unfit.append(str(key))
+                self.unfit.append((key,))
 
     def _restore_once(self, path: Path, live: Any) -> Any:
         if path in self.done:
@@ -51,9 +64,9 @@ class Restorer:
         try:
             done = self.done[path] = self._restore(path, live)
         except _NoTarget:
-            if live is _ABSENT and path[:-1] not in self._nodes:
+            if live is _ABSENT and (path[:-1] not in self._nodes or graph.in_state_dict(path)):
                 raise
-            self.unfit.append(graph.text(path))
+            self.unfit.append(path)
             return live
         return done
 
@@ -66,6 +79,10 @@ class Restorer:
                 raise _NoTarget
             return self._fill(path, live, node.keys if node.kind == Kind.CONTAINER else None)
         kind = entry["kind"]
+        if live is _ABSENT and node and graph.in_state_dict(path) and _is_no_copy(entry):
+            live = node.value
+        if live is _ABSENT and entry.get("structure") and path in self.kept:
+            live = self.kept[path].value
         if kind == Kind.CLOCK:
             return clocks.restore(entry, live)
         if kind == Kind.OPAQUE:
@@ -75,11 +92,13 @@ class Restorer:
                 return arrays.map_again(entry, live)
             except (OSError, TypeError, ValueError):  # this node lacks the file, or has a shorter one
                 raise _NoTarget from None
-        is_shared = node and node.kind in (Kind.ALIAS, Kind.OPAQUE, Kind.ROW, Kind.VIEW)  # as a view of the weights is
+        is_shared = (
+            node and not tensors.is_lazy(live) and node.kind in (Kind.ALIAS, Kind.OPAQUE, Kind.ROW, Kind.VIEW)
+        )  # as a view of the weights is
         if is_shared and (kind != Kind.STATEFUL or generators.is_generator(live)):
             live = _ABSENT  # so that nothing is written to it
         if kind == Kind.PLAIN:
-            return plain_data.value_of(entry, self._device)
+            return plain_data.value_of(entry, self.place)
         if kind == Kind.ALIAS:
             return self._value_at(entry["value"])
         if kind == Kind.VIEW:
@@ -88,12 +107,19 @@ class Restorer:
             self._tables[:] = self._tables or plain_data.unpacked(self._read(path, None).numpy().tobytes())
             saved = self._tables[entry["index"]]
             return saved if kind == Kind.ROW else _refilled(_container(entry, live), saved)
+        if kind == Kind.PICKLED:
+            data = self._read(path, None).numpy().tobytes()
+            return pickled.into(
+                live, pickled.loads(data, self._value_at, self.place, weights_only=not self._may_unpickle)
+            )
         if kind == Kind.WEIGHT:
             if not isinstance(live, torch.Tensor):
                 raise _NoTarget
             return live.requires_grad_(entry["trained"])
         if kind == Kind.TENSOR:
-            live = self._tensor(entry, live, self._read(path, live))
+            if self.creates_weights and "built_at" in entry:
+                live = self._nodes[entry["built_at"]].value if entry["built_at"] in self._nodes else _ABSENT
+            live = self._tensor(path, entry, live, self._read(path, live))
             if (*path, "grad") in self._entries:
                 live.grad = self._restore((*path, "grad"), torch.empty_like(live))
             return live
@@ -106,13 +132,20 @@ class Restorer:
         if kind == Kind.OBJECT:
             self.done[path] = live = live if _is_saved_class(entry, live) else self._create(path, entry)
             for key in entry.get("deleted", ()):
+                if _was_pruned(live, key, entry["keys"]):
+                    torch_api.prune_nothing(live, key[1])
                 _delete(live, key)
             return self._fill(path, live, None)
         live = _container(entry, live)
         if entry["items"] is not None:
             return _refilled(live, entry["items"])
         self.done[path] = live
-        return self._fill(path, live, entry["keys"])
+        added = (
+            [key for key in live if key not in entry["keys"] and key not in entry["deleted"]]
+            if "deleted" in entry
+            else []
+        )
+        return self._fill(path, live, [*entry["keys"], *added])
 
     def _value_at(self, path: Path) -> Any:
         """The restored value of another path, which is restored now if it has not been yet."""
@@ -130,7 +163,9 @@ class Restorer:
         new = {key: self._restore_once((*path, key), live.get(key, _ABSENT)) for key in keys_below}
         if isinstance(holder, torch.optim.Optimizer):
             vars(holder).update(new)
-            state = {graph.weights_of(holder)[index]: each for index, each in new.get("state", {}).items()}
+            if "state" not in new:
+                return holder
+            state = {graph.weights_of(holder)[index]: each for index, each in new["state"].items()}
             holder.state = defaultdict(dict, state)
             return holder
         if keys is None:
@@ -149,22 +184,33 @@ class Restorer:
         found = [*items.values()]
         return _refilled(holder, [*zip(found[::2], found[1::2], strict=True)] if has_pairs else found)
 
-    def _tensor(self, entry: dict[str, Any], live: Any, saved: torch.Tensor) -> Any:
-        if isinstance(live, torch.Tensor) and not live.is_inference() and live.is_leaf:
-            local, is_weight = fsdp_api.own_shard(live), isinstance(live, torch.nn.Parameter)
-            fits = (local.shape, local.dtype) == (saved.shape, saved.dtype) and 0 not in local.stride()
+    def _tensor(self, path: Path, entry: dict[str, Any], live: Any, saved: torch.Tensor) -> Any:
+        if tensors.is_lazy(live):
+            live.materialize(saved.shape, dtype=saved.dtype)
+        local = tensors.local_values(live) if isinstance(live, torch.Tensor) else None
+        if local is not None and not live.is_inference() and live.is_leaf:
+            is_weight, is_named = isinstance(live, torch.nn.Parameter), path[0].startswith("state[")
+            if is_named and not entry["shard"] and entry.get("built") == saved.shape != live.shape and entry["is_same"]:
+                raise ResumeError(
+                    f"{graph.text(path)} was saved with the shape {[*saved.shape]}, and this job builds it as "
+                    f"{[*live.shape]}. Build it as it was, or start a new run."
+                )
             if bool(entry["shard"]) == bool(fsdp_api.shard_kind(live)) and is_weight == entry["weight"]:
-                if fits and (is_weight or entry["host"] == (local.device.type == "cpu")):
-                    local.copy_(saved)
+                if (is_weight or entry["host"] == (local.device.type == "cpu")) and tensors.copy_into(local, saved):
                     return live.requires_grad_(entry["trained"])
-                if is_weight and not entry["shard"]:
+                if (is_weight or entry.get("is_same") or len(path) == 1) and not entry["shard"] and not saved.is_sparse:
                     live.requires_grad_(False).data = saved.to(live.device, copy=True)
                     return live.requires_grad_(entry["trained"])
+                if saved.is_sparse and live.is_sparse and entry.get("is_same"):
+                    return live.copy_(saved)
         if entry["shard"]:
             raise _NoTarget
-        created = saved.to("cpu" if entry["host"] else self._device, copy=True)
+        device = self.place(entry.get("device", "cpu"))
+        created = devices.copied_to(saved, device if entry["host"] or device != "cpu" else str(self._device))
         if entry["weight"]:
             return torch.nn.Parameter(created, entry["trained"])
+        if "class" in entry:
+            created = created.as_subclass(_class(entry, live, lambda found: issubclass(found, torch.Tensor)))
         return created.requires_grad_(entry["trained"])
 
     def _stateful(self, path: Path, entry: dict[str, Any], live: Any) -> Any:
@@ -172,14 +218,11 @@ class Restorer:
             kind = _class(entry, live, generators.TYPES.__contains__)
             created = {numpy.random.Generator: numpy.random.default_rng}.get(kind, kind)
             live = created() if entry["host"] else created(self._device)
-        inner = (*path, "")
-        live_state = {key: node.value for key, node in self._nodes.items() if key[: len(inner)] == inner}
-        part = {key: each for key, each in self._entries.items() if key[: len(inner)] == inner}
-        builder = _StateDictBuilder({}, part, self._read, self._device)
-        builder.live, builder._tables, builder.done = live_state, self._tables, self.done
-        state = builder._restore(inner, _ABSENT)
-        with optimizer_loading.keeping_dtypes(live):
-            return objects.load_into(live, state)
+        self.done[path] = live
+        state = self._restore((*path, ""), _ABSENT)
+        with optimizer_loading.in_place(live):
+            objects.load_into(live, state)
+        return live
 
     def _create(self, path: Path, entry: dict[str, Any]) -> Any:
         """Create an object that training had created. No code of its class runs, except to copy a module."""
@@ -208,19 +251,19 @@ class Restorer:
         return entry is None or any(self._is_incomplete((*path, key)) for key in entry.get("keys") or ())
 
 
-class _StateDictBuilder(Restorer):
-    """Builds the argument of a `load_state_dict`. It takes from the live state only shards and unstored values."""
+def _is_no_copy(entry: dict[str, Any]) -> bool:
+    """Of an item in a `state_dict`: whether `load_state_dict` gets the live one, with the saved state put into it."""
+    kinds = (Kind.CLOCK, Kind.OPAQUE, Kind.STATEFUL, Kind.OBJECT, Kind.PICKLED)
+    return entry["kind"] in kinds or bool(entry.get("shard") or entry.get("weight"))
 
-    live: dict[Path, Any]
 
-    def _restore(self, path: Path, live: Any) -> Any:
-        entry = self._entries.get(path, {})
-        is_live = entry.get("shard") or entry.get("kind") in (Kind.CLOCK, Kind.OPAQUE)
-        return super()._restore(path, self.live.get(path, _ABSENT) if is_live else live)
+def _was_pruned(module: Any, key: Any, saved_keys: Collection[Any]) -> bool:
+    is_a_weight = isinstance(key, tuple) and key[0] == "_parameters" and key in graph.children_of(module)
+    return is_a_weight and {("_parameters", f"{key[1]}_orig"), ("_buffers", f"{key[1]}_mask")} <= {*saved_keys}
 
 
 def _is_saved_class(entry: dict[str, Any], value: Any) -> bool:
-    return classes.name_of(type(value)) == entry["class"]
+    return classes.name_of(torch_api.final_class(value)) == entry["class"]
 
 
 def _class(entry: dict[str, Any], live: Any, is_allowed: Callable[[type], bool]) -> Any:

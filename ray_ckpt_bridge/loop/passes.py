@@ -1,0 +1,303 @@
+"""A loop's passes over its loaders: those that it names in `state`, and those that it gives to `batches`."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..cluster.group import Group
+from ..cluster.ray import shards
+from ..cluster.run import Run
+from ..core.log import logger
+from ..state import generators
+from ..state.data import rows_left
+from ..state.data.cursor import Cursor, Record
+from ..upstream import accelerate_api, dcp_api
+from .counting import EpochCounters
+
+
+@dataclass(eq=False)
+class _Loader:
+    cursor: Cursor
+    key: Any  # by which a resume knows it again: its name in `state`, or else the size of its dataset
+    shard: Any  # if it is Ray Data's, which goes on by itself
+    before: dict[Any, Any] = field(
+        default_factory=dict
+    )  # its samplers, at the latest end of a pass or start of an epoch
+    set_before_a_pass: set[Any] = field(default_factory=set)  # their attributes that the loop sets each time
+
+
+@dataclass(eq=False)
+class Pass:
+    loader: _Loader
+    counters: Any
+    is_in_an_epoch: bool = False
+    is_open: bool = True
+    taken: int = 0
+    random_at_end: Any = None
+
+
+class Passes:
+    """All ranks make the same calls."""
+
+    def __init__(
+        self, run: Run, group: Group, named: Mapping[str, Any], counters: EpochCounters, steps: Callable[[], int]
+    ) -> None:
+        self._run, self._group, self._counters, self._steps = run, group, counters, steps
+        self.on_begin = self.on_first_batch = self.on_batch = lambda: None
+        self.epoch: int | None = None  # within `epochs`
+        self.has_begun = self.has_ended = False  # in this epoch: any pass; and the latest thing that one did
+        self._passes: list[Pass] = []  # of this epoch
+        self._loaders: dict[int, _Loader] = {}
+        self._saved: list[Record] = []  # the passes that the resumed loop has yet to come to
+        self._expects_a_pass = False  # whether the save fell within a loop over batches, which is still to come
+        self._awaits_epochs = False  # whether the resumed loop had been within `epochs`, and has yet to call that
+        self._carried: list[Record] = []  # for the loaders that it has yet to show
+        self._old: dict[int, Any] = {}  # the objects that the resumed loop had built before its first epoch
+        self._restore_random_state: Callable[[], None] | None = None
+        self.resized: Callable[[int], list[Record]] | None = None  # gives all saved ranks' records of one pass
+        self._named = [self._follow(each, name) for name, each in named.items()]
+        for loader in self._named:
+            loader.cursor.follow(partial(self._begin, loader))
+
+    def _follow(self, loader: Any, name: str | None = None) -> _Loader:
+        cursor = Cursor(loader, self._group.keep_alive)
+        shard = shards.follow(self._run, loader)
+        datasets = [getattr(each, "dataset", each) for each in cursor.leaves]
+        key = name or ("Ray Data" if shard else str([_length(each) for each in datasets]))
+        known = self._loaders[id(loader)] = _Loader(cursor, key, shard, cursor.samplers.fingerprints())
+        return known
+
+    def close(self) -> None:
+        while self._loaders:
+            self._loaders.popitem()[1].cursor.close()
+        self._passes, self._named, self._old = [], [], {}
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._loaders or self._saved)
+
+    # While training.
+
+    def epoch_begins(self, epoch: int, *, is_within: bool) -> None:
+        self.epoch, self.has_begun, self.has_ended = epoch, False, False
+        self._forget_the_finished()
+        if not is_within:
+            self._saved = [each for each in self._saved if each["is_open"]]
+            self._expects_a_pass = False
+        for loader in self._loaders.values():
+            loader.before = loader.cursor.samplers.fingerprints()
+        self._old = _objects_of_the_loop() if self._carried else {}
+        self._put_back_random_state(keeps=is_within)
+        if self._awaits_epochs:
+            self._awaits_epochs = False
+            self._carry_into_the_named(is_final=True)
+
+    def _forget_the_finished(self) -> None:
+        """A loader that was built for an earlier epoch is let go."""
+        used = {each.loader for each in self._passes} | {*self._named}
+        for key in [key for key, each in self._loaders.items() if each not in used and self._passes]:
+            self._loaders.pop(key).cursor.close()
+        self._passes = [each for each in self._passes if each.is_open]
+
+    def batches(self, loader: Any) -> Iterator[Any]:
+        known = self._loaders.get(id(loader)) or self._follow(loader)
+        if carried := _take(self._carried, known.key):
+            known.cursor.carry(carried, self._old)
+            known.before = known.cursor.samplers.fingerprints()
+        return self._begin(known, sets_epoch=True)
+
+    def _begin(self, loader: _Loader, *, sets_epoch: bool = False) -> Iterator[Any]:
+        self.on_begin()
+        cursor, is_nested = loader.cursor, any(each.is_open for each in self._passes)
+        if self.epoch is None and not is_nested:
+            self._passes += [Pass(loader, None, is_open=False)] if self._passes else []
+            self._forget_the_finished()
+        loader.set_before_a_pass |= {
+            key for key, each in cursor.samplers.fingerprints().items() if each != loader.before.get(key)
+        }
+        if sets_epoch and self.epoch is not None:
+            _set_epoch(cursor, self.epoch)
+        # A loader that runs out within another's pass and begins again is still at the same point of the loop.
+        self._passes = [each for each in self._passes if each.is_open or not (is_nested and each.loader is loader)]
+        self._passes.append(begun := Pass(loader, self._counters.begin(cursor), self.epoch is not None))
+        self.has_begun, self.has_ended = True, False
+        is_early = self.epoch is None and self._awaits_epochs  # such as a look at the first batch
+        is_saved = not is_early or any(each["key"] == loader.key and not each["is_in_an_epoch"] for each in self._saved)
+        saved = _take(self._saved, loader.key) if is_saved else None
+        if is_early and not saved:
+            return self._giving(begun, partial(iter, cursor.begin()), None)
+        self._expects_a_pass &= not (saved and saved["is_open"])
+        if saved and self.epoch is None and not self._counters.is_the_same_pass(saved, begun.counters):
+            self._begin_after(loader, saved)
+            saved = None
+        if saved:
+            return self._giving(begun, partial(self._resume, begun, saved), saved)
+        if self._expects_a_pass:
+            self._saved, self._expects_a_pass = [], False
+            if self._group.rank == 0:
+                logger.warning("This loader's dataset has another size than at the save, so its epoch begins again.")
+        self._restore_random_state = None
+        self.on_first_batch()
+        batches = cursor.begin()
+        return self._giving(begun, lambda: batches, None)
+
+    def _giving(self, begun: Pass, open_it: Callable[[], Iterator[Any]], saved: Record | None) -> Iterator[Any]:
+        steps = self._steps()
+        try:
+            for batch in open_it():
+                begun.taken, self.has_ended = begun.taken + 1, False
+                yield batch
+                self.on_batch()
+        except GeneratorExit:
+            if (
+                saved and self._steps() == steps and begun.taken == saved["taken"] + 1 and not begun.loader.shard
+            ):  # only a look
+                self._saved.insert(0, saved)
+                self._passes.remove(begun)
+                self._expects_a_pass = True
+            raise
+        finally:
+            begun.is_open, self.has_ended, begun.random_at_end = False, True, generators.dump_states(generators.GLOBAL)
+            begun.loader.before = begun.loader.cursor.samplers.fingerprints()
+
+    # The save.
+
+    def record(self) -> Record:
+        passes = [
+            self._record(each)
+            for each in self._passes
+            if each.is_open or self.epoch is not None or each.loader in self._named
+        ]
+        in_a_pass = {each.loader for each in self._passes if each.is_open}
+        carried = [
+            {"key": each.key, **each.cursor.between_passes(() if each in self._named else each.set_before_a_pass)}
+            for each in self._loaders.values()
+            if each not in in_a_pass and not each.shard
+        ]
+        return {
+            "passes": [*passes, *self._saved],
+            "carried": [*self._carried, *carried],
+            "begun": self._counters.begun,
+            "is_within": self._expects_a_pass or bool(in_a_pass and not self.has_ended),
+        }
+
+    def _record(self, each: Pass) -> Record:
+        cursor = each.loader.cursor
+        record = {"key": each.loader.key, "is_open": each.is_open, "taken": each.taken, "counters": each.counters}
+        record["is_in_an_epoch"] = each.is_in_an_epoch
+        record |= {"settings": cursor.settings(), "length": _length(cursor.loader)}
+        if not each.is_open or each.loader.shard:
+            return {**record, "random": each.random_at_end}
+        return {**record, "place": cursor.within_the_pass(each.taken), "is_counted": self._counters.may_count_epochs()}
+
+    # The resume.
+
+    def load(self, saved: Record, restore_random_state: Callable[[], None], *, awaits_epochs: bool) -> None:
+        self._awaits_epochs = awaits_epochs
+        self._passes, self._restore_random_state = [], restore_random_state
+        self._saved = [{**each, "index": index} for index, each in enumerate(saved["passes"])]
+        self._carried, self._counters.begun = [*saved["carried"]], saved["begun"]
+        if self.resized:  # a stream's state, and its workers', is of another share of the data
+            self._carried = [{**each, "workers": (), "states": ()} for each in self._carried]
+        self._old, self._expects_a_pass = _objects_of_the_loop() if self._carried else {}, saved["is_within"]
+        self._carry_into_the_named(is_final=not awaits_epochs)
+        for loader in self._named:
+            for each in (each for each in self._saved if each["key"] == loader.key and each.get("place")):
+                self._counters.restore(loader.cursor, each["place"])
+            self._counters.watch(loader.cursor)
+
+    def _carry_into_the_named(self, *, is_final: bool) -> None:
+        for loader in self._named:
+            if carried := _take(self._carried if is_final else [*self._carried], loader.key):
+                loader.cursor.carry(carried)
+
+    def awaits_a_pass(self) -> bool:
+        return self._expects_a_pass
+
+    def _put_back_random_state(self, *, keeps: bool = False) -> None:
+        """Once more, as the loop may have drawn from it since `resume`."""
+        if self._restore_random_state:
+            self._restore_random_state()
+        self._restore_random_state = self._restore_random_state if keeps else None
+
+    def _begin_after(self, loader: _Loader, saved: Record) -> None:
+        """The loop has gone on to the pass after the saved one."""
+        if loader.shard:
+            loader.shard.forget_pass()
+        elif saved["is_open"]:
+            for _ in self._resume(Pass(loader, None), saved, keeps_epoch=True):
+                pass
+
+    def _resume(self, begun: Pass, saved: Record, *, keeps_epoch: bool = False) -> Iterator[Any]:
+        cursor, begun.taken = begun.loader.cursor, saved["taken"]
+        if not saved["is_open"]:
+            if self.epoch is not None and saved["random"]:
+                generators.load_states(generators.GLOBAL, saved["random"])
+            return
+        self.on_first_batch()
+        self._put_back_random_state()
+        epochs = [(each, each.epoch) for each in generators.counting_epochs(cursor.leaves[0])] if keeps_epoch else []
+        if not begun.loader.shard:
+            self._go_to(begun, saved)
+        yield from cursor.begin()
+        for sampler, epoch in epochs:
+            sampler.set_epoch(epoch)
+
+    def _go_to(self, begun: Pass, saved: Record) -> None:
+        cursor, group, place = begun.loader.cursor, self._group, saved["place"]
+        is_same = saved["settings"] == cursor.settings() and saved["length"] == _length(cursor.loader)
+        if place and not self.resized and is_same:
+            cursor.resume_at(place)
+            return
+        places = [each["place"] for each in self.resized(saved["index"])] if self.resized else dcp_api.gather(place)
+        done, length = saved["taken"] / (saved["length"] or 1), _length(cursor.loader) or 0
+        if (taken := rows_left.go_on(cursor, places, done, length, group.rank, group.size)) is not None:
+            begun.taken = taken
+        elif (
+            place
+            and place.get("position")
+            and accelerate_api.dispatches(cursor.loader)
+            and saved["settings"] == cursor.settings()
+        ):
+            cursor.resume_dispatching(place, is_reader=group.rank == 0)
+        else:
+            begun.taken = 0
+            if group.rank == 0:
+                logger.warning(
+                    "The data is split in another way than at the save, and this loader has no indexes by which to "
+                    "leave out the rows that were trained on. Its epoch begins again."
+                )
+
+
+def _take(records: list[Record], key: Any) -> Record | None:
+    return next((records.pop(at) for at, each in enumerate(records) if each["key"] == key), None)
+
+
+def _length(value: Any) -> Any:
+    try:
+        return len(value) if isinstance(value, Sized) else None
+    except TypeError:  # a loader over a stream
+        return None
+
+
+def _set_epoch(cursor: Cursor, epoch: int) -> None:
+    """Unless the loop has set another number itself."""
+    parts: list[Any] = [*cursor.samplers.holders, *(getattr(each, "dataset", None) for each in cursor.leaves)]
+    parts = [part for part in parts if callable(getattr(part, "set_epoch", None))]
+    if all(getattr(part, "epoch", 0) in (None, 0, epoch - 1, epoch) for part in parts):
+        for part in parts:
+            part.set_epoch(epoch)
+
+
+def _objects_of_the_loop() -> dict[int, Any]:
+    """Those near its variables. A loader that is not among them, when it comes, was built anew."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("ray_ckpt_bridge.", "contextlib")):
+        frame = frame.f_back
+    found = {**{name: frame.f_globals.get(name) for name in frame.f_code.co_names}, **frame.f_locals} if frame else {}
+    held = [each for each in found.values() if not isinstance(each, torch.nn.Module | torch.optim.Optimizer)]
+    return {key: near for each in held for key, near in generators.objects_near({"": each}).items()}
