@@ -2,17 +2,13 @@
 
 python plain_loop.py                                                    # in this process, into ./output
 python plain_loop.py --storage-path s3://my-bucket/runs --name my-run   # on Ray Train
-
-Needs `torchdata`.
 """
 
 import argparse
 
 import ray.train.torch
 import torch
-import torch.distributed as dist
-from torch.utils.data import DistributedSampler, TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from ray_ckpt_bridge import Checkpointer, prepare_run
 
@@ -23,33 +19,23 @@ def train(options):
     inputs = torch.randn(512, 8)
     data = TensorDataset(inputs, inputs.sin().sum(1, keepdim=True))
     model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Tanh(), torch.nn.Dropout(0.1), torch.nn.Linear(64, 1))
+    loader = DataLoader(data, batch_size=16, shuffle=True)
     if options.storage_path:
-        model = ray.train.torch.prepare_model(model)
+        model, loader = ray.train.torch.prepare_model(model), ray.train.torch.prepare_data_loader(loader)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    size, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
-    sampler = DistributedSampler(data, size, rank)
-    loader = StatefulDataLoader(data, batch_size=16, sampler=sampler)
 
-    # The epoch is saved beside the loader, and moves on only when the loader has run out. After a save on an epoch's
-    # last batch, the resumed loader has nothing left in that epoch: `step // len(loader)` would waste the next on it.
-    progress = {"epoch": 0}
-    state = {"model": model, "optimizer": optimizer, "loader": loader, "progress": progress}
-
-    with Checkpointer(options.output_dir, state, save_every="15min") as checkpoints:
+    with Checkpointer(options.output_dir, {"model": model, "optimizer": optimizer}, save_every="15min") as checkpoints:
         step = checkpoints.resume()
-        while progress["epoch"] < options.epochs:
-            sampler.set_epoch(progress["epoch"])
-            for features, targets in loader:
+        for epoch in checkpoints.epochs(options.epochs):
+            for features, targets in checkpoints.batches(loader):
                 loss = torch.nn.functional.mse_loss(model(features), targets)
                 loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 step += 1
-                if checkpoints.due() or step % len(loader) == 0:
-                    checkpoints.save(step, {"loss": loss.item(), "epoch": progress["epoch"]})
-            progress["epoch"] += 1
-    if rank == 0:
-        print(f"Finished at step {step}")
+                if checkpoints.due(step) or step % len(loader) == 0:
+                    checkpoints.save(step, {"loss": loss.item(), "epoch": epoch})
+    print(f"Finished at step {step}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Trainers for which any number of workers gives the same training: no dropout, and 12 rows to a step on two."""
 
+import os
 import zlib
 
 import torch
@@ -10,6 +11,20 @@ from harness.jobs.recipes import gpt2, scored
 # Adam would blow the rounding noise of a gradient that should be zero up to a whole step.
 STEADY = {"gradient_accumulation_steps": 3, "adam_epsilon": 1e-3, "weight_decay": 0.1, "warmup_steps": 2}
 TOLERANCE = 1e-4
+
+
+def impatiently(make_trainer):
+    """Ray still counts a node that has just gone, and would wait a minute for it."""
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "5"
+    return make_trainer().fit()
+
+
+ELASTIC = {
+    "workers": (1, 2),
+    "scaling": {"elastic_resize_monitor_interval_s": 0.5},
+    "prepare": True,
+    "launch": impatiently,
+}
 
 
 def steady(model=None, scores=None, **changes):

@@ -339,7 +339,8 @@ class Objects(Part):
             )
             volatile = records.differences(self.walk(), now.entries, ())  # such as the time that has passed
             found = [path for path in found if path not in volatile]
-        return {path[0]: None for path in entries} | {path[0]: graph.text(path) for path in reversed(found)}
+        names = {path[0]: f"the other state of {path[0]}" if path[0] in self._job.modules() else path[0] for path in entries}
+        return dict.fromkeys(names.values()) | {names[path[0]]: graph.text(path) for path in reversed(found)}
 
     def resumed(self) -> None:
         """Training goes on."""

@@ -118,9 +118,13 @@ def _overrides(owner: Any, hook: str) -> bool:
 def own_attributes(value: Any) -> set[str]:
     """Those that Lightning's classes keep, but for the hyperparameters."""
     kinds = filter(_is_shipped, type(value).__mro__)
-    return {"log", "log_dict", "trainer", *(name for kind in kinds for name in classes.assigned_by(kind))} - {
-        "_hparams"
-    }
+    return {
+        "log",
+        "log_dict",
+        "trainer",
+        "forward",
+        *(name for kind in kinds for name in classes.assigned_by(kind)),
+    } - {"_hparams"}
 
 
 def users_callbacks(trainer: Any) -> dict[str, Any]:
@@ -391,6 +395,11 @@ def set_accumulation(trainer: Any, batches: int) -> None:
         (config := trainer.strategy.config).pop("train_batch_size", None)
         if trainer.strategy._config_initialized:
             config["gradient_accumulation_steps"] = batches
+
+
+def divides_twice(trainer: Any) -> bool:
+    """Whether each loss is divided by the accumulation both in Lightning and in the engine."""
+    return isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy)
 
 
 def recount_batches(trainer: Any) -> None:

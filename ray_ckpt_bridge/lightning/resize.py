@@ -79,4 +79,6 @@ class Resize:
 
     def backward(self, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
         weight = self.sampler.weight(self._trainer.fit_loop.epoch_loop.batch_idx) if self.sampler else 1
+        if self._is_scaled and lightning_api.divides_twice(self._trainer):
+            weight *= self._trainer.accumulate_grad_batches / self._given
         return backward(loss if weight == 1 else loss * weight, *args, **kwargs)

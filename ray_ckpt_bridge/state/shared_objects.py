@@ -250,7 +250,11 @@ class PartitionedOptimizer(SharedOptimizer):
 
 def _plain(tensor: Any) -> Any:
     """A subclass that only wraps plain memory is stored as that memory."""
-    local = None if fsdp_api.is_sharded(tensor) or type(tensor) is torch.Tensor else local_values(tensor)
+    local = (
+        None
+        if type(tensor) is torch.Tensor or type(tensor).__module__.startswith("torch.distributed")
+        else local_values(tensor)
+    )
     return tensor if local is None else local
 
 

@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -100,6 +102,107 @@ def test_hooks_exist_only_in_the_recorded_steps_and_do_not_follow_a_copy(tmp_pat
 
     assert run() == run() == [3, 4, 5]
     assert "Steps 3 to 5 repeated exactly" in caplog.text
+
+
+class Forgetful:
+    def __init__(self):
+        self.count, self.mean = 0, torch.zeros(2)
+
+    def state_dict(self):
+        return {"count": self.count, "mean": self.mean, "elapsed": time.perf_counter()}
+
+    def load_state_dict(self, state):
+        vars(self).update({name: state[name] for name in ("count", "mean") if name != self.forgets})
+
+
+@pytest.mark.parametrize("forgets", ["count", "mean", None])
+def test_an_object_that_loads_otherwise_than_it_saved_is_named_before_any_step(tmp_path, caplog, forgets):
+    def with_it(state, count):
+        state["ema"] = type("Forgetful", (Forgetful,), {"forgets": forgets})()
+        if not CheckpointStore(tmp_path).latest():
+            state["ema"].count, state["ema"].mean = 1, torch.ones(2)
+
+    attempt(tmp_path, with_it, last=4)
+    with (
+        pytest.raises(ResumeError, match=rf"before its first step.*state\['ema'\].{forgets} was")
+        if forgets
+        else nullcontext()
+    ):
+        attempt(tmp_path, with_it, last=5, on_divergence="raise")
+    assert ("Loaded as saved: state['model'], state['optimizer']" in caplog.text) == (not forgets)
+
+
+def lose_a_weight(state):
+    state["model"].register_load_state_dict_post_hook(
+        lambda model, _: model[0][0].bias.data[3].add_(1e-6) is None or None
+    )
+
+
+def lose_a_moment(state):
+    state["optimizer"].register_load_state_dict_post_hook(
+        lambda own: [*own.state.values()][-1]["exp_avg_sq"].mul_(2) is None or None
+    )
+
+
+@pytest.mark.parametrize(("lose", "name"), [(lose_a_weight, "model"), (lose_a_moment, "optimizer")])
+def test_one_wrong_value_in_a_module_or_an_optimizer_is_found_also_beside_a_new_rate(tmp_path, caplog, lose, name):
+    def again(state, count):
+        lose(state)
+        state["optimizer"].param_groups[0]["initial_lr"] = 0.01
+
+    attempt(tmp_path, last=4)
+    attempt(tmp_path, again, last=5)
+    assert f"on rank 0, state['{name}'] was loaded with other values" in caplog.text
+    assert "new settings apply" in caplog.text
+
+
+def test_what_was_cast_is_not_compared(tmp_path, caplog):
+    attempt(tmp_path, last=4)
+    (state := loop_state(wrap=lambda model: torch.nn.Sequential(model)))["model"].double()
+    with Checkpointer(tmp_path, state, on_divergence="raise") as checkpoints:
+        assert checkpoints.resume() == 4
+    assert "Loaded as saved: the other state of state['model'], state['progress']," in caplog.text
+
+
+def in_bfloat16(folder, *, left_out=None, calls_due=True, looks=False):
+    """A small layer has an optimizer of its own. `looks` adds a forward pass in training mode that trains nothing."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(12)), torch.nn.Linear(8, 1))
+    first, second = torch.optim.Adam(model[:-1].parameters(), 1e-3), torch.optim.Adam(model[-1].parameters(), 1e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(first, 200)
+    state = {"model": model, "first": first, "second": second, "schedule": schedule}
+    with Checkpointer(folder, {name: each for name, each in state.items() if name != left_out}) as checkpoints:
+        for step in range(checkpoints.resume() + 1, 12):
+            model(torch.ones(1, 8)) if looks else None
+            with torch.autocast("cpu", torch.bfloat16):
+                (model(rows := torch.randn(4, 8)).float() - 9 * rows[:, :1]).square().mean().backward()
+            for each in (first, second, schedule):
+                each.step()
+            model.zero_grad()
+            if (calls_due and checkpoints.due()) or step == 6:
+                checkpoints.save(step)
+        assert not model._forward_hooks or not calls_due
+        return bool(model._forward_hooks)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "words"),
+    [
+        ("second", "No optimizer in state holds state['model'].12."),
+        ("schedule", "first in its learning rate"),
+        ("schedule", "No scheduler is in state"),
+    ],
+)
+def test_16_bits_hide_neither_a_small_optimizer_nor_a_slow_schedule(tmp_path, caplog, left_out, words):
+    for _ in range(2):
+        in_bfloat16(tmp_path, left_out=left_out)
+    assert words in caplog.text
+
+
+def test_it_needs_no_call_of_due_and_passes_over_an_extra_forward_pass(tmp_path, caplog):
+    assert not in_bfloat16(tmp_path, calls_due=False)
+    in_bfloat16(tmp_path, calls_due=False, looks=True)
+    assert "Steps 7 to 9 repeated exactly" in caplog.text
 
 
 def test_an_unknown_reaction_is_named(tmp_path):

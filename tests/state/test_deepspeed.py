@@ -45,13 +45,12 @@ def test_what_went_into_an_engine_is_refused_at_the_start(said, way):
         "model": "state['model']",
         "optimizer": "state['optimizer']",
         "layer in a list": "state['parts']['layers'][0]",
-        "engine in a dict": "state['parts']['engine']",
         "its optimizer": "state['optimizer']",
         "beside a Trainer": "state['critic']",
         "its optimizer beside a Trainer": "state['critic']",
     }.items():
         assert said[f"{way}: {case}"].startswith(name)
-        assert "Leave it out of state" in said[f"{way}: {case}"]
+        assert "Name that engine" in said[f"{way}: {case}"]
     assert said[f"{way}: others"] is None
 
 

@@ -38,6 +38,10 @@ def refusal(call):
         return str(error)
 
 
+def beside_a_trainer(critic):
+    objects.refuse_what_deepspeed_trains(objects.within({"critic": critic}), "Name that engine")
+
+
 def main(folder):
     said = {}
     for name in CONFIGS:
@@ -47,14 +51,13 @@ def main(folder):
             "model": {"model": parts[0]},
             "optimizer": {"optimizer": parts[1]},
             "layer in a list": {"parts": {"layers": [parts[0][0]]}},
-            "engine in a dict": {"parts": {"engine": engine}},
             "its optimizer": {"optimizer": engine.optimizer},
             "others": {"schedule": schedule, **dict(zip(["model", "optimizer"], fresh(), strict=True))},
         }
         for case, state in states.items():
             said[f"{name}: {case}"] = refusal(lambda state=state: Checkpointer(folder / "run", state).close())
-        said[f"{name}: beside a Trainer"] = refusal(partial(objects.check, "critic", parts[0]))
-        said[f"{name}: its optimizer beside a Trainer"] = refusal(partial(objects.check, "critic", engine.optimizer))
+        said[f"{name}: beside a Trainer"] = refusal(partial(beside_a_trainer, parts[0]))
+        said[f"{name}: its optimizer beside a Trainer"] = refusal(partial(beside_a_trainer, engine.optimizer))
         if name == "zero3":
             engine.save_checkpoint(folder / name, "global_step1", {"own": MakesAFolder(folder / "made by stored code")})
 

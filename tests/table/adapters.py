@@ -5,6 +5,7 @@
 
 import hashlib
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -138,6 +139,7 @@ def trainer(kind, loader, folder, save_at=None, stop=lambda done: None):
     optimizers = (optimizer := model.make_optimizer()), model.make_schedule(optimizer)
     callbacks = [Hooks(), *([RayTrainReportCallback(background=False)] if save_at else [])]
     own = Own(model, args, train_dataset=range(12), optimizers=optimizers, callbacks=callbacks)
+    own.training_step = partial(own.training_step)  # as a script may wrap it
     torch.manual_seed(rank())
     (prepare_trainer(own, {"outside": outside}) if save_at else own).train()
     return outcome(model)

@@ -29,16 +29,14 @@ def rows_for(adapter):
     turn = 3 * [*ADAPTERS].index(adapter)
     kinds = [name for name in KINDS if name not in ON_ONE_RANK]
     kinds = [name for name in kinds if (adapter, name) not in UNFIT]
-    rows = [*zip(kinds, cycle(loaders[turn:] + loaders[:turn]), strict=False)]
-    only = os.environ.get("ROWS", "")
-    return [row for row in rows if any(each in row for each in only.split(";")) or not only]
+    return [*zip(kinds, cycle(loaders[turn:] + loaders[:turn]), strict=False)]
 
 
 def stopped_and_resumed(adapter, kind, loader, folder):
     """Returns what is wrong, if anything. Each attempt builds all objects anew, on an empty disk."""
     run, train, warnings = LocalRun(folder, Path("disk").absolute()), ADAPTERS[adapter], []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: warnings.append(record.getMessage())
+    handler, said = logging.Handler(), []
+    handler.emit = lambda record: (warnings if record.levelno > logging.INFO else said).append(record.getMessage())
     logging.getLogger("ray_ckpt_bridge").addHandler(handler)
     try:
         expected, steps = train(KINDS[kind], LOADERS[loader], "plain"), []
@@ -60,6 +58,8 @@ def stopped_and_resumed(adapter, kind, loader, folder):
         logging.getLogger("ray_ckpt_bridge").removeHandler(handler)
     if steps != sorted([*range(12), *SAVES]):
         return f"it took the steps {steps}"
+    if rank() == 0 and sum("repeated exactly" in each for each in said) != len(SAVES) and not warnings:
+        return f"not every resume was compared: {said}"
     warnings = [each for each in warnings if "save_steps" not in each]
     return warnings or (None if found == expected else "it ended with other weights")
 
@@ -81,6 +81,7 @@ def test_each_job_ends_as_without_this_package(job, adapter):  # noqa: F811
 @pytest.mark.parametrize("adapter", ["loop", "lightning"])
 def test_a_lazy_module_on_one_rank(tmp_path, monkeypatch, adapter):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RANK", "0")
     assert stopped_and_resumed(adapter, "Lazy", "shuffled", tmp_path) is None
 
 

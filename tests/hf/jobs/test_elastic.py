@@ -1,6 +1,5 @@
 """Jobs that Ray resizes by itself, and jobs that come back on another number of workers."""
 
-import os
 import time
 from collections import Counter
 
@@ -12,25 +11,11 @@ import torch.distributed as dist
 from harness.jobs import ray_data
 from harness.jobs.cues import note, wait_for_signal
 from harness.jobs.recipes import build, fsdp, lora, rows, zero
-from harness.jobs.resizing import TOLERANCE, by_step, distance, keep_weights, noting_rows, steady
+from harness.jobs.resizing import ELASTIC, TOLERANCE, by_step, distance, keep_weights, noting_rows, steady
 from harness.jobs.worker import On, crash_at, train, train_alone
 from ray_ckpt_bridge import Checkpointer, ConfigurationError
 from ray_ckpt_bridge.cluster.ray import resizing
 from tests.needs import need_programs
-
-
-def impatiently(make_trainer):
-    """Ray still counts a node that has just gone, and would wait a minute for it."""
-    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "5"
-    return make_trainer().fit()
-
-
-ELASTIC = {
-    "workers": (1, 2),
-    "scaling": {"elastic_resize_monitor_interval_s": 0.5},
-    "prepare": True,
-    "launch": impatiently,
-}
 
 
 def until_ray_asks(control):

@@ -1,6 +1,7 @@
 """Lightning on another number of workers trains the same rows at the same steps."""
 
 import os
+import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from harness.jobs.cues import note, whole_state
+from harness.jobs.cues import note, wait_for_signal, whole_state
 from harness.jobs.lightning_recipes import Net, Rows, build, fit
+from harness.jobs.resizing import ELASTIC
+from ray_ckpt_bridge.cluster.ray import resizing
 from ray_ckpt_bridge.lightning import RayTrainReportCallback
 from tests.local_runs import LocalRun, Stopped, lightning_at, stop
 from tests.needs import need_programs
@@ -65,6 +68,43 @@ def train(name, strategy, parts, stop_at=None, *, plain=False):
         fit(trainer, **{"module": Steady, **parts})
         state = whole_state(trainer.strategy.model if "fsdp" in strategy else trainer.lightning_module)
         note("weights", [trainer.noted_as, torch.cat([each.flatten() for each in state.values()]).tolist()])
+
+
+@pytest.mark.cluster
+def test_a_live_resize_trains_the_same_rows_at_the_same_steps(job, cluster):
+    def until_ray_asks(module):
+        note("alone")
+        assert resizing.asked.wait(120)
+        time.sleep(0.6)
+
+    def work():
+        def train(name, *callbacks):
+            trainer = build("ddp", *callbacks, max_epochs=3)
+            trainer.noted_as = name
+            fit(trainer, Steady, data=rows(48))
+            note(f"weights {name}", trainer.lightning_module.layers[0].weight.flatten().tolist())
+
+        if dist.get_world_size() == 2 and not job_has_begun.exists():
+            train("plain")
+            dist.barrier()
+            job_has_begun.touch()
+            hold = lightning_at("train_batch_start", 2, lambda module: wait_for_signal("never"))
+        else:
+            hold = lightning_at("train_batch_start", 3 if dist.get_world_size() == 1 else -1, until_ray_asks)
+        note("workers", dist.get_world_size())
+        train("rows", RayTrainReportCallback(every_n_train_steps=2), hold)
+
+    job_has_begun = job.folder / "begun"
+    running = job.submit(work, max_failures=3, **ELASTIC)
+    running.wait_for(lambda: running.notes("waiting") and job.steps() == [2])
+    cluster.kill(2)
+    running.wait_for(lambda: running.notes("alone"))
+    cluster.heal()
+    done = running.succeeded()
+
+    assert done.notes("workers", rank=0) == [2, 1, 2]
+    assert by_step([done], "rows") == by_step([done], "plain")
+    assert done.notes("weights rows")[0] == pytest.approx(done.notes("weights plain")[0], abs=1e-4)
 
 
 def by_step(jobs, name):

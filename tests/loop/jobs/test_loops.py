@@ -28,7 +28,7 @@ from harness.jobs.cues import (
 )
 from harness.jobs.loops import loop_state, steps_of
 from ray_ckpt_bridge import BridgeError, Checkpointer, restore
-from tests.needs import some_on_ray
+from tests.needs import need_programs, some_on_ray
 
 
 def everything(state):
@@ -229,15 +229,20 @@ def test_of_two_drivers_on_one_name_the_older_stops_for_good(job):
 
 
 @pytest.mark.cluster
-def test_the_example_trains_on_ray(job):
-    options = [f"--storage-path={job.storage}", "--name=run", "--epochs=2"]
+@pytest.mark.parametrize("example", ["plain_loop", "accelerate_loop", "deepspeed_loop"])
+def test_the_example_trains_on_ray(job, example):
+    """The first has the loader of Ray's quick start, and trains on from a save on an epoch's last batch."""
+    script, storage = ROOT / f"examples/{example}.py", job.storage
+    need_programs(*["g++"] * (example == "deepspeed_loop"))
 
     def launch(make_trainer):
-        sys.argv[1:] = options
-        runpy.run_path(str(ROOT / "examples/plain_loop.py"), run_name="__main__")
+        for epochs in (1, 2)[example != "plain_loop" :]:
+            sys.argv[1:] = [f"--storage-path={storage}", "--name=run", f"--epochs={epochs}"]
+            runpy.run_path(str(script), run_name="__main__")
 
     job.run(None, launch=launch)
     assert job.steps() == [16, 32]
+    assert script.read_text().count("# was: ") == 6 * (example != "plain_loop")
 
 
 @pytest.mark.cluster
