@@ -19,15 +19,15 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import some
-from ..state import digests, generators, hyperparameters, optimizer_loading, replicas, round_trip
+from ..state import optimizer_loading, replicas, round_trip
 from ..state.gradients import Gradients
-from ..state.random_state import RandomState
 from ..state.tracking import changes, files, graph, records, structure
 from ..state.tracking.graph import Kind
 from ..state.tracking.records import Entries, Nodes, Record
 from ..state.tracking.restorer import Restorer
 from ..store.transfer.local_disk import disk_errors
 from .parts import Job, Part, Save, Start, with_state
+from .repeats import Repeats
 
 DIFFERS = "so the result may differ from an uninterrupted run's."
 
@@ -46,11 +46,11 @@ class Objects(Part):
         self.saved: files.SavedRecords | None = None  # until the resume is complete
         self.gradients = Gradients({})
         self._start: Start | None = None
-        self._earlier: dict[str, tuple[Record, str | None]] = {}  # the state and the random state before `repeatable`
+        self.repeats = Repeats(self, group, job)
         self._held: Record | None = None
         self._unloaded: Nodes = {}  # before the framework has put copies into the schedulers
         self._groups: Any = None  # as the framework loads them
-        self._is_set_up = self._has_files = self._has_structure = self._lost_groups = False
+        self.is_set_up = self._has_files = self._has_structure = self._lost_groups = False
         self._constants: dict[str, str] = {}
         self._places: files.Locations = {}  # of the tensors that the framework's files hold too
         self._unfit: list[graph.Path] = []
@@ -87,7 +87,7 @@ class Objects(Part):
     def set_up(self, *, may_hold_gradients: bool = False) -> None:
         """After that set-up, which may create what is restored into."""
         self._changes.set_up(self.walk())
-        self._is_set_up, self._lost_groups = True, self._groups not in (None, self._group_sizes())
+        self.is_set_up, self._lost_groups = True, self._groups not in (None, self._group_sizes())
         self.gradients = Gradients(self._job.optimizers() if may_hold_gradients else {})
 
     def _group_sizes(self) -> list[list[int]]:
@@ -99,7 +99,8 @@ class Objects(Part):
 
     def close(self) -> None:
         self.gradients.close()
-        self.saved, self._earlier, self._held = None, {}, None
+        self.saved = self._held = None
+        self.repeats.close()
 
     # The save.
 
@@ -154,11 +155,7 @@ class Objects(Part):
             if (found := self._job.replicas()) is not None
             else {},
             "gradients": self.gradients.record(),
-            "earlier": {
-                name: (entries, random)
-                for name, (earlier, random) in self._earlier.items()
-                if (entries := records.add_earlier(record, earlier)) or random
-            },
+            "earlier": self.repeats.add_to(record),
         }
         return {name: each for name, each in own.items() if each}
 
@@ -214,7 +211,7 @@ class Objects(Part):
 
     @contextmanager
     def loading_weights(self) -> Iterator[None]:
-        is_early = not (self._has_structure or self._is_set_up)
+        is_early = not (self._has_structure or self.is_set_up)
         with ExitStack() as stack:
             for name, model in self._job.modules().items():
                 entries = self.saved.entries if self.saved and is_early else {}
@@ -226,7 +223,7 @@ class Objects(Part):
         if self.saved and not self._has_structure:
             self._has_structure, nodes = True, self.walk()
             self._changes.structure.begin(nodes, set())
-            self._put_back(nodes, self._structure(self.saved.entries), self.saved.read, creates_weights=True)
+            self._put_back(nodes, self._structure(self.saved.entries), creates_weights=True)
 
     def _structure(self, entries: Entries) -> Entries:
         """With the weights outside the models that the optimizers' groups refer to."""
@@ -264,7 +261,7 @@ class Objects(Part):
                     replicas.load(saved.own.get("replicas", {}), self._job.modules(), self._job.optimizers())
             if unloaded := self._unloaded:
                 entries = {path: entry for path, entry in saved.entries.items() if path[:1] in unloaded}
-                self._put_back(self.walk() | unloaded, entries, saved.read)
+                self._put_back(self.walk() | unloaded, entries)
                 self._unloaded = {}
 
     def restore(self) -> None:
@@ -297,7 +294,7 @@ class Objects(Part):
         return (saved.facts["world_size"], saved.facts["max_steps"]) == (self._group.size, self._job.max_steps())
 
     def _restore(self, saved: files.SavedRecords) -> None:
-        self._unfit = self._put_back(self.walk(), self._rest(saved), saved.read)
+        self._unfit = self._put_back(self.walk(), self._rest(saved))
         self.gradients.load(saved.own.get("gradients", {}))
         self._warn_of_unfit([*map(graph.text, self._unfit)])
 
@@ -306,25 +303,25 @@ class Objects(Part):
             self._warn(f"The checkpoint holds {some(names)}, for which this job has no place, {DIFFERS}")
 
     def _put_back(
-        self,
-        nodes: Nodes,
-        entries: Entries,
-        read: Any,
-        *,
-        creates_weights: bool = False,
-        kept: Nodes | None = None,
-        is_a_copy: bool = False,
-        is_saved: bool = True,
+        self, nodes: Nodes, entries: Entries, *, creates_weights: bool = False, kept: Nodes | None = None
     ) -> list[graph.Path]:
-        """Returns the paths for which the job has no place."""
-        restorer = Restorer(nodes, entries, read, self._job.device(), may_unpickle=self._may_unpickle)
-        restorer.place = self.saved.place if self.saved and not is_a_copy else str
+        """Some of the saved entries. Returns the paths for which the job has no place."""
+        assert self.saved
+        restorer = self._restorer(nodes, entries, self.saved.read)
         restorer.creates_weights, restorer.kept = creates_weights, kept or {}
+        self._run(restorer)
+        self._changes.restored(entries, restorer.done)
+        return restorer.unfit
+
+    def _restorer(self, nodes: Nodes, entries: Entries, read: Callable[[graph.Path, Any], torch.Tensor]) -> Restorer:
+        restorer = Restorer(nodes, entries, read, self._job.device(), may_unpickle=self._may_unpickle)
+        restorer.place = self.saved.place if self.saved else restorer.place
+        return restorer
+
+    @staticmethod
+    def _run(restorer: Restorer) -> None:
         with keeping_random_state(), torch.no_grad():
             restorer.run()
-        if is_saved:
-            self._changes.restored(entries, restorer.done)
-        return restorer.unfit
 
     def differences(self, start: Start) -> dict[str, str | None]:
         if not (saved := self.saved):
@@ -339,72 +336,49 @@ class Objects(Part):
             )
             volatile = records.differences(self.walk(), now.entries, ())  # such as the time that has passed
             found = [path for path in found if path not in volatile]
-        names = {path[0]: f"the other state of {path[0]}" if path[0] in self._job.modules() else path[0] for path in entries}
+        names = {
+            path[0]: f"the other state of {path[0]}" if path[0] in self._job.modules() else path[0] for path in entries
+        }
         return dict.fromkeys(names.values()) | {names[path[0]]: graph.text(path) for path in reversed(found)}
 
     def resumed(self) -> None:
         """Training goes on."""
         self.saved = None
 
-    # Code that a resume runs a second time.
+    # For `Repeats`.
 
-    @contextmanager
-    def repeatable(self, name: str, *, is_repeated: bool) -> Iterator[None]:
-        """Around code that may set up what is not saved, as at the start of an epoch.
+    def go_back(self, name: str) -> str | None:
+        """To what the resumed checkpoint holds of the time before that code. Returns the random state of that time.
 
-        When it is repeated, it finds the objects and the random state as it first did, and leaves no trace in them.
+        Before the set-up, what a framework has loaded stays: nothing could bring that back.
         """
-        if not is_repeated:
-            before, random = records.copy_of(self.walk()), generators.to_json(RandomState.capture())
-            self._earlier[name] = before, random
-            yield
-            if name in self._earlier and generators.to_json(RandomState.capture()) == random:
-                self._earlier[name] = before, None
-            return
-        job, saved = self._job, self.saved
-        now, random_now, loaded = records.copy_of(kept := self.walk()), RandomState.capture(), self._digests()
-        put_settings_back = hyperparameters.snapshot(job.optimizers().values(), job.schedulers().values())
-        if saved and name in saved.own.get("earlier", {}):
-            self._go_back(saved, *saved.own["earlier"][name])
-        with self.repeatable(name, is_repeated=False):
-            yield
-        if self._is_set_up:
-            if saved:
-                self._put_back(self.walk(), self._structure(saved.entries), saved.read, kept=kept)
-            put_settings_back()
-            if self._group.agree(f"repeat the start of the {name}", self._digests() != loaded, any):
-                self._reload()
-            if saved:
-                self._restore(saved)
-        after = records.copy_of(nodes := self.walk())
-        entries = records.part_of(now.entries, lambda path: repr(now.entries[path]) != repr(after.entries.get(path)))
-        self._put_back(
-            nodes, entries, lambda path, _: now.tensors[entries[path]["key"]], is_saved=False, is_a_copy=True
-        )
-        put_settings_back()
-        random_now.restore()
-
-    def _go_back(self, saved: files.SavedRecords, earlier: Entries, random: str | None) -> None:
-        """Before the set-up, what a framework has loaded stays: nothing could bring that back."""
+        if not (saved := self.saved) or name not in saved.own.get("earlier", {}):
+            return None
+        earlier, random = saved.own["earlier"][name]
         entries = {
-            path: entry if self._is_set_up else {key: each for key, each in entry.items() if key != "deleted"}
+            path: entry if self.is_set_up else {key: each for key, each in entry.items() if key != "deleted"}
             for path, entry in earlier.items()
             if (self._is_same_job(saved) or not entry.get("setting"))
-            and (self._is_set_up or not (self._is_optimizers(path) or graph.is_structure(path[:2])))
+            and (self.is_set_up or not (self._is_optimizers(path) or graph.is_structure(path[:2])))
         }
-        self._put_back(self.walk(), entries, lambda path, _: saved.by_key(entries[path]["key"]), is_saved=False)
-        if random:
-            RandomState.from_json(random).restore()
+        self._run(self._restorer(self.walk(), entries, lambda path, _: saved.by_key(entries[path]["key"])))
+        return random
 
-    def forget(self, name: str) -> None:
-        """No resume from here on will repeat that code."""
-        self._earlier.pop(name, None)
-
-    def _digests(self) -> digests.Digests:
-        return digests.of(self._job.modules(), self._job.optimizers(), {})() if self._is_set_up else {}
-
-    def _reload(self) -> None:
-        if self._start:
+    def restore_again(self, kept: Nodes, have_weights_changed: Callable[[], bool]) -> None:
+        """What was taken out of a model since is put back from `kept`."""
+        if saved := self.saved:
+            self._put_back(self.walk(), self._structure(saved.entries), kept=kept)
+        if have_weights_changed() and self._start:
             with self.loading_weights(), self.loading_optimizers():
                 self._job.reload(self._start)
             self.load(self._start)
+        if saved:
+            self._restore(saved)
+
+    def restore_copy(self, copy: Record) -> None:
+        """Wherever the objects differ from it."""
+        now = records.copy_of(nodes := self.walk()).entries
+        entries = records.part_of(copy.entries, lambda path: repr(copy.entries[path]) != repr(now.get(path)))
+        restorer = self._restorer(nodes, entries, lambda path, _: copy.tensors[entries[path]["key"]])
+        restorer.place = str
+        self._run(restorer)

@@ -176,7 +176,7 @@ class Session:
 
     def make_loaders(self, make: Callable[[], None]) -> None:
         is_by_a_hook, is_repeated = lightning_api.makes_loaders_by_a_hook(self._trainer), self.position.awaits_resume
-        with self._objects.repeatable(_LOADERS, is_repeated=is_repeated) if is_by_a_hook else nullcontext():
+        with self._objects.repeats.around(_LOADERS, is_repeated=is_repeated) if is_by_a_hook else nullcontext():
             self.position.make_loaders(make)
 
     def _is_within_an_epoch(self) -> bool:
@@ -194,7 +194,7 @@ class Session:
                 self._finish_resuming(start)
         trainer.fit_loop.setup_data()
         with (
-            self._objects.repeatable(_EPOCH, is_repeated=is_within)
+            self._objects.repeats.around(_EPOCH, is_repeated=is_within)
             if lightning_api.preparing_epochs(trainer)
             else nullcontext()
         ):
@@ -273,7 +273,7 @@ class Session:
         epoch = self._trainer.current_epoch
         end()
         self.logged.epoch_ended()
-        self._objects.forget(_EPOCH)
+        self._objects.repeats.forget(_EPOCH)
         self._job.watch_the_score()
         self._is_due |= (epoch + 1) % self._every.epochs == 0
         self._holds_gradients = self._holds_gradients or (self._is_due and self._awaits_another_optimizer())

@@ -56,14 +56,14 @@ class Epochs:
         is_within = bool(saved and saved.get("within"))
         self._passes.epoch_begins(epoch, is_within=is_within)
         self._steps_at_start, self._ended = self._steps(), None
-        self._setting_up.enter_context(self._objects.repeatable(_EPOCH, is_repeated=is_within))
+        self._setting_up.enter_context(self._objects.repeats.around(_EPOCH, is_repeated=is_within))
         self.is_repeating = is_within and self._passes.awaits_a_pass()
         if is_within and not self.is_repeating:  # it was saved before its first batch, and simply begins again
             self._setting_up.pop_all()
 
     def _leave(self) -> None:
         self._setting_up.pop_all()
-        self._objects.forget(_EPOCH)
+        self._objects.repeats.forget(_EPOCH)
         self._passes.epoch, self.is_repeating = None, False
 
     def _pass_begins(self) -> None:
@@ -103,7 +103,7 @@ class Epochs:
         has_trained = self._steps() != self._steps_at_start
         if self._passes.has_ended or (has_trained and not self._passes.has_begun):
             self._ended = self._steps(), self._rates()
-            self._objects.forget(_EPOCH)
+            self._objects.repeats.forget(_EPOCH)
             return self._next
         return {**self._next, "epoch": self._passes.epoch, "within": True}
 

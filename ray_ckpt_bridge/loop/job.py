@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from ..cluster.group import Group
@@ -245,10 +245,11 @@ class LoopJob(Job):
         restore_random_state = partial(rank_state.put_back_random_state, own, self._rank, saved.world_size, saved.step)
         self.epochs.load(own.get("epochs"))
         if "passes" in own:
-            read = cache(lambda rank: rank_state.read(start.folder, rank, saved.world_size)["passes"]["passes"])
-            if saved.world_size != self._group.size:
-                self.passes.resized = lambda index: [read(rank)[index] for rank in range(saved.world_size)]
-            self.passes.load(own["passes"], restore_random_state, awaits_epochs=own["epochs"] is not None)
+            ranks = range(saved.world_size if saved.world_size != self._group.size else 0)
+            all_ranks = [rank_state.read(start.folder, rank, saved.world_size)["passes"] for rank in ranks]
+            self.passes.load(
+                own["passes"], restore_random_state, awaits_epochs=own["epochs"] is not None, all_ranks=all_ranks
+            )
         else:
             loaders = () if saved.world_size == self._group.size else self._named.loaders
             for name in (name for name in own["objects"] if f"state[{name!r}]" not in loaders):

@@ -58,14 +58,13 @@ class Passes:
         self._carried: list[Record] = []  # for the loaders that it has yet to show
         self._old: dict[int, Any] = {}  # the objects that the resumed loop had built before its first epoch
         self._restore_random_state: Callable[[], None] | None = None
-        self.resized: Callable[[int], list[Record]] | None = None  # gives all saved ranks' records of one pass
         self._named = [self._follow(each, name) for name, each in named.items()]
         for loader in self._named:
             loader.cursor.follow(partial(self._begin, loader))
 
     def _follow(self, loader: Any, name: str | None = None) -> _Loader:
-        cursor = Cursor(loader, self._group.keep_alive)
         shard = shards.follow(self._run, loader)
+        cursor = Cursor(loader, self._group.keep_alive)
         datasets = [getattr(each, "dataset", each) for each in cursor.leaves]
         key = name or ("Ray Data" if shard else str([_length(each) for each in datasets]))
         known = self._loaders[id(loader)] = _Loader(cursor, key, shard, cursor.samplers.fingerprints())
@@ -196,12 +195,23 @@ class Passes:
 
     # The resume.
 
-    def load(self, saved: Record, restore_random_state: Callable[[], None], *, awaits_epochs: bool) -> None:
+    def load(
+        self,
+        saved: Record,
+        restore_random_state: Callable[[], None],
+        *,
+        awaits_epochs: bool,
+        all_ranks: list[Record] | None,
+    ) -> None:
+        """`all_ranks` are the records of another number of ranks."""
         self._awaits_epochs = awaits_epochs
         self._passes, self._restore_random_state = [], restore_random_state
-        self._saved = [{**each, "index": index} for index, each in enumerate(saved["passes"])]
+        self._saved = [*saved["passes"]]
+        for index, each in enumerate(self._saved if all_ranks else ()):
+            places = [own["passes"][index].get("place") for own in all_ranks or ()]
+            each |= {"place": rows_left.part_of(places, self._group.rank, self._group.size), "is_resized": True}
         self._carried, self._counters.begun = [*saved["carried"]], saved["begun"]
-        if self.resized:  # a stream's state, and its workers', is of another share of the data
+        if all_ranks:  # a stream's state, and its workers', is of another share of the data
             self._carried = [{**each, "workers": (), "states": ()} for each in self._carried]
         self._old, self._expects_a_pass = _objects_of_the_loop() if self._carried else {}, saved["is_within"]
         self._carry_into_the_named(is_final=not awaits_epochs)
@@ -250,12 +260,11 @@ class Passes:
     def _go_to(self, begun: Pass, saved: Record) -> None:
         cursor, group, place = begun.loader.cursor, self._group, saved["place"]
         is_same = saved["settings"] == cursor.settings() and saved["length"] == _length(cursor.loader)
-        if place and not self.resized and is_same:
+        if place and is_same and not saved.get("is_resized"):
             cursor.resume_at(place)
             return
-        places = [each["place"] for each in self.resized(saved["index"])] if self.resized else dcp_api.gather(place)
         done, length = saved["taken"] / (saved["length"] or 1), _length(cursor.loader) or 0
-        if (taken := rows_left.go_on(cursor, places, done, length, group.rank, group.size)) is not None:
+        if (taken := rows_left.go_on(cursor, dcp_api.gather(place), done, length, group.rank, group.size)) is not None:
             begun.taken = taken
         elif (
             place

@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 import uuid
+from collections import UserDict
 
 import pandas
 import pytest
@@ -36,6 +37,15 @@ def test_objects_of_installed_packages_come_back_in_place_and_refer_to_the_named
     assert (table["seed"].tolist(), [*again["own"]["steps"]], again["own"]["run"].int) == ([1], [1], 1)
     assert again["progress"].best == 1
     assert again["progress"].holder[0] is again["model"]
+
+
+def test_a_credential_within_a_pickled_object_is_stored_nowhere(tmp_path):
+    state = {"own": {"login": UserDict(api_key=(secret := "x7-91b-secret"))}}
+    with Checkpointer(tmp_path, state) as checkpoints:
+        for _ in checkpoints.epochs(1):
+            for _ in checkpoints.batches([1]):
+                checkpoints.save(1)
+    assert not [file for file in tmp_path.rglob("*.pt") if secret.encode() in file.read_bytes()]
 
 
 def test_only_a_key_that_training_deleted_goes(tmp_path):

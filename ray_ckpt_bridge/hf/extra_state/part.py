@@ -57,7 +57,7 @@ class ExtraState(TrainerCallback, Objects):
         """The Trainer begins a resumed epoch a second time."""
         if self.has_epoch_hooks():
             is_repeated = self._is_resuming and not is_between_epochs(state)
-            self._beginning_epoch.enter_context(self.repeatable(_EPOCH, is_repeated=is_repeated))
+            self._beginning_epoch.enter_context(self.repeats.around(_EPOCH, is_repeated=is_repeated))
 
     def epoch_began(self) -> None:
         """After the other callbacks."""
@@ -72,7 +72,7 @@ class ExtraState(TrainerCallback, Objects):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_in_epoch = False
-        self.forget(_EPOCH)
+        self.repeats.forget(_EPOCH)
 
     # The save.
 

@@ -10,6 +10,14 @@ from ...upstream import dataloader_api, dcp_api
 from .cursor import Cursor, Record
 
 
+def part_of(saved: Sequence[Record | None], rank: int, size: int) -> Record | None:
+    """Rank 0's record, with this rank's part of the rows that all saved ranks had trained on."""
+    if not all(each and "rows" in each for each in saved):
+        return saved[0] and {key: each for key, each in saved[0].items() if key != "rows"}
+    trained = [rows for each in saved if each for rows in (*each["earlier_rows"], each["rows"])]
+    return {**(saved[0] or {}), "rows": trained[0][:0], "earlier_rows": trained[rank::size]}
+
+
 def go_on(cursor: Cursor, saved: Sequence[Record | None], done: float, length: int, rank: int, size: int) -> int | None:
     """All ranks call it, with every saved rank's record and the part of the pass that was done.
 

@@ -165,13 +165,15 @@ def part_of(entries: Entries, is_wanted: Callable[[Path], bool]) -> Entries:
 
 def add_earlier(record: Record, earlier: Record) -> Entries:
     """The entries that take what `record` holds back to the copy `earlier`. Their tensors are added to `record`."""
-    changed = {path for path, entry in record.entries.items() if entry["kind"] != Kind.CLOCK}
+    changed = {path for path, entry in record.entries.items() if entry["kind"] not in (Kind.CLOCK, Kind.OPAQUE)}
     entries = part_of(earlier.entries, changed.__contains__)
     entries |= {
         path: {**entries[path], "setting": True}
         for path in changed & entries.keys()
         if record.entries[path].get("setting")
     }
+    for path in [path for path, entry in entries.items() if entry["kind"] == Kind.PICKLED and path not in changed]:
+        entries[path] = {"kind": Kind.OPAQUE}  # the record leaves it out, as it holds a credential
     for path in changed:
         parent = earlier.entries.get(path[:-1])
         if parent and parent["kind"] == Kind.OBJECT and path[-1] not in parent["keys"] and not in_state_dict(path):

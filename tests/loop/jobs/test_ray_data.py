@@ -1,5 +1,6 @@
 """Loops over Ray Data shards, in processes that never import Transformers."""
 
+import os
 import sys
 from functools import partial
 
@@ -58,6 +59,28 @@ def test_each_row_comes_once_after_a_fallback_to_an_earlier_pass_on_more_workers
     assert first.lines("WARNING") == []
     assert second.lines("The shard") == []
     assert second.notes("transformers") == [False] * 3
+
+
+def test_batches_and_a_named_iterable_give_each_row_once_in_each_epoch(job):
+    def train(is_named, stop, **start):
+        state = {"data": batches(4)} if is_named else {}
+        with Checkpointer("out", state) as checkpoints:
+            step = checkpoints.resume(**start)
+            for epoch in checkpoints.epochs(2):
+                for batch in state.get("data") or checkpoints.batches(batches(4)):
+                    note(f"rows {is_named} {epoch}", batch["id"].tolist())
+                    if (step := step + 1) == stop:
+                        return checkpoints.save(step)
+
+    def work():
+        for is_named in (False, True):
+            for stop in (2, 6, None):  # the second is an epoch's last batch
+                train(is_named, stop, start=os.environ["JOB_RUN"] if stop != 2 else None)
+
+    done = job.run(work, datasets=lambda: {"train": tokenized().randomize_block_order()})
+
+    for name in ("False 0", "False 1", "True 0", "True 1"):
+        assert sorted(row for rows in done.notes(f"rows {name}") for row in rows) == list(range(48)), name
 
 
 # Many cases in one job, which resumes without restarts. A pass is six batches on two workers.
