@@ -63,7 +63,7 @@ def fill_caches(with_transformers, with_the_package):
         if settings := call(f"{PACKAGE}.store.backends.s3_client:S3Settings"):
             call(f"{PACKAGE}.store.backends.s3_client:connect", settings, 1)  # it sends nothing
         if with_transformers:
-            call(f"{PACKAGE}.hf.extra_state.roots:_trainers_own")
+            call(f"{PACKAGE}.state.classes:assigned_by", sys.modules["transformers.trainer"].Trainer)
 
 
 def make_way_for_another_copy():

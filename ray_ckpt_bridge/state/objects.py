@@ -49,7 +49,7 @@ def is_loader(value: Any) -> bool:
 
 
 def refuse_what_deepspeed_trains(found: Mapping[Keys, Any], remedy: str) -> None:
-    taken = deepspeed_api.trained_through_copies()
+    taken = deepspeed_api.trained_through_copies() if found else set()
     for keys, value in found.items():
         is_taken = any(id(each) in taken or deepspeed_api.is_partitioned(each) for each in trained_parts(value))
         if is_taken or deepspeed_api.is_engine_or_optimizer(value):

@@ -60,7 +60,7 @@ def _without_inner_wrappers(name: str) -> str:
 def unwrapped(model: Any) -> Any:
     """The model inside the wrappers for distribution and compilation."""
     while _is_a_wrapper(model):
-        model = model._orig_mod if type(model).__name__ == "OptimizedModule" else model.module
+        model = model._orig_mod if "_orig_mod" in model._modules else model.module
     return model
 
 
