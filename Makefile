@@ -22,9 +22,9 @@ demo: $(ENVS)/demo/.ready
 check: lint
 	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m 'not slow or quick' $(ARGS)
 
-# One process runs all tests that need a cluster. The other starts on the rest, which they then share.
+# One process runs all tests that need a cluster, and two more share the rest.
 test: $(DEV)/.ready stacks
-	$(DEV)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(DEV)/bin/python -m pytest -n 3 --dist loadgroup $(ARGS)
 
 lint: $(DEV)/.ready
 	$(DEV)/bin/ruff check .

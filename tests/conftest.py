@@ -37,5 +37,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(group))
 
 
+def pytest_runtest_setup(item):
+    """The one process that runs the clusters' tests takes longest, and waits much. The others fill those waits."""
+    if hasattr(item.config, "workerinput") and not item.get_closest_marker("cluster"):
+        os.nice(max(0, 5 - os.nice(0)))
+
+
 def pytest_collection_finish():
     gc.freeze()  # every train() collects garbage, and would spend most of its time on the libraries' objects

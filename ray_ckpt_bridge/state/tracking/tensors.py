@@ -1,6 +1,5 @@
 """A rank's local values of any tensor, and digests of them."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -94,16 +93,11 @@ def checksum(local: torch.Tensor) -> torch.Tensor:
     """One number, on its device, that is the same on any device. It reads each byte once, and waits for nothing."""
     data = _bytes(local)
     data = data.clone() if data.storage_offset() % 8 else data
-    whole = len(data) - len(data) % (8 * _WIDTH)
-    rest = torch.cat([data[whole:], data.new_zeros(8 * _WIDTH - (len(data) - whole))]).view(torch.int64)
-    sums = rest + data[:whole].view(torch.int64).view(-1, _WIDTH).sum(0) if whole else rest
-    mixed = sums * _multipliers(sums.device)
+    words, rest = (data[:end].view(torch.int64), data[end:]) if (end := len(data) - len(data) % 8) else (data[:0].long(), data)
+    whole = len(words) - len(words) % _WIDTH
+    terms = torch.cat([words[:whole].view(-1, _WIDTH).sum(1), words[whole:], rest.long()])
+    mixed = terms * (torch.arange(len(terms), device=terms.device) * 0x1E3779B97F4A7C16 + 0x2545F4914F6CDD1D)
     return (mixed ^ (mixed >> 29)).sum()
-
-
-@cache
-def _multipliers(device: torch.device) -> torch.Tensor:
-    return (torch.arange(_WIDTH, device="cpu") * 0x1E3779B97F4A7C16 + 0x2545F4914F6CDD1D).to(device)
 
 
 def sample(local: torch.Tensor) -> torch.Tensor:
