@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ..cluster.group import Group
 from ..cluster.run import Run, keeping_random_state
 from ..core import layouts, scores
@@ -50,17 +52,21 @@ class LoopJob(Job):
         self._buckets = {
             name: Buckets(each, None, resumed=False, rank=self._rank) for name, each in self._ddp().items()
         }
-        self.hooks = Hooks([*named.modules.values(), *(each.module for each in named.engines.values())], self._steps)
+        self.hooks = Hooks([*named.modules.values(), *(each.module for each in named.engines.values())], self.steps)
         self.counters = EpochCounters(named.state, named.schedulers)
-        self.passes = Passes(run, group, named.loaders, self.counters, self._steps)
-        self.epochs = Epochs(self.passes, self.objects, self._steps, self._rates)
+        self.passes = Passes(run, group, named.loaders, self.counters, self)
+        self.epochs = Epochs(self.passes, self.objects, self.steps, self._rates)
         self.objects.set_up(may_hold_gradients=True)
 
     def _ddp(self) -> dict[str, Any]:
         return {self._named.folders[name].rpartition("/")[2]: each for name, each in self._named.modules.items()}
 
-    def _steps(self) -> int:
+    def steps(self) -> int:
         return self.objects.gradients.steps.total() + sum(each.global_steps for each in self._named.engines.values())
+
+    def is_training(self) -> bool:
+        modules = self.modules().values()
+        return torch.is_grad_enabled() and (not modules or any(each.training for each in modules))
 
     def _rates(self) -> Any:
         rates = [float(group.get("lr") or 0) for each in self.optimizers().values() for group in each.param_groups]

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -24,32 +25,42 @@ class _Loader:
     cursor: Cursor
     key: Any  # by which a resume knows it again: its name in `state`, or else the size of its dataset
     shard: Any  # if it is Ray Data's, which goes on by itself
-    before: dict[Any, Any] = field(
-        default_factory=dict
-    )  # its samplers, at the latest end of a pass or start of an epoch
+    before: dict[Any, Any]  # its samplers, at the latest end of a pass or start of an epoch
     set_before_a_pass: set[Any] = field(default_factory=set)  # their attributes that the loop sets each time
 
 
 @dataclass(eq=False)
 class Pass:
     loader: _Loader
-    counters: Any
-    is_in_an_epoch: bool = False
+    counters: Any = None
+    epoch: int | None = None
+    is_inner: bool = False  # it began within another pass of its epoch, as a second loader's or an evaluation's does
+    seems_to_train: bool = True  # as it began
+    steps: tuple[int, ...] = ()  # of the optimizers, at its start and at its end
     is_open: bool = True
     taken: int = 0
     random_at_end: Any = None
 
 
+class Training(Protocol):
+    def steps(self) -> int:
+        """Of all optimizers, in this process."""
+
+    def is_training(self) -> bool:
+        """Whether gradients are on, and any module is in training mode."""
+
+    def optimizers(self) -> Mapping[str, Any]: ...
+
+
 class Passes:
-    """All ranks make the same calls."""
+    """All ranks make the same calls. A named loader may also serve an evaluation, which a resume runs whole."""
 
     def __init__(
-        self, run: Run, group: Group, named: Mapping[str, Any], counters: EpochCounters, steps: Callable[[], int]
+        self, run: Run, group: Group, named: Mapping[str, Any], counters: EpochCounters, job: Training
     ) -> None:
-        self._run, self._group, self._counters, self._steps = run, group, counters, steps
+        self._run, self._group, self._counters, self._job = run, group, counters, job
         self.on_begin = self.on_first_batch = self.on_batch = lambda: None
         self.epoch: int | None = None  # within `epochs`
-        self.has_begun = self.has_ended = False  # in this epoch: any pass; and the latest thing that one did
         self._passes: list[Pass] = []  # of this epoch
         self._loaders: dict[int, _Loader] = {}
         self._saved: list[Record] = []  # the passes that the resumed loop has yet to come to
@@ -58,6 +69,7 @@ class Passes:
         self._carried: list[Record] = []  # for the loaders that it has yet to show
         self._old: dict[int, Any] = {}  # the objects that the resumed loop had built before its first epoch
         self._restore_random_state: Callable[[], None] | None = None
+        self._undo = ExitStack()
         self._named = [self._follow(each, name) for name, each in named.items()]
         for loader in self._named:
             loader.cursor.follow(partial(self._begin, loader))
@@ -71,6 +83,8 @@ class Passes:
         return known
 
     def close(self) -> None:
+        self._undo.close()
+        self._counters.close()
         while self._loaders:
             self._loaders.popitem()[1].cursor.close()
         self._passes, self._named, self._old = [], [], {}
@@ -79,10 +93,26 @@ class Passes:
     def is_in_use(self) -> bool:
         return bool(self._loaders or self._saved)
 
+    def _trains(self, each: Pass) -> bool:
+        has_stepped = each.steps[0] != (self._job.steps() if each.is_open else each.steps[1])
+        return has_stepped or (each.seems_to_train and (each.is_open or not self._job.optimizers()))
+
+    def _outer(self) -> list[Pass]:
+        """The passes that this epoch trains on, one after another."""
+        return [each for each in self._passes if each.epoch == self.epoch and not each.is_inner and self._trains(each)]
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._outer())
+
+    @property
+    def has_ended(self) -> bool:
+        return self.has_begun and not any(each.is_open for each in self._outer())
+
     # While training.
 
     def epoch_begins(self, epoch: int, *, is_within: bool) -> None:
-        self.epoch, self.has_begun, self.has_ended = epoch, False, False
+        self.epoch = epoch
         self._forget_the_finished()
         if not is_within:
             self._saved = [each for each in self._saved if each["is_open"]]
@@ -95,12 +125,13 @@ class Passes:
             self._awaits_epochs = False
             self._carry_into_the_named(is_final=True)
 
-    def _forget_the_finished(self) -> None:
-        """A loader that was built for an earlier epoch is let go."""
-        used = {each.loader for each in self._passes} | {*self._named}
+    def _forget_the_finished(self, next_one: _Loader | None = None) -> None:
+        """A loader that was built for an earlier epoch is let go. Without `epochs`, a named one's last pass stays."""
+        used = {each.loader for each in self._passes} | {*self._named, next_one}
         for key in [key for key, each in self._loaders.items() if each not in used and self._passes]:
             self._loaders.pop(key).cursor.close()
-        self._passes = [each for each in self._passes if each.is_open]
+        others = {*self._named} - {next_one} if next_one else set()
+        self._passes = [each for each in self._passes if each.is_open or each.loader in others]
 
     def batches(self, loader: Any) -> Iterator[Any]:
         known = self._loaders.get(id(loader)) or self._follow(loader)
@@ -111,87 +142,118 @@ class Passes:
 
     def _begin(self, loader: _Loader, *, sets_epoch: bool = False) -> Iterator[Any]:
         self.on_begin()
-        cursor, is_nested = loader.cursor, any(each.is_open for each in self._passes)
-        if self.epoch is None and not is_nested:
-            self._passes += [Pass(loader, None, is_open=False)] if self._passes else []
-            self._forget_the_finished()
-        loader.set_before_a_pass |= {
-            key for key, each in cursor.samplers.fingerprints().items() if each != loader.before.get(key)
-        }
-        if sets_epoch and self.epoch is not None:
-            _set_epoch(cursor, self.epoch)
-        # A loader that runs out within another's pass and begins again is still at the same point of the loop.
-        self._passes = [each for each in self._passes if each.is_open or not (is_nested and each.loader is loader)]
-        self._passes.append(begun := Pass(loader, self._counters.begin(cursor), self.epoch is not None))
-        self.has_begun, self.has_ended = True, False
+        begun = self._add(loader, sets_epoch=sets_epoch)
+        if saved := self._claim(begun):
+            return self._giving(begun, self._resume(begun, saved), saved)
         is_early = self.epoch is None and self._awaits_epochs  # such as a look at the first batch
-        is_saved = not is_early or any(each["key"] == loader.key and not each["is_in_an_epoch"] for each in self._saved)
-        saved = _take(self._saved, loader.key) if is_saved else None
-        if is_early and not saved:
-            return self._giving(begun, partial(iter, cursor.begin()), None)
-        self._expects_a_pass &= not (saved and saved["is_open"])
-        if saved and self.epoch is None and not self._counters.is_the_same_pass(saved, begun.counters):
-            self._begin_after(loader, saved)
-            saved = None
-        if saved:
-            return self._giving(begun, partial(self._resume, begun, saved), saved)
-        if self._expects_a_pass:
-            self._saved, self._expects_a_pass = [], False
-            if self._group.rank == 0:
-                logger.warning("This loader's dataset has another size than at the save, so its epoch begins again.")
-        self._restore_random_state = None
-        self.on_first_batch()
-        batches = cursor.begin()
-        return self._giving(begun, lambda: batches, None)
+        if not (is_early or (self._expects_a_pass and (loader in self._named or not begun.seems_to_train))):
+            if self._expects_a_pass:
+                self._give_up("This loader's dataset has another size than at the save, so its epoch begins again.")
+            self._restore_random_state = None
+            self.on_first_batch()
+        return self._giving(begun, loader.cursor.begin(), None)
 
-    def _giving(self, begun: Pass, open_it: Callable[[], Iterator[Any]], saved: Record | None) -> Iterator[Any]:
-        steps = self._steps()
-        try:
-            for batch in open_it():
-                begun.taken, self.has_ended = begun.taken + 1, False
-                yield batch
-                self.on_batch()
-        except GeneratorExit:
-            if (
-                saved and self._steps() == steps and begun.taken == saved["taken"] + 1 and not begun.loader.shard
-            ):  # only a look
-                self._saved.insert(0, saved)
-                self._passes.remove(begun)
-                self._expects_a_pass = True
-            raise
-        finally:
-            begun.is_open, self.has_ended, begun.random_at_end = False, True, generators.dump_states(generators.GLOBAL)
-            begun.loader.before = begun.loader.cursor.samplers.fingerprints()
+    def _add(self, loader: _Loader, *, sets_epoch: bool) -> Pass:
+        is_inner = any(each.is_open and each.epoch == self.epoch for each in self._passes)
+        if self.epoch is None and not is_inner:
+            self._forget_the_finished(loader)
+        now = loader.cursor.samplers.fingerprints()
+        loader.set_before_a_pass |= {key for key, each in now.items() if each != loader.before.get(key)}
+        if sets_epoch and self.epoch is not None:
+            _set_epoch(loader.cursor, self.epoch)
+        counters = self._counters.begin(loader.key, loader.cursor)
+        self._passes = [each for each in self._passes if each.is_open or not (each.is_inner and each.loader is loader)]
+        self._passes.append(Pass(loader, counters, self.epoch, is_inner, self._job.is_training(), (self._job.steps(),)))
+        return self._passes[-1]
+
+    def _claim(self, begun: Pass) -> Record | None:
+        """The saved pass that this one goes on with, if any."""
+        loader, is_early = begun.loader, self.epoch is None and self._awaits_epochs
+        if self._expects_a_pass and self._job.steps() != self._steps_at_load:
+            self._give_up(
+                "The loop trained before it came back to the saved loader, so the rest of that pass is dropped. "
+                "Iterate over the loader itself, and leave the skipping to the Checkpointer."
+            )
+        if is_early and not any(each["key"] == loader.key and not each["is_in_an_epoch"] for each in self._saved):
+            return None
+        if not (saved := _take(self._saved, loader.key)):
+            return None
+        self._expects_a_pass &= not saved["is_open"]
+        if self.epoch is None and not self._counters.is_the_same_pass(saved, begun.counters):
+            self._begin_after(loader, saved)
+            return None
+        begun.taken, begun.steps = saved["taken"], (-1,)  # it has trained
+        return saved
+
+    def _give_up(self, why: str) -> None:
+        self._saved, self._expects_a_pass = [], False
+        if self._group.rank == 0:
+            logger.warning(why)
+
+    def _giving(self, begun: Pass, batches: Iterator[Any], saved: Record | None) -> Iterator[Any]:
+        def give() -> Iterator[Any]:
+            steps, is_read, is_whole = self._job.steps(), False, False
+            try:
+                yield None
+                is_read = True
+                for batch in batches:
+                    begun.taken += 1
+                    yield batch
+                    self.on_batch()
+                is_whole = True
+            finally:
+                begun.is_open, begun.steps = False, (*begun.steps, self._job.steps())
+                begun.random_at_end = generators.dump_states(generators.GLOBAL)
+                if saved and saved.get("place") and steps == self._job.steps():
+                    self._left_untrained(begun, saved, is_read=is_read, is_whole=is_whole)
+                begun.loader.before = begun.loader.cursor.samplers.fingerprints()
+
+        next(started := give())  # so that its end is seen even if no batch is asked for
+        return started
+
+    def _left_untrained(self, begun: Pass, saved: Record, *, is_read: bool, is_whole: bool) -> None:
+        """A resumed pass has ended with no step."""
+        given = begun.taken - saved["taken"]
+        if not is_read:  # as the second of a `zip` whose first had no batch left
+            begun.loader.cursor.carry(saved["place"])
+        elif (given == 1 and not is_whole) or (given and not begun.seems_to_train):  # a look, or an evaluation
+            self._saved, self._expects_a_pass = [saved, *self._saved], True
+            self._passes = [each for each in self._passes if each is not begun]
 
     # The save.
 
     def record(self) -> Record:
+        passes = [each for each in self._passes if self._trains(each)]
         passes = [
-            self._record(each)
-            for each in self._passes
-            if each.is_open or self.epoch is not None or each.loader in self._named
+            each
+            for each in passes
+            if each.is_open or (not each.is_inner and (self.epoch is not None or each.loader in self._named))
         ]
-        in_a_pass = {each.loader for each in self._passes if each.is_open}
+        in_a_pass = {each.loader for each in passes if each.is_open}
         carried = [
             {"key": each.key, **each.cursor.between_passes(() if each in self._named else each.set_before_a_pass)}
             for each in self._loaders.values()
             if each not in in_a_pass and not each.shard
         ]
         return {
-            "passes": [*passes, *self._saved],
+            "passes": [*map(self._record, passes), *self._saved],
             "carried": [*self._carried, *carried],
-            "begun": self._counters.begun,
-            "is_within": self._expects_a_pass or bool(in_a_pass and not self.has_ended),
+            "begun": dict(self._counters.begun),
+            "is_within": self._expects_a_pass or (self.has_begun and not self.has_ended),
         }
 
     def _record(self, each: Pass) -> Record:
         cursor = each.loader.cursor
         record = {"key": each.loader.key, "is_open": each.is_open, "taken": each.taken, "counters": each.counters}
-        record["is_in_an_epoch"] = each.is_in_an_epoch
+        record["is_in_an_epoch"] = each.epoch is not None
         record |= {"settings": cursor.settings(), "length": _length(cursor.loader)}
         if not each.is_open or each.loader.shard:
             return {**record, "random": each.random_at_end}
-        return {**record, "place": cursor.within_the_pass(each.taken), "is_counted": self._counters.may_count_epochs()}
+        return {
+            **record,
+            "place": cursor.within_the_pass(each.taken),
+            "is_counted": self._counters.may_count_epochs(each.loader.key),
+        }
 
     # The resume.
 
@@ -204,7 +266,7 @@ class Passes:
         all_ranks: list[Record] | None,
     ) -> None:
         """`all_ranks` are the records of another number of ranks."""
-        self._awaits_epochs = awaits_epochs
+        self._awaits_epochs, self._steps_at_load = awaits_epochs, self._job.steps()
         self._passes, self._restore_random_state = [], restore_random_state
         self._saved = [*saved["passes"]]
         for index, each in enumerate(self._saved if all_ranks else ()):
@@ -218,7 +280,13 @@ class Passes:
         for loader in self._named:
             for each in (each for each in self._saved if each["key"] == loader.key and each.get("place")):
                 self._counters.restore(loader.cursor, each["place"])
-            self._counters.watch(loader.cursor)
+            self._counters.watch(loader.key, loader.cursor)
+        if self._expects_a_pass:
+            self._undo.enter_context(accelerate_api.skipping_nothing_of(self._is_awaited))
+
+    def _is_awaited(self, loader: Any) -> bool:
+        known = self._loaders.get(id(loader))
+        return bool(known) and any(known and each["key"] == known.key and each["is_open"] for each in self._saved)
 
     def _carry_into_the_named(self, *, is_final: bool) -> None:
         for loader in self._named:
@@ -239,7 +307,7 @@ class Passes:
         if loader.shard:
             loader.shard.forget_pass()
         elif saved["is_open"]:
-            for _ in self._resume(Pass(loader, None), saved, keeps_epoch=True):
+            for _ in self._resume(Pass(loader), saved, keeps_epoch=True):
                 pass
 
     def _resume(self, begun: Pass, saved: Record, *, keeps_epoch: bool = False) -> Iterator[Any]:

@@ -1,9 +1,13 @@
 """The internals of Accelerate: its global state and its data loaders."""
 
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
+
+from .patching import patched
 
 
 def shared_state() -> dict[str, Any]:
@@ -51,6 +55,16 @@ class _Accumulation:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._accelerator.step = state["step"]
+
+
+def skipping_nothing_of(is_positioned: Callable[[Any], bool]) -> AbstractContextManager[None]:
+    """Within it, `Accelerator.skip_first_batches` returns such a loader as it is."""
+    if not (module := sys.modules.get("accelerate.accelerator")):
+        return nullcontext()
+    skip = module.skip_first_batches
+    return patched(
+        module, skip_first_batches=lambda loader, **count: loader if is_positioned(loader) else skip(loader, **count)
+    )
 
 
 def is_accumulating(optimizer: Any) -> bool:

@@ -107,6 +107,7 @@ def test_the_table_has_them_all():
     assert found - {"Callback", "Checkpoint", "ProgressBar"} == SHIPPED.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED)
 def test_it_ends_as_in_lightning_alone(runs, name, caplog):
     is_quiet = {

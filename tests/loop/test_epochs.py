@@ -116,6 +116,48 @@ def a_second_loader_in_a_cycle(job):
             job.point("epoch")
 
 
+def two_loaders_zipped(job):
+    first, second = shuffled(6), shuffled(8)
+    with job.open() as ours:
+        for _ in ours.epochs(3):
+            for one, other in zip(ours.batches(first), ours.batches(second), strict=False):
+                job.train(one + other)
+
+
+def with_evaluations_of_a_named_loader(job):
+    """Before, within and after the loop over batches. Each one's result changes the rate."""
+
+    def evaluate(name):
+        job.model.eval()
+        scores = [job.model(batch).sum().item() for batch in held_out]
+        job.model.train()
+        job.optimizer.param_groups[0]["lr"] = 0.1 / (1 + abs(scores[1]))
+        job.point(name)
+
+    loader, held_out = shuffled(), DataLoader(list(torch.randn(4, 5)), 2)
+    with job.open(loader=loader, held_out=held_out) as ours:
+        for _ in ours.epochs(2):
+            evaluate("before")
+            for batch in loader:
+                job.model(batch).square().mean().backward()
+                job.optimizer.step()
+                job.step += 1
+                job.optimizer.zero_grad()
+                evaluate("within")
+            evaluate("after")
+
+
+def accelerates_own_way(job):
+    from accelerate import Accelerator
+
+    loader = (accelerator := Accelerator(cpu=True)).prepare(shuffled())
+    with job.open(accelerator=accelerator):
+        first, skipped = divmod(job.step, len(loader))
+        for epoch in range(first, 3):
+            for batch in accelerator.skip_first_batches(loader, skipped) if skipped and epoch == first else loader:
+                job.train(batch)
+
+
 def two_phases(job):
     loader = shuffled(4)
     with job.open() as ours:
@@ -194,6 +236,9 @@ LOOPS = [
     a_list_that_each_epoch_shuffles,
     two_loaders_in_turn,
     a_second_loader_in_a_cycle,
+    two_loaders_zipped,
+    with_evaluations_of_a_named_loader,
+    accelerates_own_way,
     two_phases,
     by_steps_alone,
     amid_accumulation,
@@ -210,6 +255,7 @@ def outcome(job):
     return job.step, job.model[1].weight.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_loop_ends_as_without_this_package_wherever_it_stops(tmp_path, loop):
     loop(plain := Job(None))

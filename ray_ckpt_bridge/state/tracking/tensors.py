@@ -93,7 +93,9 @@ def checksum(local: torch.Tensor) -> torch.Tensor:
     """One number, on its device, that is the same on any device. It reads each byte once, and waits for nothing."""
     data = _bytes(local)
     data = data.clone() if data.storage_offset() % 8 else data
-    words, rest = (data[:end].view(torch.int64), data[end:]) if (end := len(data) - len(data) % 8) else (data[:0].long(), data)
+    words, rest = (
+        (data[:end].view(torch.int64), data[end:]) if (end := len(data) - len(data) % 8) else (data[:0].long(), data)
+    )
     whole = len(words) - len(words) % _WIDTH
     terms = torch.cat([words[:whole].view(-1, _WIDTH).sum(1), words[whole:], rest.long()])
     mixed = terms * (torch.arange(len(terms), device=terms.device) * 0x1E3779B97F4A7C16 + 0x2545F4914F6CDD1D)

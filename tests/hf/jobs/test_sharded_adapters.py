@@ -62,6 +62,11 @@ LAYOUTS = {
 }
 
 
+# FSDP's two kinds of state load an adapter by the same code, so most cases take one of them under each version.
+ELSEWHERE = {"fsdp1-full": (1, 3), "fsdp1-sharded": (2, 4), "fsdp2-full": (3, 4), "fsdp2-sharded": (1, 2)}
+PAIRS = [(layout, kind) for layout in LAYOUTS for at, kind in enumerate(KINDS) if at not in ELSEWHERE.get(layout, ())]
+
+
 def laid_out(layout, make):
     return lambda **changes: make(**LAYOUTS[layout](), **changes)
 
@@ -77,7 +82,7 @@ def with_a_best(drift_at, **changes):
 
 
 def try_layout(layout):
-    cases = {f"{layout}, {kind}": laid_out(layout, make) for kind, make in KINDS.items()}
+    cases = {f"{layout}, {kind}": laid_out(layout, make) for kind, make in KINDS.items() if (layout, kind) in PAIRS}
     begin(cases, unsaved=[f"{layout}, p-tuning"])  # where a plain Trainer hangs or fails
     finish(cases)
 
@@ -125,8 +130,7 @@ def tried(nodes, s3, tmp_path_factory):
     return succeeded
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "kind"), PAIRS)
 def test_a_resume_is_exact(tried, layout, kind):
     done, name = tried(layout), f"{layout}, {kind}"
     assert outcome(done, name) == dict(done.notes("plain"))[name]
