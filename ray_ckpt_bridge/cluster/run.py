@@ -24,6 +24,7 @@ from ..store.transfer.remote import Remote
 from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier, socket_timeout_for
 from ..upstream import tcpstore_api
 from . import ending
+from .agent.client import Agent
 from .events import Events
 from .group import Group
 from .hosts import ray_api
@@ -44,7 +45,8 @@ def current_run() -> "Run | None":
     if host is None:
         return None
     if _current is None or _current.host.handle is not host.handle:
-        _current = Run(host)
+        with keeping_random_state():
+            _current = Run(host, Agent(host.site()))
     return _current
 
 
@@ -71,8 +73,8 @@ def keeping_random_state() -> Iterator[None]:
 class Run:
     claim: Claim
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, host: Host, agent: Agent | None = None) -> None:
+        self.host, self.agent = host, agent or Agent(None)
         self.events = Events(host.run_name)
         self.timeout = DEFAULT_TIMEOUT
         self.stage = 0  # how many train() calls have ended in this start of the function

@@ -291,6 +291,10 @@ def for_ranks(paths: Iterable[str], layout: str, ranks: Collection[int]) -> list
     return [path for path in paths if not own.fullmatch(path) or owner(path) in ranks or path in first]
 
 
+def has_shard_indexes(layout: str) -> bool:
+    return _layout(layout).index is not None
+
+
 def shard_indexes(paths: Iterable[str], layout: str) -> list[str]:
     """The files that say which bytes of the others each rank reads."""
     index = _layout(layout).index

@@ -58,7 +58,7 @@ class Engine:
             run.write_heartbeat("running")
             self._disk = Disk(group, folder, run.uri, run.stage, run.host.neighbours)
             self._background = Background(run, group, self._disk)
-        self._tier = StoreTier(run, group, self._disk, job, keep_every=options.keep_every, in_background=in_background)
+        self._tier = StoreTier(run, group, self._disk, job, keep_every=options.keep_every)
         self._staging = Staging(group)
         self._triggers = Triggers(run, group, self._background, options.save_every)
         self._check = ResumeCheck(run, group, self._background, job, raises=options.on_divergence == "raise")
@@ -231,7 +231,8 @@ class Engine:
         """Weights that are not finite count as damage."""
         is_resized = found.contents.world_size != self._group.size
         reader, is_a_fault = self._job.reader + layouts.OF_ALL_RANKS * is_resized, self._weights.baseline.is_a_fault
-        return fetch.to_output_folder(self._group, self._disk, store, found, reader, is_a_fault, weights_only)
+        download = fetch.Download(self._group, self._disk.leaders, self._run.agent, store, found)
+        return fetch.to_output_folder(download, self._disk, reader, is_a_fault, weights_only)
 
     # For a framework that loads its checkpoints by itself.
 

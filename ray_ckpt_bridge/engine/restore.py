@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..cluster import ending
-from ..cluster.disks.disk import Signature, find_leaders, ranks_beside
-from ..cluster.disks.fetch import agree_on_first_intact, first_intact, for_ranks, on_every_disk
+from ..cluster.disks.disk import Signature, find_leaders
+from ..cluster.disks.downloading import Download, on_every_disk
+from ..cluster.disks.fetch import agree_on_first_intact, first_intact
 from ..cluster.group import Group
 from ..cluster.run import Run, current_run, keeping_random_state
 from ..core import layouts, names, versions
@@ -81,19 +82,31 @@ class _Request:
         # A bare restore() is for resuming, where each node needs only the shards that its ranks read.
         to_resume = self.wanted.is_newest and not (self.to or self.weights_only)
 
-        def download(found: StoredCheckpoint) -> None:
-            saved, folder = found.contents, self._folder(store, found)
-            with self._filling(folder, found) as others:
-                if to_resume and saved.world_size == group.size and layouts.is_read_in_shards(saved.layout):
-                    paths, ranks = [entry.path for entry in saved.files], ranks_beside(group.rank, leaders)
-                    for_ranks(group, ranks, store, found, saved.layout, paths, folder, others)
-                else:
-                    self._fill(store, found, group, others, with_base=not to_resume)
-                self._require_finite(store, found)
-
         def fetch(found: StoredCheckpoint) -> None:
-            group.decide("check the weights", lambda: _refuse_unloadable(found))
-            on_every_disk(group, leaders, lambda: download(found))
+            saved, folder = found.contents, self._folder(store, found)
+            others: list[Path] = []
+            paths = [entry.path for entry in saved.files]
+
+            def is_copied_as_it_is() -> bool:
+                _refuse_unloadable(found)
+                return not (self.weights_only or model_folder.ADAPTER in paths)
+
+            def conclude() -> None:
+                with filling.pop_all():
+                    if not is_shared:
+                        self._fill(store, found, group, others, with_base=not to_resume)
+                    self._require_finite(store, found)
+
+            in_shards = to_resume and saved.world_size == group.size and layouts.is_read_in_shards(saved.layout)
+            is_shared = group.decide("check the weights", is_copied_as_it_is) or in_shards
+            with ExitStack() as filling:
+                if leaders[group.rank] == group.rank:
+                    with group.together():
+                        others = filling.enter_context(self._filling(folder, found))
+                if is_shared:
+                    download = Download(group, leaders, run.agent, store, found, self.overwrite)
+                    download.for_ranks(saved.layout if in_shards else layouts.UNKNOWN, paths, folder, others)
+                on_every_disk(group, leaders, conclude)
 
         found = agree_on_first_intact(group, leaders, store, candidates, fetch)
         if found and self.is_rank_0:

@@ -19,7 +19,7 @@ from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from ..store.records import commit
 from ..store.selection.choice import Choice
-from ..store.transfer.sender import Sender
+from ..store.transfer.reuse import Reuse
 from ..store.transfer.upload import copy_files
 from . import kept_copies, origins
 from .parts import Job, Part, Start, with_state
@@ -32,11 +32,9 @@ Bring = Callable[[CheckpointStore, StoredCheckpoint], int]
 class StoreTier(Part):
     """All ranks call each method. As a `Part`, it puts a save's place in the run into the manifest."""
 
-    def __init__(
-        self, run: Run, group: Group, disk: Disk, job: Job, *, keep_every: int | None, in_background: bool
-    ) -> None:
+    def __init__(self, run: Run, group: Group, disk: Disk, job: Job, *, keep_every: int | None) -> None:
         self._run, self._group, self._disk, self._job = run, group, disk, job
-        self._kept, self._sender = kept_copies.KeptCopies(run, keep_every), Sender(in_subprocess=in_background)
+        self._kept, self._reuse = kept_copies.KeptCopies(run, keep_every), Reuse()
         self._origin = origins.noted(None, None, job.model_path)
         self.newest: str | None = None  # the commit that the next one follows
 
@@ -44,7 +42,6 @@ class StoreTier(Part):
         """After a failure, no other rank need call it."""
         if self.newest and not has_failed:
             self._kept.keep_milestones(self._group, self.newest, only_owed=True)
-        self._sender.close()
 
     # Saving.
 
@@ -61,7 +58,7 @@ class StoreTier(Part):
         """In the background: upload and commit the files of the disks' upload folders. Rank 0 gets the manifest."""
         run, disk = self._run, self._disk
         manifest = uploading.upload_and_commit(
-            group, run, name, disk.upload_folder, files, disk.leaders, describe, self._sender.send
+            group, run, name, disk.upload_folder, files, disk.leaders, describe, self._reuse
         )
         self._kept.keep_milestones(group, name)
         return manifest

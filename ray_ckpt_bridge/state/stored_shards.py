@@ -16,7 +16,7 @@ from ..core.errors import ConfigurationError, LocalDiskError
 from ..core.units import some
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
-from ..store.transfer.download import Spans
+from ..store.transfer.fill import Spans
 from ..store.transfer.local_disk import disk_errors, require_room
 from ..store.transfer.remote import Progress, no_progress
 from ..upstream import dcp_api, deepspeed_api, serialization_api

@@ -22,7 +22,8 @@ from .run_folder import RunFolder, is_run
 from .selection import choice, history, ranking
 from .selection.selector import Selector
 from .transfer import download
-from .transfer.download import Spans
+from .transfer.download import Mover, in_this_process
+from .transfer.fill import Spans
 from .transfer.local_disk import disk_errors
 from .transfer.remote import Progress, Remote, no_progress
 from .transfer.retry import QUICK_TIMEOUT, Retrier, socket_timeout_for
@@ -199,6 +200,7 @@ class CheckpointStore(RunFolder):
         hints: Sequence[Path] = (),
         spans: Spans | None = None,
         progress: Progress = no_progress,
+        mover: Mover = in_this_process,
     ) -> int:
         """Download some of a checkpoint's files, and return how many bytes crossed the network.
 
@@ -217,7 +219,15 @@ class CheckpointStore(RunFolder):
             keep = [e.path for e in others] if keep is None else [*keep, *download.intact(others, to, progress)]
         source = self.files_of(checkpoint)
         return download.download(
-            source, entries, to, overwrite=overwrite, keep=keep, hints=hints, spans=spans, progress=progress
+            source,
+            entries,
+            to,
+            overwrite=overwrite,
+            keep=keep,
+            hints=hints,
+            spans=spans,
+            progress=progress,
+            mover=mover,
         )
 
     def collect_garbage(self, *, dry_run: bool = False, quick: bool = False) -> garbage.Garbage:

@@ -1,25 +1,23 @@
 """Bring one checkpoint to every disk, with all ranks agreeing on which."""
 
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from ...core import layouts
 from ...core.errors import DamagedCheckpointError
 from ...core.manifest import Manifest
-from ...state import stored_shards, stored_weights
+from ...state import stored_weights
 from ...state.finite import Count
 from ...store import catalog
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
-from ...store.transfer.download import PARTIAL
-from ...store.transfer.local_disk import disk_errors
 from ..group import Group
 from ..run import passed_over
 from . import universal
 from .disk import Disk
+from .downloading import Download, on_every_disk
 
 T = TypeVar("T")
 
@@ -90,72 +88,24 @@ class _SharedCandidates:
                 self._candidates.reject(self.whole, problem)
 
 
-def on_every_disk(group: Group, leaders: list[int], work: Callable[[], T]) -> T | None:
-    """Let each disk's leader work. Damage that any one meets is raised on all, and leaves the group usable."""
-    result = problem = None
-    with group.together():
-        try:
-            result = work() if leaders[group.rank] == group.rank else None
-        except DamagedCheckpointError as error:
-            problem = f"{error} [{group.origin}]"
-    if problem := group.agree("fetch a checkpoint", problem, lambda problems: next(filter(None, problems), None)):
-        raise DamagedCheckpointError(problem)
-    return result
-
-
 def to_output_folder(
-    group: Group,
-    disk: Disk,
-    store: CheckpointStore,
-    found: StoredCheckpoint,
-    reader: str,
-    is_a_fault: Callable[[str, Count], bool],
-    weights_only: bool,
+    download: Download, disk: Disk, reader: str, is_a_fault: Callable[[str, Count], bool], weights_only: bool
 ) -> int:
     """Make `checkpoint-N` on every disk hold what its ranks will read. Returns the bytes that this rank fetched."""
-    step, is_converted = found.contents.step, layouts.must_be_converted(found.contents, group.size)
-    reader = layouts.UNKNOWN if is_converted else reader
-
-    def fetch() -> int:
-        if is_converted:
-            universal.check_room(disk, found.contents)
-        paths = [entry.path for entry in found.contents.files]
-        paths = layouts.for_inference(paths) if weights_only else paths
-        with disk.filling(step) as hints:
-            fetched = for_ranks(group, disk.ranks, store, found, reader, paths, disk.folder(step), hints)
-        stored_weights.require_finite(disk.folder(step), found.contents, is_a_fault)
-        return fetched
-
+    group, saved = download.group, download.found.contents
+    folder, is_converted = disk.folder(saved.step), layouts.must_be_converted(saved, group.size)
+    paths, hints = [entry.path for entry in saved.files], []
+    paths = layouts.for_inference(paths) if weights_only else paths
     try:
-        return on_every_disk(group, disk.leaders, fetch) or 0
+        with ExitStack() as filling:
+            if disk.leads:
+                with group.together():
+                    if is_converted:
+                        universal.check_room(disk, saved)
+                    hints = filling.enter_context(disk.filling(saved.step))
+            fetched = download.for_ranks(layouts.UNKNOWN if is_converted else reader, paths, folder, hints)
+        on_every_disk(group, disk.leaders, lambda: stored_weights.require_finite(folder, saved, is_a_fault))
     except DamagedCheckpointError:
-        disk.discard(step)
+        disk.discard(saved.step)
         raise
-
-
-def for_ranks(
-    group: Group,
-    ranks: list[int],
-    store: CheckpointStore,
-    found: StoredCheckpoint,
-    reader: str,
-    paths: list[str],
-    to: Path,
-    hints: Sequence[Path],
-) -> int:
-    """For a leader alone: download what some ranks of a job in the layout `reader` will read of these files."""
-    mine, fetched, spans = layouts.for_ranks(paths, reader, ranks), 0, {}
-    with disk_errors(to, 1 << 12, "restore a checkpoint"):
-        to.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=to, prefix=PARTIAL) as scratch:
-            if len(ranks) < group.size and (indexes := layouts.shard_indexes(mine, reader)):
-                fetched = store.fetch(
-                    found, indexes, Path(scratch), overwrite=True, hints=[to], progress=group.keep_alive
-                )
-                spans = stored_shards.spans(Path(scratch), indexes, found.contents.world_size, ranks, group.size)
-            mine = [path for path in mine if spans.get(path) != []]
-            hints = [Path(scratch), *hints]
-            fetched += store.fetch(found, mine, to, overwrite=True, hints=hints, spans=spans, progress=group.keep_alive)
-        for path in layouts.placeholders(set(paths).difference(mine)):
-            (to / path).touch()
     return fetched

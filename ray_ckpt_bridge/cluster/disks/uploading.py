@@ -1,9 +1,11 @@
 """Upload the files of all disks and commit them as one checkpoint. All ranks plan, upload and commit together."""
 
+import threading
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from ...core.errors import IncompleteCheckpointError
 from ...core.manifest import FileEntry, Manifest
 from ...store.backends.backend import join
 from ...store.records import commit
-from ...store.transfer.remote import Progress, Remote
-from ...store.transfer.upload import block_hashes, upload
+from ...store.transfer.remote import Remote
+from ...store.transfer.reuse import Reuse
+from ...store.transfer.upload import block_hashes, upload, upload_reusing
 from ..group import Group
 from ..run import Run
 from . import redacting
@@ -22,7 +25,6 @@ from .messages import LargeMessages
 
 # Given the paths of all disks, on rank 0: the manifest without its files, or an error if they are not enough.
 Describe = Callable[[Collection[str]], Manifest]
-Send = Callable[[Remote, Path, Mapping[str, int], int, Progress], list[FileEntry]]
 
 
 def upload_and_commit(
@@ -33,7 +35,7 @@ def upload_and_commit(
     listing: Mapping[str, Signature],
     leaders: list[int],
     describe: Describe,
-    send: Send = upload,
+    reuse: Reuse | None = None,
 ) -> Manifest | None:
     """Store `source` as the folder `name`. Each disk's leader passes its `listing`. Rank 0 gets the manifest."""
     remote, claim = run.store(group).remote, run.claim
@@ -70,7 +72,7 @@ def upload_and_commit(
         if names.is_numbered(name):  # Train V1 hands out an unreported name again
             group.decide(f"clear {name}", lambda: remote.delete_folder(name))
         folder, share, replicas = messages.scatter(f"plan {name}", dict(listing), assign)
-        entries = _upload(group, remote.below(folder), source, share, send)
+        entries = _upload(group, run, remote.below(folder), source, share, reuse or Reuse())
         for path, signature in share.items():
             _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
         with redacting.copies(source, replicas, group.keep_alive) as (scratch, cleaned):
@@ -82,12 +84,17 @@ def upload_and_commit(
     return manifest
 
 
-def _upload(group: Group, to: Remote, source: Path, share: dict[str, Signature], send: Send) -> list[FileEntry]:
+def _upload(
+    group: Group, run: Run, to: Remote, source: Path, share: dict[str, Signature], reuse: Reuse
+) -> list[FileEntry]:
     """A copy without credentials goes in the place of each file that has some."""
     with redacting.copies(source, share, group.keep_alive) as (scratch, cleaned):
         entries = upload(to, scratch, cleaned, group.rank, group.keep_alive) if cleaned else []
     sizes = {path: size for path, (size, _) in share.items() if path not in cleaned}
-    return entries + send(to, source, sizes, group.rank, group.keep_alive)
+    work = partial(upload_reusing, source.absolute(), sizes, group.rank, reuse)
+    sent, learnt = run.agent.run(work, sum(sizes.values()), to, group.keep_alive, threading.Event())
+    vars(reuse).update(vars(learnt))
+    return entries + sent
 
 
 def _check_replicas(files: list[FileEntry], replicas: list[dict[str, list[str]]], name: str) -> None:

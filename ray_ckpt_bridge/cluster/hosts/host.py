@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from ...store.checkpoints import CheckpointStore
+from ..agent.client import Site
 
 
 class Retention(NamedTuple):
@@ -47,6 +48,10 @@ class Host(ABC):
     @abstractmethod
     def report(self, name: str, metrics: dict[str, Any]) -> None:
         """Register a folder that is already stored. All ranks call it."""
+
+    def site(self) -> Site | None:
+        """None where nodes have no agent."""
+        return None
 
     def next_name(self) -> str | None:
         """The name that Ray will give the next checkpoint, where it does not let us choose."""

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import secrets
 import sys
 import tempfile
 import threading
@@ -17,6 +18,8 @@ from ...core.errors import ConfigurationError
 from ...core.log import logger
 from ...core.units import some
 from ...store.checkpoints import CheckpointStore
+from ..agent import actor as agent
+from ..agent.client import Site
 from .host import Host, Notice, Retention
 
 
@@ -57,6 +60,38 @@ class _TrainV2(_Train):
             )
         else:
             _report_nothing_new(metrics, checkpoint_dir_name=name)
+
+    def site(self) -> Site | None:
+        if sys.platform != "linux" or (actor := getattr(self.handle, "controller_actor", None)) is None:
+            return None
+        node_id = ray.get_runtime_context().get_node_id()
+
+        # These functions travel by value, so that the agent need not import Ray Train.
+        def keep_a_secret(controller: Any) -> str:
+            return vars(controller).setdefault("_bridged_secret", secrets.token_hex(32))
+
+        def secret() -> str:
+            with suppress(Exception):
+                return ray.get(actor.__ray_call__.remote(keep_a_secret), timeout=30)
+            return ""
+
+        def look(controller: Any) -> bool | None:
+            state = controller.get_state()
+            if type(state).__name__ != "RunningState":
+                return False if state.is_terminal() else None
+            return any(each.metadata.node_id == node_id for each in controller.get_worker_group().get_workers())
+
+        def has_workers() -> bool | None:
+            """On this node. None while the job is placing its workers."""
+            try:
+                return ray.get(actor.__ray_call__.remote(look), timeout=10)
+            except ray.exceptions.RayActorError:
+                return False
+            except Exception:
+                return None
+
+        address, is_first = f"\0ray-ckpt-{self.run_id}-{node_id}", ray.train.get_context().get_local_rank() == 0
+        return Site(self.node, address, is_first, secret, partial(agent.start, node_id, address, has_workers))
 
     def notice(self) -> Notice | None:
         # The public getter is a collective, and would hang on a rank that is already gone.

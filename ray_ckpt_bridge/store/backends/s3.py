@@ -5,11 +5,14 @@ import hashlib
 import http.client
 import json
 import os
+import pickle
 import threading
+import uuid
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import urllib3
@@ -92,6 +95,10 @@ class S3Connection:
         self.needs_md5 = False
         self._lock = threading.Lock()
         self._client: Any = None
+        self._id = uuid.uuid4()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (pickle.dumps((self.settings, self.socket_timeout, self._id)),)
 
     def client(self) -> Any:
         with self._lock:
@@ -117,6 +124,14 @@ class S3Connection:
         if (scheme := endpoint.partition(":")[0]) not in get_environ_proxies(endpoint):
             return ""
         return f"Check the proxy in {scheme.upper()}_PROXY and the store, or add the store's host to NO_PROXY."
+
+
+@lru_cache(maxsize=32)
+def _reopened(packed: bytes) -> S3Connection:
+    """In the agent: one connection for each of a worker's, which has already used these settings."""
+    connection = S3Connection(*pickle.loads(packed)[:2])
+    connection.worked.set()
+    return connection
 
 
 class S3Backend:

@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 
 class Source(Protocol):
-    """Somewhere that holds a checkpoint's files: a `LocalFolder`, or a `Remote` folder of the store."""
+    """Somewhere that holds a checkpoint's files: a `LocalFolder`, a `Peer`, or a `Remote` folder of the store."""
 
     @property
     def connections(self) -> int:
@@ -77,8 +77,10 @@ def discard(chunk: bytes, offset: int) -> None:
     """The sink for a block that is only verified."""
 
 
-def move(block: Block, source: Source, sink: Sink, stop: Event, caches: Iterable[Source] = ()) -> Source:
-    """Pass the block to `sink` from the first cache that holds it intact, or else from `source`. Returns which.
+def move(
+    block: Block, source: Source, sink: Sink, stop: Event, caches: Iterable[Source] = (), peer: Source | None = None
+) -> Source:
+    """Pass the block to `sink` from the first that has it intact of `caches`, `peer` and `source`. Returns which.
 
     The sink may get a range more than once, and only the last pass is verified. If this raises, what the sink got
     must not be used. A cache is verified before it is read into the sink, so a stale one costs no writes.
@@ -92,6 +94,8 @@ def move(block: Block, source: Source, sink: Sink, stop: Event, caches: Iterable
     for cache in caches:
         if holds(cache, block) and holds(cache, block, until_stopped):
             return cache
+    if peer and holds(peer, block, until_stopped):
+        return peer
     uri, end = source.uri(block.entry.path), block.offset + block.length
     try:
         for _ in range(_READS):

@@ -7,19 +7,24 @@ that is already on this disk, in the destination or in an older checkpoint, is c
 import os
 import shutil
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...core import layouts
 from ...core.errors import LocalDiskError
 from ...core.manifest import FileEntry
 from ...core.units import some
-from .blocks import Block, LocalFolder, Source, holds, largest_first, move
+from .blocks import Block, LocalFolder, holds, largest_first
+from .fill import Fill, Spans
 from .local_disk import disk_errors, locked, require_room
-from .remote import Progress, in_parallel, no_progress
+from .remote import Progress, Remote, in_parallel, no_progress
 
 PARTIAL = ".ray-ckpt-partial"
-Spans = dict[str, list[range]]  # the wanted byte ranges, for files that are not wanted whole
+Mover = Callable[[Fill, Remote, Progress], int]  # runs a `Fill`, perhaps in another process
+
+
+def in_this_process(fill: Fill, source: Remote, progress: Progress) -> int:
+    return fill(source, progress, threading.Event())
 
 
 def intact(entries: Sequence[FileEntry], folder: Path, progress: Progress = no_progress) -> list[str]:
@@ -29,7 +34,7 @@ def intact(entries: Sequence[FileEntry], folder: Path, progress: Progress = no_p
 
 
 def download(
-    source: Source,
+    source: Remote,
     entries: Sequence[FileEntry],
     to: Path,
     *,
@@ -38,6 +43,7 @@ def download(
     hints: Sequence[Path] = (),
     spans: Spans | None = None,
     progress: Progress = no_progress,
+    mover: Mover = in_this_process,
 ) -> int:
     """Make `to` hold these files, and return how many bytes had to be fetched.
 
@@ -60,7 +66,9 @@ def download(
                 "replacing them (--force, or overwrite=True)."
             )
 
-        fetched = _fill(source, stale, spans, to / PARTIAL, [to, *hints], progress)
+        begun = _allocate(stale, spans, to / PARTIAL)
+        caches = {e.path: [folder for folder in (to, *hints) if has_size(folder / e.path, e.size)] for e in stale}
+        fetched = mover(Fill(to / PARTIAL, [*wanted_blocks(stale, spans)], spans, begun, caches), source, progress)
         for path in strays:
             (to / path).unlink()
         for entry in stale:
@@ -94,7 +102,7 @@ def _partial(entries: Iterable[FileEntry], spans: Spans) -> Spans:
     return partial
 
 
-def _wanted_blocks(entries: Iterable[FileEntry], spans: Spans) -> Iterator[Block]:
+def wanted_blocks(entries: Iterable[FileEntry], spans: Spans) -> Iterator[Block]:
     for block in largest_first(entries):
         wanted = spans.get(block.entry.path, [range(block.entry.size)])
         if any(span.start < block.offset + block.length and block.offset < span.stop for span in wanted):
@@ -103,7 +111,7 @@ def _wanted_blocks(entries: Iterable[FileEntry], spans: Spans) -> Iterator[Block
 
 def _differing(entries: Sequence[FileEntry], spans: Spans, folder: Path, progress: Progress) -> list[FileEntry]:
     """The files that `folder` does not already hold, bit for bit."""
-    differing = {entry.path for entry in entries if not _has_size(folder / entry.path, entry.size)}
+    differing = {entry.path for entry in entries if not has_size(folder / entry.path, entry.size)}
 
     def compare(block: Block) -> None:
         path = block.entry.path
@@ -112,14 +120,14 @@ def _differing(entries: Sequence[FileEntry], spans: Spans, folder: Path, progres
         progress(0)
 
     present = [entry for entry in entries if entry.path not in differing]
-    in_parallel(compare, _wanted_blocks(present, spans), LocalFolder.connections, threading.Event())
+    in_parallel(compare, wanted_blocks(present, spans), LocalFolder.connections, threading.Event())
     progress(sum(entry.size for entry in entries if entry.path not in differing))
     return [entry for entry in entries if entry.path in differing]
 
 
 def _allocate(entries: Sequence[FileEntry], spans: Spans, partial: Path) -> set[str]:
     """Create a sparse file for each entry. Returns the paths that an interrupted download had already begun."""
-    begun = {entry.path for entry in entries if _has_size(partial / entry.path, entry.size)} - spans.keys()
+    begun = {entry.path for entry in entries if has_size(partial / entry.path, entry.size)} - spans.keys()
     for path in list(partial.rglob("*")):  # files from a download of another checkpoint only take up room
         if not path.is_dir() and path.relative_to(partial).as_posix() not in begun:
             path.unlink()
@@ -134,36 +142,5 @@ def _allocate(entries: Sequence[FileEntry], spans: Spans, partial: Path) -> set[
     return begun
 
 
-def _fill(
-    source: Source, entries: Sequence[FileEntry], spans: Spans, partial: Path, hints: Sequence[Path], progress: Progress
-) -> int:
-    """Write the files into `partial`. Returns the bytes that came from `source`, and not from the `hints`."""
-    begun = _allocate(entries, spans, partial)
-    caches = {e.path: [LocalFolder(hint) for hint in hints if _has_size(hint / e.path, e.size)] for e in entries}
-    locks = {entry.path: threading.Lock() for entry in entries}  # concurrent writers to one file spin in the kernel
-    stop = threading.Event()
-    fetched: list[int] = []
-
-    def fill(block: Block) -> None:
-        path = block.entry.path
-        if path not in begun or not holds(LocalFolder(partial), block):
-            with open(partial / path, "r+b") as file:
-
-                def write(chunk: bytes, at: int) -> None:
-                    with locks[path]:
-                        for span in spans.get(path, [range(block.entry.size)]):
-                            if part := memoryview(chunk)[max(0, span.start - at) : max(0, span.stop - at)]:
-                                file.seek(max(at, span.start))
-                                file.write(part)
-                    progress(0)
-
-                if move(block, source, write, stop, caches[path]) is source:
-                    fetched.append(block.length)
-        progress(block.length)
-
-    in_parallel(fill, _wanted_blocks(entries, spans), source.connections, stop)
-    return sum(fetched)
-
-
-def _has_size(path: Path, size: int) -> bool:
+def has_size(path: Path, size: int) -> bool:
     return path.is_file() and path.stat().st_size == size

@@ -44,9 +44,10 @@ def upload(
     rank: int = 0,
     progress: Progress = no_progress,
     reuse: Reuse | None = None,
+    stop: threading.Event | None = None,
 ) -> list[FileEntry]:
     """Store the files below `source` that `sizes` names. Memory is one chunk for each connection."""
-    transfer = _Transfer(remote, progress)
+    transfer = _Transfer(remote, progress, stop=stop or threading.Event())
     files = [
         _NewFile(transfer, FileEntry(path, size, rank, block_size_for(size), None), LocalFolder(source), reuse)
         for path, size in sorted(sizes.items(), key=lambda item: -item[1])
@@ -56,6 +57,19 @@ def upload(
         root = remote.backend.root
         reuse.remember([StoredFile(join(root, f.entry.path), f.hashed_entry(), f.tags) for f in files if f.parts])
     return [file.hashed_entry() for file in files]
+
+
+def upload_reusing(
+    source: Path,
+    sizes: Mapping[str, int],
+    rank: int,
+    reuse: Reuse,
+    remote: Remote,
+    progress: Progress,
+    stop: threading.Event,
+) -> tuple[list[FileEntry], Reuse]:
+    """`upload` for another process, from which `reuse` must come back."""
+    return upload(remote, source, sizes, rank, progress, reuse, stop), reuse
 
 
 def copy_files(source: Remote, target: Remote, entries: Sequence[FileEntry], progress: Progress) -> None:

@@ -1,0 +1,127 @@
+"""Blocks that pass between a job's nodes, over HTTP. A request carries an HMAC by the job's secret, never the secret.
+
+Nothing that a peer sends is trusted: the block mover verifies it against the store's manifest.
+"""
+
+import hashlib
+import hmac
+import http.client
+import os
+import re
+import socketserver
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from socket import AF_INET, AF_INET6
+
+from ..backends.backend import CHUNK, Transient
+from .retry import Retrier
+
+PATIENCE = 15.0  # seconds that a peer has for a block, and one more for each `_SLOWEST` bytes of it
+_SLOWEST = 2_000_000
+_CONNECT = 3.0
+_ENDED = "ended"
+
+
+def _name(key: str, offset: int) -> str:
+    return f"{hashlib.sha256(key.encode()).hexdigest()[:32]}-{offset}"
+
+
+def _signature(secret: str, request: str) -> str:
+    return hmac.new(secret.encode(), request.encode(), "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Offers:
+    """The verified blocks that a node has for others: for each, a hard link to a file that holds it in its place."""
+
+    folder: Path
+
+    def add(self, key: str, offset: int, file: Path) -> bool:
+        with suppress(OSError):
+            os.link(file, self.folder / _name(key, offset))
+            return True
+        return False
+
+    def spare_file(self, key: str, offset: int) -> Path:
+        """For a block that this node keeps only a part of."""
+        return self.folder / f"{_name(key, offset)}.whole"
+
+    def end(self) -> None:
+        """No more will come, so nobody need wait."""
+        with suppress(OSError):
+            (self.folder / _ENDED).touch()
+
+
+@contextmanager
+def serving(host: str, offers: Path, secret: str) -> Iterator[int]:
+    """Gives the port. A request for a block that is yet to come waits for it."""
+    closed = threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = PATIENCE
+
+        def do_GET(self) -> None:
+            is_ours = hmac.compare_digest(
+                self.headers.get("Authorization", "").encode(), _signature(secret, self.path).encode()
+            )
+            if not (is_ours and (asked := re.fullmatch(r"/([0-9a-f]+-(\d+))/(\d+)", self.path))):
+                return self.send_error(403)
+            while not ((offers / asked[1]).exists() or (offers / _ENDED).exists() or closed.wait(0.02)):
+                pass
+            if not (offers / asked[1]).exists():
+                return self.send_error(404)
+            with open(offers / asked[1], "rb") as file:
+                self.send_response(200)
+                self.end_headers()
+                self.connection.sendfile(file, int(asked[2]), int(asked[3]))
+
+        def log_message(self, *arguments: object) -> None:
+            pass
+
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = AF_INET6 if ":" in host else AF_INET
+        daemon_threads, request_queue_size = True, 1024
+
+        def handle_error(self, *arguments: object) -> None:
+            """The other node has gone, or goes to the store."""
+
+    with Server((host, 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            closed.set()
+            server.shutdown()
+
+
+@dataclass
+class Peer:
+    """Another node as a `Source`."""
+
+    host: str
+    port: int
+    secret: str = field(repr=False)
+    has_failed = False
+
+    connections, retry = 8, Retrier(0)
+
+    def uri(self, key: str = "") -> str:
+        return f"the node {self.host}"
+
+    def chunks(self, key: str, offset: int, length: int) -> Generator[bytes, None, None]:
+        request, patience = f"/{_name(key, offset)}/{length}", PATIENCE + length / _SLOWEST
+        deadline = time.monotonic() + patience
+        try:
+            with closing(http.client.HTTPConnection(self.host, self.port, _CONNECT)) as connection:
+                connection.request("GET", request, headers={"Authorization": _signature(self.secret, request)})
+                connection.sock.settimeout(patience)
+                with connection.getresponse() as reply:
+                    while reply.status == 200 and time.monotonic() < deadline and (chunk := reply.read1(CHUNK)):
+                        yield chunk
+        except (OSError, http.client.HTTPException) as error:
+            raise Transient(type(error).__name__) from None
