@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -109,11 +109,11 @@ class Engine:
             except NotFiniteError:
                 disk.drop(step)
                 raise
-            if is_staged:
-                files.update(
-                    write_staged(group, run.store(group).remote.below(name), disk, step, staged, self._job.size)
-                )
-            return self._tier.put(group, name, files, partial(self._require_files, checked))
+            with self._tier.sending_early(group, name, draft, staged) if is_staged else nullcontext():
+                if is_staged:
+                    place = run.store(group).remote.below(name)
+                    files.update(write_staged(group, place, disk, step, staged, self._job.size))
+                return self._tier.put(group, name, files, partial(self._require_files, checked))
 
         prune = partial(disk.prune, self._keep, keep={step, draft.best_step, self._held})
         background.start(name, upload, then=prune, paused_since=self._paused_since)

@@ -1,19 +1,22 @@
 """The store as a tier: it takes whole saves from the nodes' disks, lists them, and brings them back."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
 from ..cluster.disks import fetch, uploading
 from ..cluster.disks.disk import Disk, Signature
+from ..cluster.disks.early_upload import EarlyUpload, uploading_early
 from ..cluster.group import Group
 from ..cluster.run import Run
 from ..core import scores
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size
+from ..state.staging.stager import Staged
 from ..store.backends.backend import join
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
@@ -36,6 +39,7 @@ class StoreTier(Part):
         self._run, self._group, self._disk, self._job = run, group, disk, job
         self._kept, self._reuse = kept_copies.KeptCopies(run, keep_every), Reuse()
         self._origin = origins.noted(None, None, job.model_path)
+        self._early: EarlyUpload | None = None
         self.newest: str | None = None  # the commit that the next one follows
 
     def close(self, *, has_failed: bool = False) -> None:
@@ -52,14 +56,24 @@ class StoreTier(Part):
         draft = replace(draft, stage=self._run.stage, parent=self.newest, origin=self._origin)
         return with_state(draft, {kept_copies.OWED: self._kept.owed}) if self._kept.owed else draft
 
+    @contextmanager
+    def sending_early(self, group: Group, name: str, draft: Manifest, staged: Staged) -> Iterator[None]:
+        """In the background, around the write of a staged save and its `put`."""
+        with uploading_early(group, self._run, self._disk, name, draft, staged, self._reuse) as self._early:
+            try:
+                yield
+            finally:
+                self._early = None
+
     def put(
         self, group: Group, name: str, files: Mapping[str, Signature], describe: Callable[[Collection[str]], Manifest]
     ) -> Manifest | None:
         """In the background: upload and commit the files of the disks' upload folders. Rank 0 gets the manifest."""
         run, disk = self._run, self._disk
         manifest = uploading.upload_and_commit(
-            group, run, name, disk.upload_folder, files, disk.leaders, describe, self._reuse
+            group, run, name, disk.upload_folder, files, disk.leaders, describe, self._reuse, self._early
         )
+        self._reuse.end_save()
         self._kept.keep_milestones(group, name)
         return manifest
 

@@ -268,6 +268,20 @@ class DeferredShardWriter:
     def _keep_index(self, metadata: Any, results: Any) -> None:
         self._index = metadata
 
+    def file_name(self) -> str | None:
+        """Of the one file that `write` will write, if so."""
+        is_one = self._results is None and self._writer.single_file_per_rank and self._writer.thread_count == 1
+        return f"{self._plan.storage_data.prefix}0.distcp" if is_one else None
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [each for each in self._data.values() if not isinstance(each, io.BytesIO)]
+
+    def file_size(self) -> int:
+        return sum(
+            each.getbuffer().nbytes if isinstance(each, io.BytesIO) else serialization_api.size_of_tensor(each)
+            for each in self._data.values()
+        )
+
     def write(self, folder: Path) -> bytes:
         """All ranks call it. Returns the locations of this rank's pieces. The index names the original folder."""
         meta = self._writer.storage_meta()

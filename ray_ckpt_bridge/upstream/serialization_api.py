@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 import re
+import tempfile
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -188,3 +189,23 @@ def write_records(records: list[tuple[Any, ...]], storages: dict[str, torch.Tens
     with torch.serialization._open_zipfile_writer(str(to) if isinstance(to, Path) else to) as archive:
         for name, data, size in records:
             archive.write_record(name, storages[name].untyped_storage() if data is None else data, size)
+
+
+def size_of_records(records: list[tuple[Any, ...]], name: str) -> int:
+    """Of the file that `write_records` will write under this name. It writes one with holes for the tensors."""
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.serialization._open_zipfile_writer(file := os.path.join(folder, name)) as archive:
+            for record, data, size in records:
+                archive.write_record_metadata(record, size) if data is None else archive.write_record(
+                    record, data, size
+                )
+        return os.path.getsize(file)
+
+
+def size_of_tensor(tensor: torch.Tensor) -> int:
+    """Of what `torch.save` writes for it to a stream."""
+    sizes: list[int] = []
+    stream = SimpleNamespace(write=lambda data: sizes.append(len(data)), seek=lambda by, _: sizes.append(by), flush=int)
+    with torch.serialization.skip_data():
+        torch.serialization.save(tensor, stream)
+    return sum(sizes)

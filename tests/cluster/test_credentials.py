@@ -17,9 +17,13 @@ from harness.jobs.lightning_recipes import Net, pl, shuffled
 from ray_ckpt_bridge import Checkpointer, CheckpointStore, RayTrainReportCallback, export, prepare_trainer, restore
 from ray_ckpt_bridge import lightning as ours
 from ray_ckpt_bridge.cluster.disks import redacting
+from ray_ckpt_bridge.cluster.disks.disk import Disk
+from ray_ckpt_bridge.cluster.disks.early_upload import uploading_early
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
-from ray_ckpt_bridge.cluster.run import hosted_by
+from ray_ckpt_bridge.cluster.run import Run, hosted_by
 from ray_ckpt_bridge.core.manifest import Manifest
+from ray_ckpt_bridge.state.staging.stager import Stager
+from ray_ckpt_bridge.store.transfer.reuse import Reuse
 
 SECRET = "s3cr3t"  # every credential here has it
 URI = f"s3://KEY:{SECRET}/1@bucket/earlier"
@@ -191,3 +195,14 @@ def test_a_cleaned_archive_keeps_its_tensors_and_other_files_are_not_copied(tmp_
             assert (found["weight"].tolist(), found["ds_config"]) == ([0, 1, 2, 3, 4], {"comet": {"api_key": None}})
 
     assert sorted(file.name for file in tmp_path.iterdir()) == names
+
+
+def test_a_file_with_credentials_is_not_sent_during_its_write(tmp_path):
+    run, stager = Run(LocalHost(tmp_path / "run")), Stager(print)
+    run.join(group := run.group())
+    disk, names = Disk(group, tmp_path / "out", "run"), ["mp_rank_00_model_states.pt", "optimizer.pt"]
+    with stager.intercepting(disk.folder(1), lambda path: True):
+        for name in names:
+            torch.save({"weight": torch.ones(2 << 20), "ds_config": {"api_key": SECRET}}, disk.folder(1) / name)
+    with uploading_early(group, run, disk, "save", Manifest(1), stager.take(), Reuse()) as early:
+        assert [*early.sizes] == ["optimizer.pt"]

@@ -4,8 +4,10 @@ import threading
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 
 from ray_ckpt_bridge.state import memory
+from ray_ckpt_bridge.state.staging import stager as staging
 from ray_ckpt_bridge.state.staging.stager import Stager
 from ray_ckpt_bridge.upstream import serialization_api
 
@@ -56,6 +58,22 @@ def test_the_files_are_those_of_the_moment_bit_for_bit(stager, tmp_path):
         write_staged(stager, tmp_path / "staged")
         for name in ("optimizer.pt", "model.safetensors"):
             assert (tmp_path / "staged" / name).read_bytes() == (tmp_path / "plain" / name).read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_each_writers_size_is_known_beforehand(stager, tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "WORTH_A_FORECAST", 0)
+    state = {"a": torch.randn(70_001), "é": torch.randn(3, 5).bfloat16(), "c": torch.tensor(True), "d": torch.ones(0)}
+    with stager.intercepting(tmp_path, lambda path: True):
+        torch.save(state, tmp_path / "a long name.pt")
+        safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+        dcp.save({**state, "text": "no tensor"}, checkpoint_id=tmp_path / "shards")
+    sizes = {path: forecast.size() for path, forecast in stager.staged.forecasts.items()}
+    stager.staged.shards["shards"].write(tmp_path / "shards")
+    write_staged(stager, tmp_path)
+    assert len(sizes) == 3
+    assert sizes == {path: (tmp_path / path).stat().st_size for path in sizes}
+    assert (tmp_path / "model.safetensors").read_bytes() == safetensors.torch.save(state)
 
 
 def test_only_this_threads_writes_of_chosen_paths_in_the_folder_are_intercepted(stager, tmp_path):

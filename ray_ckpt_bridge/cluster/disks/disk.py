@@ -102,6 +102,10 @@ class Disk:
     def folder(self, step: int) -> Path:
         return self.output / f"checkpoint-{step}"
 
+    def unfinished(self, step: int) -> Path:
+        """Where this rank writes its staged files, before each moves to `upload_folder`."""
+        return self.scratch / f"checkpoint-{step}-rank-{self._group.rank}"
+
     def _folders(self, step: int) -> list[Path]:
         """Some releases of the Trainer write a save under another name, and rename it on one node only."""
         return [path for path in (self.folder(step), self.output / f"tmp-checkpoint-{step}") if os.path.lexists(path)]

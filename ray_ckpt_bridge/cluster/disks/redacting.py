@@ -42,6 +42,12 @@ def copies(source: Path, paths: Iterable[str], progress: Progress) -> Iterator[t
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def has_credentials(path: str, pickled: bytes) -> bool:
+    """Whether `copies` will replace an archive of `torch.save` that holds this pickle."""
+    key = "ds_config" if _DEEPSPEEDS.fullmatch(name := Path(path).name) else None
+    return bool((key or name == layouts.ARGUMENTS) and pickled_secrets.without_secrets(pickled, key))
+
+
 def _copy(file: Path, to: Path, progress: Progress) -> bool:
     if _JSON.fullmatch(file.name) and (text := credentials.cleaned_json(file.read_bytes())):
         with _writing(to, len(text)):

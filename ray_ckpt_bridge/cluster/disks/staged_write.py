@@ -1,7 +1,6 @@
 """The write of a staged save, in the background."""
 
 import base64
-import posixpath
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +14,11 @@ from .messages import LargeMessages
 def write_staged(
     group: Group, place: Remote, disk: Disk, step: int, staged: Staged, size: Callable[[], int]
 ) -> dict[str, Signature]:
-    """All ranks call it. Each leader gets the new files of its disk.
+    """All ranks call it, once every leader has linked its files. Each leader gets the new files of its disk.
 
     They are written in the upload folder, which no rotation touches, and then appear whole in the step's folder.
     """
-    unfinished = disk.scratch / f"{disk.folder(step).name}-rank-{group.rank}"
+    unfinished = disk.unfinished(step)
 
     def conclude(parts: list[Any]) -> list[list[str]]:
         for path, late in staged.shards.items():
@@ -29,14 +28,13 @@ def write_staged(
             written[disk.leaders[rank]] += [*files, *(places if disk.leaders[rank] == rank else ())]
         return written
 
-    group.agree(f"link step {step}")  # or a leader's `link_for_upload` could clear away what another rank has written
     with group.together(), disk.naming_a_full_disk(step, size):
         for path, write in staged.files.items():
             if (disk.upload_folder / path).exists():  # something wrote it after it was staged
                 continue
-            for parent in (unfinished, (disk.upload_folder / path).parent):
-                parent.mkdir(parents=True, exist_ok=True)
-            write(file := unfinished / posixpath.basename(path))  # torch puts a file's name inside it
+            for parent in (unfinished, disk.upload_folder):
+                (parent / path).parent.mkdir(parents=True, exist_ok=True)
+            write(file := unfinished / path)  # torch puts a file's name inside it
             file.replace(disk.upload_folder / path)
         places = {
             path: base64.b64encode(late.write(disk.upload_folder / path)).decode()

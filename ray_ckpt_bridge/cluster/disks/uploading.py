@@ -16,11 +16,12 @@ from ...store.backends.backend import join
 from ...store.records import commit
 from ...store.transfer.remote import Remote
 from ...store.transfer.reuse import Reuse
-from ...store.transfer.upload import block_hashes, upload, upload_reusing
+from ...store.transfer.upload import block_hashes, upload_reusing
 from ..group import Group
 from ..run import Run
 from . import redacting
 from .disk import Signature
+from .early_upload import EarlyUpload
 from .messages import LargeMessages
 
 # Given the paths of all disks, on rank 0: the manifest without its files, or an error if they are not enough.
@@ -36,6 +37,7 @@ def upload_and_commit(
     leaders: list[int],
     describe: Describe,
     reuse: Reuse | None = None,
+    early: EarlyUpload | None = None,
 ) -> Manifest | None:
     """Store `source` as the folder `name`. Each disk's leader passes its `listing`. Rank 0 gets the manifest."""
     remote, claim = run.store(group).remote, run.claim
@@ -72,7 +74,7 @@ def upload_and_commit(
         if names.is_numbered(name):  # Train V1 hands out an unreported name again
             group.decide(f"clear {name}", lambda: remote.delete_folder(name))
         folder, share, replicas = messages.scatter(f"plan {name}", dict(listing), assign)
-        entries = _upload(group, run, remote.below(folder), source, share, reuse or Reuse())
+        entries = _upload(group, run, remote.below(folder), source, share, reuse or Reuse(), early or EarlyUpload())
         for path, signature in share.items():
             _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
         with redacting.copies(source, replicas, group.keep_alive) as (scratch, cleaned):
@@ -85,16 +87,23 @@ def upload_and_commit(
 
 
 def _upload(
-    group: Group, run: Run, to: Remote, source: Path, share: dict[str, Signature], reuse: Reuse
+    group: Group, run: Run, to: Remote, source: Path, share: dict[str, Signature], reuse: Reuse, early: EarlyUpload
 ) -> list[FileEntry]:
     """A copy without credentials goes in the place of each file that has some."""
+
+    def send(folder: Path, sizes: dict[str, int]) -> list[FileEntry]:
+        work = partial(upload_reusing, folder.absolute(), sizes, group.rank, reuse)
+        entries, learnt = run.agent.run(work, sum(sizes.values()), to, group.keep_alive, threading.Event())
+        reuse.merge(learnt)
+        return entries
+
     with redacting.copies(source, share, group.keep_alive) as (scratch, cleaned):
-        entries = upload(to, scratch, cleaned, group.rank, group.keep_alive) if cleaned else []
-    sizes = {path: size for path, (size, _) in share.items() if path not in cleaned}
-    work = partial(upload_reusing, source.absolute(), sizes, group.rank, reuse)
-    sent, learnt = run.agent.run(work, sum(sizes.values()), to, group.keep_alive, threading.Event())
-    vars(reuse).update(vars(learnt))
-    return entries + sent
+        sizes = {path: size for path, (size, _) in share.items() if path not in cleaned}
+        entries = send(source, {path: size for path, size in sizes.items() if path not in early.sizes})
+        entries += early.result(source, sizes, reuse, group.keep_alive)
+        stored = {entry.path for entry in entries}
+        entries += send(source, {path: size for path, size in sizes.items() if path not in stored})
+        return entries + send(scratch, cleaned)
 
 
 def _check_replicas(files: list[FileEntry], replicas: list[dict[str, list[str]]], name: str) -> None:

@@ -3,23 +3,33 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 
+from ...core.manifest import MIB
 from ...core.plan import lasting_name
-from ...upstream import dcp_api, serialization_api
+from ...upstream import dcp_api, safetensors_api, serialization_api
 from ...upstream.patching import patched
 from .buffers import Buffer, NotEnoughMemory, can_stage
 
 # These modules bound safetensors' writer when they were imported.
 _ALIASES = ("transformers.modeling_utils", "peft.peft_model")
+_SAVE_FILE = safetensors.torch.save_file
+WORTH_A_FORECAST = 5 * MIB
+
+
+class Forecast(NamedTuple):
+    """What can be known of a file before it is written, by a writer that only appends."""
+
+    size: Callable[[], int]
+    pickle: bytes = b""
 
 
 @dataclass
@@ -30,6 +40,7 @@ class Staged:
     shards: dict[str, dcp_api.DeferredShardWriter] = field(default_factory=dict)
     weights: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)  # of the safetensors among the files
     copies: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)  # of host memory, by its address
+    forecasts: dict[str, Forecast] = field(default_factory=dict)  # of the large files, in the order of their writes
 
     def __bool__(self) -> bool:
         return bool(self.files or self.shards)
@@ -106,6 +117,11 @@ class Stager:
         self.staged.files.pop(str(path), None)
         self.staged.weights.pop(str(path), None)
         self.staged.copies.pop(str(path), None)
+        self.staged.forecasts.pop(str(path), None)
+
+    def _forecast(self, path: str, tensors: Iterable[torch.Tensor], forecast: Forecast) -> None:
+        if sum(each.numel() * each.element_size() for each in tensors) >= WORTH_A_FORECAST:
+            self.staged.forecasts[path] = forecast
 
     def _save(self, real: Any, staged_path: Any, obj: Any, f: Any, *args: Any, **options: Any) -> None:
         self._discard(path := staged_path(f))
@@ -117,6 +133,8 @@ class Stager:
                 self.staged.files[path] = partial(
                     serialization_api.write_records, records, dict(zip(storages, copies, strict=True))
                 )
+                size = partial(serialization_api.size_of_records, records, Path(path).name)
+                self._forecast(path, copies, Forecast(size, next(each[1] for each in records if each[0] == "data.pkl")))
                 return
         real(obj, f, *args, **options)
 
@@ -126,7 +144,12 @@ class Stager:
         if not (path and tensors and (copies := self._copy(path, [*tensors.values()]))):
             return real(tensors, filename, metadata=metadata)
         weights = self.staged.weights[path] = dict(zip(tensors, copies, strict=True))
-        self.staged.files[path] = partial(real, weights, metadata=metadata and dict(metadata))
+        metadata = metadata and dict(metadata)
+        if real is _SAVE_FILE and safetensors_api.can_write(frozenset(each.dtype for each in copies)):
+            self.staged.files[path] = partial(safetensors_api.write, weights, metadata)
+            self._forecast(path, copies, Forecast(partial(safetensors_api.size_of, weights, metadata)))
+        else:
+            self.staged.files[path] = partial(real, weights, metadata=metadata)
 
     def _save_shards(self, real: Any, staged_path: Any, state_dict: Any, **options: Any) -> Any:
         """The ranks plan together now, as usual. Each writes its shards later, and rank 0 then writes the index."""
@@ -135,4 +158,7 @@ class Stager:
             return real(state_dict, **options)
         deferred = self.staged.shards[path] = dcp_api.DeferredShardWriter(writer, partial(self._copy, path))
         with deferred.intercepting() as stand_in:
-            return real(state_dict, **{**options, "storage_writer": stand_in})
+            result = real(state_dict, **{**options, "storage_writer": stand_in})
+        if name := deferred.file_name():
+            self._forecast(f"{path}/{name}", deferred.tensors(), Forecast(deferred.file_size))
+        return result

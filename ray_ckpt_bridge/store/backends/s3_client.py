@@ -59,7 +59,7 @@ def connect(settings: S3Settings, socket_timeout: float) -> Any:
     options = {
         **timeouts,
         **settings.config,
-        "max_pool_connections": CONNECTIONS + 8,
+        "max_pool_connections": 2 * CONNECTIONS + 8,
         # The backend sends a checksum as a header. Signing a body is slower, and some stores save a trailer as data.
         "s3": {**(settings.config.get("s3") or {}), "payload_signing_enabled": False},
     }

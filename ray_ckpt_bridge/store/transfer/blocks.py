@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from threading import Event
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import xxhash
 
@@ -61,6 +61,36 @@ class LocalFolder:
         with open(self.path / key, "rb", buffering=0) as file:
             for at in range(offset, end, CHUNK):
                 yield os.pread(file.fileno(), min(CHUNK, end - at), at)
+
+
+class GrowingFolder(LocalFolder):
+    """Files that are being appended to, in `path` or in `final`, to which they may move. A read waits for its bytes."""
+
+    def __init__(self, path: Path, final: Path, stop: Event | None = None) -> None:
+        self.path, self.final, self._stop = path, final, stop
+
+    def until(self, stop: Event) -> "GrowingFolder":
+        return GrowingFolder(self.path, self.final, stop)
+
+    def chunks(self, key: str, offset: int, length: int) -> Generator[bytes, None, None]:
+        end = offset + length
+        while not (file := self._open(key)):
+            self._wait()
+        with file:
+            for at in range(offset, end, CHUNK):
+                while os.fstat(file.fileno()).st_size < min(at + CHUNK, end):
+                    self._wait()
+                yield os.pread(file.fileno(), min(CHUNK, end - at), at)
+
+    def _open(self, key: str) -> BinaryIO | None:
+        for folder in (self.path, self.final):
+            with suppress(FileNotFoundError):
+                return open(folder / key, "rb", buffering=0)
+        return None
+
+    def _wait(self) -> None:
+        if not self._stop or self._stop.wait(0.01):
+            raise BridgeError("The upload was given up.")
 
 
 def blocks_of(entry: FileEntry) -> list[Block]:

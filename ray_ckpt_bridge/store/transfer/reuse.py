@@ -28,6 +28,7 @@ class StoredFile(NamedTuple):
 @dataclass
 class Reuse:
     files: dict[str, StoredFile] = field(default_factory=dict)  # of the previous save
+    latest: dict[str, StoredFile] = field(default_factory=dict)  # of this one, so far
     saves: int = 0
     copied: int = 0
     failed: int = 0
@@ -54,5 +55,13 @@ class Reuse:
         return before.tags[block.number]
 
     def remember(self, files: list[StoredFile]) -> None:
+        self.latest.update({lasting_name(file.entry.path): file for file in files})
+
+    def merge(self, other: "Reuse") -> None:
+        """With what a copy of it has learnt in another process."""
+        self.remember([*other.latest.values()])
+        self.copied, self.failed = max(self.copied, other.copied), max(self.failed, other.failed)
+
+    def end_save(self) -> None:
         self.saves += 1
-        self.files = {lasting_name(file.entry.path): file for file in files} if self.saves % CHAIN else {}
+        self.files, self.latest = self.latest if self.saves % CHAIN else {}, {}

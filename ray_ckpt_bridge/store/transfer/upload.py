@@ -21,7 +21,7 @@ import xxhash
 from ...core.errors import BridgeError, IncompleteCheckpointError, LocalDiskError, StorageError
 from ...core.manifest import MIB, FileEntry, block_size_for
 from ..backends.backend import CHUNK, Body, Missing, OpenUpload, Parts, Transient, join
-from .blocks import Block, LocalFolder, Source, blocks_of, move
+from .blocks import Block, GrowingFolder, LocalFolder, Source, blocks_of, move
 from .remote import Progress, Remote, in_parallel, no_progress
 from .reuse import Reuse, StoredFile
 
@@ -39,7 +39,7 @@ def in_parts(target: Remote, size: int, block_size: int | None = None) -> bool:
 
 def upload(
     remote: Remote,
-    source: Path,
+    source: Path | GrowingFolder,
     sizes: Mapping[str, int],
     rank: int = 0,
     progress: Progress = no_progress,
@@ -48,10 +48,12 @@ def upload(
 ) -> list[FileEntry]:
     """Store the files below `source` that `sizes` names. Memory is one chunk for each connection."""
     transfer = _Transfer(remote, progress, stop=stop or threading.Event())
-    files = [
-        _NewFile(transfer, FileEntry(path, size, rank, block_size_for(size), None), LocalFolder(source), reuse)
-        for path, size in sorted(sizes.items(), key=lambda item: -item[1])
-    ]
+    if isinstance(source, GrowingFolder):  # in the order in which they are written
+        folder: Source = source.until(transfer.stop)
+    else:
+        folder, sizes = LocalFolder(source), dict(sorted(sizes.items(), key=lambda item: -item[1]))
+    entries = [FileEntry(path, size, rank, block_size_for(size), None) for path, size in sizes.items()]
+    files = [_NewFile(transfer, entry, folder, reuse) for entry in entries]
     transfer.run(files, remote.connections)
     if reuse:
         root = remote.backend.root
@@ -60,7 +62,7 @@ def upload(
 
 
 def upload_reusing(
-    source: Path,
+    source: Path | GrowingFolder,
     sizes: Mapping[str, int],
     rank: int,
     reuse: Reuse,

@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import Trainer
 
-from harness.jobs.cues import die, first_time, note, rank
+from harness.agents import with_agents
+from harness.jobs.cues import die, first_time, note, rank, wait_for_signal
 from harness.jobs.recipes import build, fsdp, gpt2, lora, zero
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import RayTrainReportCallback
@@ -20,6 +21,8 @@ from ray_ckpt_bridge.cluster.disks.disk import Disk
 from ray_ckpt_bridge.cluster.disks.messages import LargeMessages
 from ray_ckpt_bridge.engine import engine
 from ray_ckpt_bridge.hf.readers import is_large
+from ray_ckpt_bridge.state.staging import stager
+from ray_ckpt_bridge.store.transfer.upload import block_hashes
 from ray_ckpt_bridge.upstream import serialization_api
 from tests.needs import need_programs
 
@@ -58,6 +61,7 @@ def test_files_that_are_written_after_the_next_steps_equal_those_written_at_once
 
     def work():
         write_staged, later = engine.write_staged, threading.Event()
+        stager.WORTH_A_FORECAST = 0
 
         def release(control):
             note("early", large_files(2))
@@ -71,7 +75,7 @@ def test_files_that_are_written_after_the_next_steps_equal_those_written_at_once
 
     done = job.submit(work).succeeded(timeout=800)
     assert done.notes("early") == [[]] * 2 * len(LAYOUTS)
-    assert done.lines("Training waits") == done.lines("WARNING") == []
+    assert done.lines("Training waits") == done.lines("again") == done.lines("WARNING") == []
     saves = [found.contents.files for found in job.store.list() if found.step == 2]
     for name, *pair in zip(LAYOUTS, saves[::2], saves[1::2], strict=True):
         # The index of a sharded folder holds a random ID.
@@ -186,6 +190,48 @@ def test_a_failure_and_a_kill_in_the_late_write_cost_only_that_save(job):
     assert done.weights == done.expected
     assert job.steps() == [4, 8, 12]
     assert done.lines("Moved") == []
+
+
+def test_blocks_are_sent_during_the_write_and_count_only_if_they_equal_the_finished_file(job, proxy):
+    def work():
+        def halting(records, storages, to):
+            """It goes on once a part has been sent. Step 2's then changes that part, and step 3's size is wrong."""
+            write(records, storages, whole := Path(to.name))
+            data, step = whole.read_bytes(), int(to.parent.name.split("-")[1])
+            with open(to, "wb", buffering=0) as file:
+                file.write(b"!" * 9 + data[9 : 6 << 20] if step == 2 else data[: 6 << 20])
+                wait_for_signal(f"sent {step}")
+                file.write(data[6 << 20 :])
+                file.seek(0)
+                file.write(data[:9])
+            note("hashes", block_hashes(to))
+
+        def size(*arguments):
+            return size_of(*arguments) + (len(sizes) == 2), sizes.append(0)
+
+        with_agents()
+        write, size_of, sizes = serialization_api.write_records, serialization_api.size_of_records, []
+        assert serialization_api.can_save_later()
+        model = gpt2()
+        model.transformer.wpe = torch.nn.Embedding(100_000, 16)
+        with patch.multiple(serialization_api, write_records=halting, size_of_records=lambda *all: size(*all)[0]):
+            train(build(model, max_steps=4, save_steps=1))
+
+    running = job.submit(work)
+    for step in (1, 2, 3):
+        running.wait_for(
+            lambda step=step: any(f"step0000000{step}" in each.path for each in proxy.requests("PUT", "optimizer.pt"))
+        )
+        job.signal(f"sent {step}")
+    done = running.succeeded()
+    stored = [
+        entry.blocks
+        for step in (1, 2, 3)
+        for entry in job.store.get(step).contents.files
+        if entry.path == "optimizer.pt"
+    ]
+    assert (stored, job.damage()) == (done.notes("hashes"), [])
+    assert len(done.lines("optimizer.pt again")) == 2
 
 
 @pytest.mark.cluster

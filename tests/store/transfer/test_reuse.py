@@ -24,6 +24,7 @@ class Saves:
         (self.folder / path).write_bytes(DATA[:BLOCK] + bytes([self.count]) + DATA[BLOCK + 1 :])
         self.proxy.log.clear()
         entries = upload(self.run, self.folder, {path: len(DATA)}, reuse=self.reuse)
+        self.reuse.end_save()
         assert blocks.check(self.run, entries) == []
         return sum(request.bytes_in == BLOCK for request in self.proxy.log)
 
