@@ -53,7 +53,9 @@ LAYOUTS = {
     "zero3": Layout(files=("latest",), zero_stage=3),
     LIGHTNING_DDP: Layout("lightning", (LIGHTNING_FILE,)),
     LIGHTNING_FULL: Layout("lightning", (LIGHTNING_FILE,)),
-    LIGHTNING_SHARDED: Layout("lightning", (f"{LIGHTNING_FILE}/meta.pt", *_distcp(LIGHTNING_FILE))),
+    LIGHTNING_SHARDED: Layout(
+        "lightning", (f"{LIGHTNING_FILE}/meta.pt", *_distcp(LIGHTNING_FILE)), index=r"checkpoint\.ckpt/\.metadata"
+    ),
     "lightning-zero0": Layout("lightning", _CKPT_ZERO, zero_stage=0),
     "lightning-zero1": Layout("lightning", _CKPT_ZERO, zero_stage=1),
     "lightning-zero2": Layout("lightning", _CKPT_ZERO, zero_stage=2),

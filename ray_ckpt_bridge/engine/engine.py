@@ -232,7 +232,7 @@ class Engine:
         is_resized = found.contents.world_size != self._group.size
         reader, is_a_fault = self._job.reader + layouts.OF_ALL_RANKS * is_resized, self._weights.baseline.is_a_fault
         download = fetch.Download(self._group, self._disk.leaders, self._run.agent, store, found)
-        return fetch.to_output_folder(download, self._disk, reader, is_a_fault, weights_only)
+        return fetch.to_output_folder(download, self._disk, reader, self._job.mesh, is_a_fault, weights_only)
 
     # For a framework that loads its checkpoints by itself.
 

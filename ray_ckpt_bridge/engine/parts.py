@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..core.manifest import Manifest
+from ..core.mesh import Mesh
 from ..state import devices, load_checks
 from ..state.replicas import Replicas
 from ..state.step_probe import StepProbe
@@ -80,7 +81,8 @@ class Job(Part, ABC):
     """The first part: the framework's own files, and the objects that it trains."""
 
     manifest: Manifest  # what all of its saves have in common
-    reader: str  # the layout by which its ranks read: `unknown` if any rank may read any shard
+    reader: str  # the layout by which its ranks read: `unknown` if any rank may read any file
+    mesh: Mesh | None = None  # how its ranks divide the sharded tensors; None if they may read any piece
     how_to_resume: str  # the remedy for a job that would start over
     model_path = ""  # where the model was loaded from
 

@@ -15,6 +15,7 @@ from ..cluster.run import Run, current_run, keeping_random_state
 from ..core import layouts, names, versions
 from ..core.errors import ConfigurationError, DamagedCheckpointError
 from ..core.log import logger
+from ..core.mesh import mesh_of
 from ..state import model_folder, models, stored_weights
 from ..store import arguments, cache, catalog
 from ..store.catalog import StoredCheckpoint
@@ -105,7 +106,9 @@ class _Request:
                         others = filling.enter_context(self._filling(folder, found))
                 if is_shared:
                     download = Download(group, leaders, run.agent, store, found, self.overwrite)
-                    download.for_ranks(saved.layout if in_shards else layouts.UNKNOWN, paths, folder, others)
+                    download.for_ranks(
+                        saved.layout if in_shards else layouts.UNKNOWN, mesh_of(saved), paths, folder, others
+                    )
                 on_every_disk(group, leaders, conclude)
 
         found = agree_on_first_intact(group, leaders, store, candidates, fetch)

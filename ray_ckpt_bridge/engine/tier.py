@@ -12,7 +12,7 @@ from ..cluster.disks.disk import Disk, Signature
 from ..cluster.disks.early_upload import EarlyUpload, uploading_early
 from ..cluster.group import Group
 from ..cluster.run import Run
-from ..core import scores
+from ..core import mesh, scores
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size
@@ -54,6 +54,8 @@ class StoreTier(Part):
 
     def describe(self, draft: Manifest, name: str) -> Manifest:
         draft = replace(draft, stage=self._run.stage, parent=self.newest, origin=self._origin)
+        if self._job.mesh not in (None, mesh.Mesh(self._group.size)):
+            draft = with_state(draft, {mesh.KEY: self._job.mesh})
         return with_state(draft, {kept_copies.OWED: self._kept.owed}) if self._kept.owed else draft
 
     @contextmanager

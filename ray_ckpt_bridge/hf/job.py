@@ -44,7 +44,7 @@ class TrainerJob(Job):
         self.folder = names.DEFAULT_FOLDER
         self.model, self._mixed_precision = model, bool(args.bf16 or args.fp16)
         self.model_path = models.loaded_from(model)
-        self.reader = transformers_api.reader_layout(args)
+        self.reader, self.mesh = transformers_api.expected_layout(args), transformers_api.mesh(args)
         self._own_way = transformers_api.saved_its_own_way(type(trainer)) if trainer else set()
         self._stored_as: str | None = None  # the layout of the save before
 

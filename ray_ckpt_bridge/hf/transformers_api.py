@@ -15,6 +15,7 @@ import torch
 import transformers
 from packaging.version import Version
 
+from ..core.mesh import Mesh
 from ..state.models import is_adapted
 from ..upstream import accelerate_api
 from ..upstream.patching import patched
@@ -94,14 +95,16 @@ def expected_layout(args: Any) -> str:
     return "unknown" if kind in ("XLA", "TPU", "MEGATRON_LM") else "ddp"
 
 
-def reader_layout(args: Any) -> str:
-    """As `expected_layout`, but unknown unless FSDP gives each rank an even share of every weight's rows."""
-    plugin = accelerate_api.shared_state().get("fsdp_plugin")
+def mesh(args: Any) -> Mesh | None:
+    """How FSDP will divide the weights. None for FSDP1's hybrid sharding, in which each node holds them all."""
+    plugin, config = (accelerate_api.shared_state().get(name) for name in ("fsdp_plugin", "parallelism_config"))
     strategy = f"{getattr(plugin, 'sharding_strategy', '')} {getattr(plugin, 'reshard_after_forward', '')}".upper()
-    is_grouped = (
-        "HYBRID" in strategy or "NO_SHARD" in strategy or accelerate_api.shared_state().get("parallelism_config")
-    )
-    return "unknown" if plugin and is_grouped else expected_layout(args)
+    if not plugin or "HYBRID" in strategy or "NO_SHARD" in strategy:
+        return None
+    if not config:
+        return Mesh(args.world_size)
+    is_known = getattr(plugin, "fsdp_version", 1) == 2 and getattr(config, "sp_size", 1) == 1
+    return Mesh(config.dp_shard_size * config.cp_size, config.tp_size) if is_known else None
 
 
 def batch_settings(args: Any) -> dict[str, Any]:

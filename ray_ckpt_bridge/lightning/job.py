@@ -34,7 +34,7 @@ class LightningJob(Job):
         self._trainer, self._rank = trainer, host.rank
         self._named, self._names = named, sorted(named)
         self.weights_only = lightning_api.is_weights_only()
-        self.reader = lightning_api.layout(trainer)
+        self.reader, self.mesh = lightning_api.layout(trainer), lightning_api.mesh(trainer)
         self.manifest = run.job(
             self.reader,
             folder="",

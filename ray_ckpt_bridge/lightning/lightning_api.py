@@ -19,6 +19,7 @@ from packaging.version import Version
 
 from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
+from ..core.mesh import Mesh
 from ..state import classes, generators, round_trip
 from ..upstream import dcp_api, deepspeed_api, serialization_api
 from ..upstream.patching import patched
@@ -231,6 +232,13 @@ def argument_of_fit(name: str) -> Any:
 
 def is_weights_only() -> bool:
     return bool(argument_of_fit("weights_only"))
+
+
+def mesh(trainer: Any) -> Mesh | None:
+    """Under hybrid sharding, Lightning reads the weights by one mesh and the optimizers' state by another."""
+    strategy = trainer.strategy
+    is_even = getattr(getattr(strategy, "sharding_strategy", None), "name", "") in ("FULL_SHARD", "SHARD_GRAD_OP")
+    return Mesh(trainer.world_size) if is_even and not {"device_mesh", "process_group"} & {*strategy.kwargs} else None
 
 
 def load(

@@ -43,8 +43,8 @@ class LoopJob(Job):
         self.marks_steps = False  # whether the loop calls `due`
 
         self.manifest = run.job(layouts.LOOP, model=named.classes)
-        is_even = all(map(fsdp_api.shares_rows_evenly, named.modules.values()))
-        self.reader = layouts.LOOP if is_even else layouts.UNKNOWN
+        self.mesh = fsdp_api.mesh_of(named.modules.values())
+        self.reader = layouts.LOOP if self.mesh else layouts.UNKNOWN
 
         self.objects = Objects(group, self, is_elastic=self._is_elastic, pickles=True)
         self.objects.built()

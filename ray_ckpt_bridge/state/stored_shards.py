@@ -4,6 +4,7 @@ import os
 import pickle
 import posixpath
 import shutil
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 
 from ..core import layouts
 from ..core.errors import ConfigurationError, LocalDiskError
+from ..core.mesh import Mesh
 from ..core.units import some
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
@@ -25,30 +27,59 @@ from .models import without_shared_memory
 _SHARDS = ".ray-ckpt-shards"
 
 
-def spans(folder: Path, indexes: Iterable[str], saved_size: int, ranks: Collection[int], size: int) -> Spans:
-    """The bytes of `torch.distributed.checkpoint` folders that `ranks` read, if each holds an even share of all rows.
+def spans(folder: Path, indexes: Iterable[str], saved: Mesh, ranks: Collection[int], now: Mesh) -> Spans:
+    """The bytes of `torch.distributed.checkpoint` folders that `ranks` read.
 
     The rank numbers in the file names cannot tell: a replicated tensor is stored once, in any rank's file. A file that
     the result does not name is read whole. So are all files whose tensors were sharded in another way, or whose index
     holds more than torch's own records.
     """
     found: Spans = {}
+    places = {now.place(rank) for rank in ranks}
     for index in indexes:
         try:
             pieces = dcp_api.stored_pieces(folder / index)
         except pickle.UnpicklingError:
             continue
-        if not all(
-            piece.is_whole or (piece.rows and len(piece.rows) <= -(-piece.of // saved_size)) for piece in pieces
-        ):
-            continue
-        for piece in pieces:
+        if now.parts == 1:
+            read = _by_rows(pieces, saved.shards, {shard for shard, _ in places}, now.shards)
+        else:
+            read = _by_writers(pieces, now, places) if saved == now else None
+        for piece in pieces if read is not None else ():
             wanted = found.setdefault(posixpath.join(posixpath.dirname(index), piece.file), [])
-            share = -(-piece.of // size)
-            readers = range(piece.rows[0] // share, piece.rows[-1] // share + 1) if piece.rows else ()
-            if piece.is_whole or any(rank in readers for rank in ranks):
+            if piece.is_whole or piece in (read or ()):
                 wanted.append(range(piece.offset, piece.offset + piece.length))
     return found
+
+
+def _by_rows(pieces: list[dcp_api.Piece], before: int, mine: set[int], shards: int) -> set[dcp_api.Piece] | None:
+    """If each tensor was in `before` even shares of its rows, and is now in `shards`."""
+    read = set()
+    for piece in (piece for piece in pieces if not piece.is_whole):
+        was, share = -(-piece.of // before), -(-piece.of // shards)
+        if not piece.rows or piece.rows[0] % was or len(piece.rows) != min(was, piece.of - piece.rows[0]):
+            return None
+        if not mine.isdisjoint(range(piece.rows[0] // share, piece.rows[-1] // share + 1)):
+            read.add(piece)
+    return read
+
+
+def _by_writers(pieces: list[dcp_api.Piece], mesh: Mesh, mine: set[tuple[int, int]]) -> set[dcp_api.Piece] | None:
+    """On the mesh that saved them, a piece is read where its writer stood, and along each axis that may not split it.
+
+    An axis is known to split a tensor if two of its pieces were written at places that differ on that axis alone.
+    """
+    tensors: dict[str, dict[tuple[int, int], dcp_api.Piece]] = defaultdict(dict)
+    for piece in (piece for piece in pieces if not piece.is_whole):
+        writer = layouts.owner(f"shards/{piece.file}")
+        if writer is None or tensors[piece.name].setdefault(mesh.place(writer), piece) is not piece:
+            return None
+    read = set()
+    for written in tensors.values():
+        axes = [axis for axis in (0, 1) if len({place[1 - axis] for place in written}) < len(written)]
+        own = {tuple(place[axis] for axis in axes) for place in mine}
+        read |= {piece for place, piece in written.items() if tuple(place[axis] for axis in axes) in own}
+    return read
 
 
 def download_weights(

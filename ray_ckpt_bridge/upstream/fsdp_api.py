@@ -1,14 +1,15 @@
 """The internals of FSDP1, FSDP2 and DTensor: which part of a weight this rank holds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from .torch_api import plain_name, uncompiled
+from ..core.mesh import Mesh
+from .torch_api import is_distributed, plain_name, uncompiled
 
 
 def is_fsdp1(model: Any) -> bool:
@@ -51,15 +52,30 @@ def is_sharded_like(tensor: Any, weight: Any) -> bool:
     return tensor.shape == weight.shape and getattr(tensor, "placements", None) == getattr(weight, "placements", None)
 
 
-def shares_rows_evenly(module: Any) -> bool:
-    """Whether each weight is whole, or split by rows over all ranks in their order."""
-    return not any(map(is_fsdp1, module.modules())) and all(
-        len(weight.placements) == 1
-        and type(weight.placements[0]).__name__ == "Shard"
-        and weight.placements[0].dim == 0
-        and weight.device_mesh.mesh.tolist() == list(range(dist.get_world_size()))
-        for weight in filter(is_sharded, module.parameters())
-    )
+def mesh_of(modules: Iterable[Any]) -> Mesh | None:
+    """How the ranks divide these modules' weights. None for FSDP1, and for meshes of any other shape."""
+    axes, by_rows = set(), True  # the distance and the number of the ranks along each axis that splits a weight
+    for module in modules:
+        if any(map(is_fsdp1, module.modules())):
+            return None
+        for weight in filter(is_sharded, module.parameters()):
+            for axis, placement in enumerate(weight.placements):
+                ranks = dist.get_process_group_ranks(weight.device_mesh.get_group(axis))
+                if len(ranks) > 1 and not placement.is_replicate():
+                    step = ranks[1] - ranks[0]
+                    first = dist.get_rank() - dist.get_rank() // step % len(ranks) * step
+                    axes.add(
+                        (step, len(ranks)) if ranks == [*range(first, first + step * len(ranks), step)] else (0, 0)
+                    )
+                    by_rows &= type(placement).__name__ == "Shard" and placement.dim == 0
+    match sorted(axes):
+        case []:
+            return Mesh(dist.get_world_size() if is_distributed() else 1)
+        case [(1, count)]:
+            return Mesh(count) if by_rows else Mesh(1, count)
+        case [(1, parts), (step, shards)] if step == parts:
+            return Mesh(shards, parts)
+    return None
 
 
 def is_flat_shard(tensor: Any) -> bool:

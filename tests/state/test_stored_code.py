@@ -17,6 +17,7 @@ from harness.gpu_devices import fit_on_a_stream
 from harness.second_device import Tagged
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, ResumeError, restore
 from ray_ckpt_bridge.cli import main
+from ray_ckpt_bridge.core.mesh import Mesh
 from ray_ckpt_bridge.lightning import position
 from ray_ckpt_bridge.lightning.lightning_api import pl
 from ray_ckpt_bridge.state import stored_shards
@@ -94,7 +95,9 @@ def test_other_commands_and_a_whole_restore_do_not_run_it(code, tmp_path):
             main([command, run, *rest])
         assert stopped.value.code == 0
     folder = Path(restore(run, tmp_path / "restored"))
-    assert stored_shards.spans(folder, ["pytorch_model_fsdp_0/.metadata"], 2, [0], 2) == {}  # all is fetched
+    assert (
+        stored_shards.spans(folder, ["pytorch_model_fsdp_0/.metadata"], Mesh(2), [0], Mesh(2)) == {}
+    )  # all is fetched
     assert not code.folder.exists()
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ...core import layouts, sharing
 from ...core.errors import DamagedCheckpointError
+from ...core.mesh import Mesh, mesh_of
 from ...state import stored_shards
 from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
@@ -54,16 +55,16 @@ class Download:
     def _leads(self) -> bool:
         return self.leaders[self.group.rank] == self.group.rank
 
-    def for_ranks(self, reader: str, paths: list[str], to: Path, hints: Sequence[Path]) -> int:
+    def for_ranks(self, reader: str, mesh: Mesh | None, paths: list[str], to: Path, hints: Sequence[Path]) -> int:
         """What each disk's ranks, in a job of the layout `reader`, will read of these files. Returns the bytes."""
-        group, ranks = self.group, ranks_beside(self.group.rank, self.leaders)
+        group, saved, ranks = self.group, self.found.contents, ranks_beside(self.group.rank, self.leaders)
         mine, fetched, spans = layouts.for_ranks(paths, reader, ranks), 0, {}
         with ExitStack() as stack:
-            if len(ranks) < group.size and layouts.has_shard_indexes(reader):
-                scratch, indexes = self._scratch(stack, to), layouts.shard_indexes(mine, reader)
+            if len(ranks) < group.size and layouts.has_shard_indexes(saved.layout):
+                scratch, indexes = self._scratch(stack, to), layouts.shard_indexes(mine, reader) if mesh else []
                 fetched, hints = self.files(indexes, scratch, [to]), [scratch, *hints]
                 with group.together():
-                    spans = stored_shards.spans(scratch, indexes, self.found.contents.world_size, ranks, group.size)
+                    spans = stored_shards.spans(scratch, indexes, mesh_of(saved), ranks, mesh) if mesh else {}
             mine = [path for path in mine if spans.get(path) != []]
             fetched += self.files(mine, to, hints, spans)
         with group.together(), disk_errors(to, 1 << 12, "restore a checkpoint"):

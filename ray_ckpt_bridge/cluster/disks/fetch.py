@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from ...core import layouts
 from ...core.errors import DamagedCheckpointError
 from ...core.manifest import Manifest
+from ...core.mesh import Mesh
 from ...state import stored_weights
 from ...state.finite import Count
 from ...store import catalog
@@ -89,7 +90,12 @@ class _SharedCandidates:
 
 
 def to_output_folder(
-    download: Download, disk: Disk, reader: str, is_a_fault: Callable[[str, Count], bool], weights_only: bool
+    download: Download,
+    disk: Disk,
+    reader: str,
+    mesh: Mesh | None,
+    is_a_fault: Callable[[str, Count], bool],
+    weights_only: bool,
 ) -> int:
     """Make `checkpoint-N` on every disk hold what its ranks will read. Returns the bytes that this rank fetched."""
     group, saved = download.group, download.found.contents
@@ -103,7 +109,7 @@ def to_output_folder(
                     if is_converted:
                         universal.check_room(disk, saved)
                     hints = filling.enter_context(disk.filling(saved.step))
-            fetched = download.for_ranks(layouts.UNKNOWN if is_converted else reader, paths, folder, hints)
+            fetched = download.for_ranks(layouts.UNKNOWN if is_converted else reader, mesh, paths, folder, hints)
         on_every_disk(group, disk.leaders, lambda: stored_weights.require_finite(folder, saved, is_a_fault))
     except DamagedCheckpointError:
         disk.discard(saved.step)
