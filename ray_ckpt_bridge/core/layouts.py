@@ -347,6 +347,21 @@ def refuse_another_layout(saved: Manifest, now: Manifest, uri: str) -> None:
         )
 
 
+def new_reader(rank: int, before: int, now: int) -> int:
+    """The one of `now` ranks that reads the ZeRO shard of one of the ranks `before`."""
+    return rank * now // before
+
+
+def for_conversion(paths: Iterable[str], ranks: Collection[int], before: int, now: int) -> list[str]:
+    """Without the ZeRO shards that other ranks read. All read what the first rank saved of the model."""
+
+    def is_read(path: str) -> bool:
+        shard = re.fullmatch(_ZERO_SHARD, path)
+        return not shard or shard.groups() == ("0", "model") or new_reader(int(shard[1]), before, now) in ranks
+
+    return [*filter(is_read, paths)]
+
+
 def must_be_converted(saved: Manifest, world_size: int) -> bool:
     """Whether the shards must be converted before `world_size` ranks can read them."""
     is_sharded = _layout(saved.layout).zero_stage or any(saved.state.get("engines", {}).values())

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..cluster.disks import fetch, universal
+from ..cluster.disks import fetch, zero_resize
 from ..cluster.disks.disk import Disk
 from ..cluster.disks.staged_write import write_staged
 from ..cluster.group import Group
@@ -244,7 +244,7 @@ class Engine:
 
     def load_zero(self, load: Callable[..., Any], deepspeed: Any, path: str, **options: Any) -> Any:
         """In the place of `load`, which takes only the shards of this number of workers."""
-        return universal.load(self._group, self._disk, load, deepspeed, path, **options)
+        return zero_resize.load(self._group, load, deepspeed, path, **options)
 
     def fetch_weights(self, store: CheckpointStore, candidates: fetch.Candidates) -> StoredCheckpoint | None:
         """Download the first intact candidate's weights to its step's folder on every disk."""

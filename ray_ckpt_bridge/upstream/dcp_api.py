@@ -103,7 +103,7 @@ def planning_on_the_cpu() -> Iterator[None]:
     real = _DistWrapper.__init__
 
     def start(wrapper: Any, group: Any, use_dist: bool, *args: Any, **options: Any) -> None:
-        group = _gloo_group() if use_dist and group is None else group
+        group = gloo_group() if use_dist and group is None else group
         real(wrapper, group, use_dist, *args, **options)
 
     with patched(_DistWrapper, __init__=start):
@@ -115,18 +115,18 @@ def gather(value: Any) -> list[Any]:
     if not is_distributed():
         return [value]
     found: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(found, value, None if "cpu:" in dist.get_backend_config() else _gloo_group())
+    dist.all_gather_object(found, value, None if "cpu:" in dist.get_backend_config() else gloo_group())
     return found
 
 
-def _gloo_group() -> Any:
+def gloo_group() -> Any:
     """Collective the first time. Only torch refers to the group, so it is destroyed with the default group."""
     made = (group for group in dist.distributed_c10d._world.pg_map if group.group_desc == __name__)
     try:
         return next(made, None) or dist.new_group(backend="gloo", group_desc=__name__)
     except RuntimeError as error:
         raise ConfigurationError(
-            f"The workers could not connect through gloo, over which they plan their shards: {error}. Set "
+            f"The workers could not connect through gloo, over which they plan or divide their shards: {error}. Set "
             "GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0."
         ) from error
 

@@ -1,11 +1,12 @@
 """The internals of DeepSpeed: where ZeRO's shards lie, and how another number of ranks loads them."""
 
-import copy
 import gc
 import pickle
 import re
 import sys
-from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from ..core.errors import ConfigurationError
 from . import fsdp_api, serialization_api, torch_api
 from .patching import patched, patched_in_this_thread
 
-_TAG = "universal"
 # The attributes that DeepSpeed puts on the modules that it hooks.
 HOOKS = re.compile(r"ds_\w+|applied_pre_backward\w*|(pre|post)_bwd_fn|_external_params|_original_parameters")
 
@@ -134,59 +134,129 @@ def merge(folder: Path) -> dict[str, Any]:
         raise pickle.UnpicklingError(f"its shards hold other objects than DeepSpeed's own ({error})") from error
 
 
+# Loading the shards of another number of ranks.
+
+_WEIGHTS, _FROZEN = "weights", "frozen_param_fragments"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_NOT_THE_LAYOUTS = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")
+
+
+@dataclass
+class Flat:
+    """One rank's part of some weights, end to end."""
+
+    group: int | str  # of the optimizer's; or the name of a frozen weight
+    weights: dict[str, tuple[int, int]]  # the offset and the number of each weight's values, without padding
+    size: int
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # the weights and their moments
+    step: Any = None
+
+
+@dataclass
+class Shard:
+    flats: list[Flat]
+    settings: Any = None  # what does not depend on the number of ranks
+
+
 def can_convert() -> bool:
-    from deepspeed.checkpoint import ds_to_universal
+    from deepspeed import DeepSpeedEngine
 
-    return hasattr(ds_to_universal, "_inject_missing_state") and hasattr(ds_to_universal, "extract_zero_shards_stage3")
-
-
-def convert(folder: Path, to: Path) -> None:
-    """Make a universal checkpoint of all ranks' shards, in this one process."""
-    from deepspeed.checkpoint import ds_to_universal
-
-    options = Namespace(
-        input_folder=str(shards_in(folder)[0].parent),
-        output_folder=str(to / _TAG),
-        num_extract_workers=1,
-        num_merge_workers=1,
-        keep_temp_folder=False,
-        strict=True,
-        inject_missing_state=True,
-    )
-    ds_to_universal.main(options)
+    needed = ("_get_all_ckpt_names", "_get_all_zero_checkpoints", "_get_zero_param_shapes")
+    return all(hasattr(DeepSpeedEngine, name) for name in needed)
 
 
-def load_converted(engine: Any, folder: Path, converted: Path, *, strict: bool) -> Any:
-    """Collective. Also corrects what DeepSpeed's own loading of a universal checkpoint gets wrong.
+def _keys(state: dict[str, Any]) -> tuple[str, str]:
+    """Of the inner optimizer's state, and of the flat weights."""
+    if "fp32_flat_groups" in state:
+        return "optimizer_state_dict", "fp32_flat_groups"
+    return "base_optimizer_state", "single_partition_of_fp32_groups"
 
-    Returns what `load_checkpoint` does.
-    """
-    with patched(engine._config, load_universal_checkpoint=True):
-        loaded = type(engine).load_checkpoint(engine, str(converted), tag=_TAG, load_module_strict=strict)
 
-    # Under ZeRO-3 every group is given the first one's settings, so that biases would begin to decay.
-    saved = _read(converted / _TAG / "zero" / "optimizer_state.pt")["param_groups"]
-    for group, settings in zip(torch_api.innermost(engine.optimizer).param_groups, saved, strict=True):
-        group.update({key: value for key, value in settings.items() if key != "params"})
+def _model_file(files: list[Path], rank: int) -> Path:
+    """Only ZeRO-3 has one for each rank."""
+    own = files[0].with_name(f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
+    return own if rank or own.exists() else own.with_name("mp_rank_00_model_states.pt")
 
-    # The groups also share one tensor for the step count, which each of them would increment.
-    for state in torch_api.innermost(engine.optimizer).state.values():
-        state["step"] = copy.deepcopy(state["step"])
 
-    # Frozen weights are not loaded at all. An adapter's checkpoint holds none.
-    frozen = {name: weight for name, weight in engine.module.named_parameters() if not weight.requires_grad}
-    files = sorted(folder.glob("*/*_model_states.pt"), key=lambda file: (len(file.name), file.name))
-    where = "frozen_param_fragments" if engine.zero_optimization_partition_weights() else "module"
-    parts = [_read(file).get(where) or {} for file in files] if frozen else [{}]
-    for name in frozen.keys() & parts[0].keys():
-        weight, whole = frozen[name], torch.cat([part[name].reshape(-1) for part in parts])
-        own = fsdp_api.own_shard(weight)
-        if hasattr(weight, "ds_tensor"):
-            whole = whole[: weight.ds_numel][torch.distributed.get_rank() * own.numel() :][: own.numel()]
-            own[: len(whole)].copy_(whole)
-        else:
-            own.copy_(whole.view_as(own))
-    return loaded
+def _even_shares(shapes: dict[str, Any], rank: int, size: int) -> tuple[dict[str, tuple[int, int]], int]:
+    """ZeRO-3 gives each rank an equal, padded share of every weight. Also returns their sum."""
+    found, at = {}, 0
+    for name, shape in shapes.items():
+        share = -(-shape.numel() // size)
+        found[name], at = (at, max(0, min(share, shape.numel() - rank * share))), at + share
+    return found, at
+
+
+def _flats(state: dict[str, Any], model: dict[str, Any], rank: int, size: int) -> list[Flat]:
+    """Those of the optimizer's `state`, and then under ZeRO-3 those of the frozen weights, with no tensors."""
+    inner, weights = (state[key] for key in _keys(state))
+    groups = {index: number for number, group in enumerate(inner["param_groups"]) for index in group["params"]}
+    if "ds_zero_partition_groups" in state or len(groups) != len(weights):
+        raise ValueError("the weights are not divided evenly among all ranks")
+    if "fp32_flat_groups" not in state:
+        return [
+            Flat(groups[index], {name: (at.start, at.numel) for name, at in places.items()}, 0)
+            for index, places in enumerate(state["param_slice_mappings"])
+        ]
+    flats = [Flat(groups[index], *_even_shares(each, rank, size)) for index, each in enumerate(model["param_shapes"])]
+    if [flat.size for flat in flats] != [each.numel() for each in weights]:
+        raise ValueError("the weights are not divided evenly among all ranks")
+    frozen = model.get("frozen_param_shapes") or {}
+    return flats + [Flat(name, *_even_shares({name: shape}, rank, size)) for name, shape in frozen.items()]
+
+
+def stored_shard(files: list[Path], rank: int) -> Shard:
+    """What that rank saved, mapped from its files."""
+    state = _read(files[0].with_name(files[0].name.replace("_rank_0_", f"_rank_{rank}_", 1)))["optimizer_state_dict"]
+    model = _read(_model_file(files, rank)) if "fp32_flat_groups" in state else {}
+    flats, (inner, weights) = _flats(state, model, rank, len(files)), (state[key] for key in _keys(state))
+    for index, flat in enumerate(flats):
+        own = inner["state"].get(index, {})
+        if others := own.keys() - {*_MOMENTS, "step"}:
+            raise ValueError(f"the optimizer keeps {others.pop()}")
+        values = weights[index] if index < len(weights) else model[_FROZEN][flat.group]
+        flat.tensors = {_WEIGHTS: values.detach().view(-1), **{key: own[key] for key in _MOMENTS if key in own}}
+        flat.step = own.get("step")
+    return Shard(flats, ({key: state[key] for key in _NOT_THE_LAYOUTS if key in state}, inner["param_groups"]))
+
+
+def empty_shard(engine: Any, files: list[Path]) -> Shard:
+    """This rank's, as the engine has divided the weights. An adapter's checkpoint holds no frozen weights."""
+    state, model = engine.optimizer.state_dict(), {}
+    if "fp32_flat_groups" in state:
+        frozen = _read(_model_file(files, 0)).get("frozen_param_shapes") or {}
+        shapes = {name: torch.Size(each.ds_shape) for name, each in engine.module.named_parameters() if name in frozen}
+        model = {"param_shapes": engine._get_zero_param_shapes(), "frozen_param_shapes": shapes}
+    flats = _flats(state, model, torch.distributed.get_rank(), torch.distributed.get_world_size())
+    for flat in flats if not model else ():
+        flat.size = torch_api.innermost(engine.optimizer).param_groups[flat.group]["params"][0].numel()
+    return Shard(flats)
+
+
+@contextmanager
+def loading_instead(engine: Any, files: list[Path], shard: Shard, settings: Any) -> Iterator[None]:
+    """Within it, the engine loads this shard as if this rank had saved it, and all else from rank 0's file."""
+    state, (others, groups) = engine.optimizer.state_dict(), settings
+    inner, weights = _keys(state)
+    trained, frozen = shard.flats[: len(state[weights])], shard.flats[len(state[weights]) :]
+    moments = {
+        index: {key: flat.tensors[key] for key in _MOMENTS} | ({} if flat.step is None else {"step": flat.step})
+        for index, flat in enumerate(trained)
+        if len(flat.tensors) > 1
+    }
+    groups = [old | {"params": new["params"]} for old, new in zip(groups, state[inner]["param_groups"], strict=True)]
+    state |= others | {inner: {"state": moments, "param_groups": groups}}
+    state[weights] = [flat.tensors[_WEIGHTS] for flat in trained]
+    changes = {"dp_world_size": (size := torch.distributed.get_world_size())}
+    if frozen:
+        changes[_FROZEN] = {flat.group: flat.tensors[_WEIGHTS] for flat in frozen}
+    read = engine.checkpoint_engine.load
+    with (
+        patched(engine, _get_all_ckpt_names=lambda *_: [str(_model_file(files, 0))]),
+        patched(engine, _get_all_zero_checkpoints=lambda *_: [state] * size),
+        patched(engine.checkpoint_engine, load=lambda *args, **options: read(*args, **options) | changes),
+    ):
+        yield
 
 
 def _read(file: Path) -> dict[str, Any]:

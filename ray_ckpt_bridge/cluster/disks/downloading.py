@@ -59,6 +59,8 @@ class Download:
         """What each disk's ranks, in a job of the layout `reader`, will read of these files. Returns the bytes."""
         group, saved, ranks = self.group, self.found.contents, ranks_beside(self.group.rank, self.leaders)
         mine, fetched, spans = layouts.for_ranks(paths, reader, ranks), 0, {}
+        if reader != layouts.UNKNOWN and layouts.must_be_converted(saved, group.size):
+            mine = layouts.for_conversion(paths, ranks, saved.world_size, group.size)
         with ExitStack() as stack:
             if len(ranks) < group.size and layouts.has_shard_indexes(saved.layout):
                 scratch, indexes = self._scratch(stack, to), layouts.shard_indexes(mine, reader) if mesh else []

@@ -16,7 +16,6 @@ from ...store.catalog import StoredCheckpoint
 from ...store.checkpoints import CheckpointStore
 from ..group import Group
 from ..run import passed_over
-from . import universal
 from .disk import Disk
 from .downloading import Download, on_every_disk
 
@@ -99,17 +98,15 @@ def to_output_folder(
 ) -> int:
     """Make `checkpoint-N` on every disk hold what its ranks will read. Returns the bytes that this rank fetched."""
     group, saved = download.group, download.found.contents
-    folder, is_converted = disk.folder(saved.step), layouts.must_be_converted(saved, group.size)
+    folder = disk.folder(saved.step)
     paths, hints = [entry.path for entry in saved.files], []
     paths = layouts.for_inference(paths) if weights_only else paths
     try:
         with ExitStack() as filling:
             if disk.leads:
                 with group.together():
-                    if is_converted:
-                        universal.check_room(disk, saved)
                     hints = filling.enter_context(disk.filling(saved.step))
-            fetched = download.for_ranks(layouts.UNKNOWN if is_converted else reader, mesh, paths, folder, hints)
+            fetched = download.for_ranks(reader, mesh, paths, folder, hints)
         on_every_disk(group, disk.leaders, lambda: stored_weights.require_finite(folder, saved, is_a_fault))
     except DamagedCheckpointError:
         disk.discard(saved.step)

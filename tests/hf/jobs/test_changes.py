@@ -1,9 +1,5 @@
 """What changes between two attempts either works, or is named with its consequence."""
 
-import os
-from types import SimpleNamespace
-from unittest.mock import patch
-
 import pytest
 import ray.data
 import ray.train
@@ -13,7 +9,6 @@ from transformers import Trainer
 from harness.jobs.cues import note, wipe
 from harness.jobs.recipes import arguments, build, gpt2, lora, rows, zero
 from harness.jobs.worker import crash_at, train
-from ray_ckpt_bridge import LocalDiskError, ResumeError
 from tests.hf.jobs.attempts import attempt
 from tests.needs import need_programs
 
@@ -26,26 +21,31 @@ def test_other_arguments_are_warned_of_on_another_world_size(begun):
     assert done.lines("learning_rate 0.01 -> 0.5, seed 42 -> 1")
 
 
-def test_zero_is_not_downloaded_for_a_conversion_that_has_no_room(job, proxy):
+@pytest.mark.parametrize(("stage", "bf16"), [(1, True), (3, False)])
+def test_a_zero_resize_is_exact_and_brings_each_shard_to_one_node(job, proxy, stage, bf16):
     need_programs("g++")
-    job.submit(lambda: train(build(max_steps=2, **zero(2)))).succeeded(timeout=800)
 
     def work():
-        with (
-            patch("shutil.disk_usage", return_value=SimpleNamespace(free=size + 100_000)),
-            pytest.raises(LocalDiskError) as disk,
-        ):
-            train(build(max_steps=4, **zero(2)))
-        with patch.dict(os.environ, RAY_memory_usage_threshold="0"), pytest.raises(ResumeError) as memory:
-            train(build(max_steps=4, **zero(2)))
-        note("errors", [str(disk.value), str(memory.value)])
+        from deepspeed import utils
 
-    size = job.store.latest().size
-    job.cluster.wipe()
-    [[disk, memory]] = job.run(work, workers=1).notes("errors")
-    assert "to convert ZeRO's shards" in disk
-    assert "num_workers=2" in memory
-    assert proxy.requests("GET", "/checkpoint/") == []
+        settings = zero(stage)
+        settings["deepspeed"]["zero_optimization"]["sub_group_size"] = 700  # so ZeRO-3's groups depend on the size
+        settings["deepspeed"] |= {"bf16": {"enabled": bf16}}
+        trainer = train(build(max_steps=2, bf16=bf16, weight_decay=0.1, **settings))
+        if stage == 1:  # it links weights to their moments too soon on a CPU
+            trainer.model_wrapped.optimizer._hp_optimizer_states_linked = False
+            trainer.model_wrapped.optimizer._lazy_init_hp_params_optimizer_state()
+        for weight in trainer.model.parameters():
+            moments = [utils.safe_get_full_optimizer_state(weight, key) for key in ("exp_avg", "exp_avg_sq")]
+            note("state", [each.tolist() for each in (utils.safe_get_full_fp32_param(weight), *moments)])
+
+    first = job.submit(work).succeeded(timeout=800)
+    job.cluster.start(3)
+    job.cluster.wipe(1, 2, 3)
+    resized = job.run(work, workers=3)
+    assert resized.lines("Converted ZeRO's shards from 2 to 3")
+    assert resized.notes("state", rank=2) == first.notes("state", rank=0) != []
+    assert len(proxy.requests("GET", "_optim_states.pt")) == 2
 
 
 @pytest.mark.cluster

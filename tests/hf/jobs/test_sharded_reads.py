@@ -16,7 +16,9 @@ from tests.needs import need_programs
 
 
 def fetched(proxy):
-    return sum(request.bytes_out for request in proxy.requests("GET", "/checkpoint/"))
+    return sum(
+        request.bytes_out for request in proxy.requests("GET", re.compile(r"/checkpoint(.ckpt)?/|/_state/").search)
+    )
 
 
 def large(steps, rows=500_000, **changes):
