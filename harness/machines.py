@@ -10,7 +10,7 @@ from harness.s3 import AWS_ENV, S3Server
 
 
 def run_among_machines(module, *arguments, **links):
-    """From outside: run a module under the script. `links` may set RATE and FLOW."""
+    """From outside: run a module under the script. `links` may set RATE, FLOW and FABRIC."""
     command = [Path(__file__).with_name("namespaces"), sys.executable, "-m", module, *map(str, arguments)]
     env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     subprocess.run(command, cwd=ROOT, env={**env, **AWS_ENV, **links}, check=True)
@@ -21,8 +21,8 @@ def store(**options):
 
 
 class Machines(Cluster):
-    def __init__(self, env=None):
-        super().__init__(env={"GLOO_SOCKET_IFNAME": "eth0", **(env or {})})
+    def __init__(self, env=None, nodes=2):
+        super().__init__(nodes, env={"GLOO_SOCKET_IFNAME": "eth0", **(env or {})})
 
     @staticmethod
     def ip(node):

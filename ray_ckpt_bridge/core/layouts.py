@@ -101,6 +101,15 @@ def is_read_in_shards(layout: str) -> bool:
     return layout in (*ZERO, "fsdp-sharded")
 
 
+def zero_stage(layout: str) -> int | None:
+    return _layout(layout).zero_stage
+
+
+def gathers_copies(layout: str) -> bool:
+    """Whether the framework copies tensors to host memory by itself, before it writes them."""
+    return "fsdp" in layout or bool(zero_stage(layout))
+
+
 def lacks_configs(layout: str) -> bool:
     """Whether the Trainer writes none of the model's configuration files."""
     return layout == "fsdp-sharded"

@@ -52,14 +52,14 @@ class Engine:
         """`group` is from `run.begin_stage`, and `keep` is how many steps stay in `folder` on each disk."""
         self._run, self._group, self._job, self._keep = run, group, job, keep
         in_background = options.background and run.host.reports_late
-        self._options = replace(options, background=in_background, staged=options.staged and in_background)
+        self._options = replace(options, background=in_background, staged=in_background and options.staged)
         with keeping_random_state():
             run.join(group)
             run.write_heartbeat("running")
             self._disk = Disk(group, folder, run.uri, run.stage, run.host.neighbours)
             self._background = Background(run, group, self._disk)
         self._tier = StoreTier(run, group, self._disk, job, keep_every=options.keep_every)
-        self._staging = Staging(group)
+        self._staging = Staging(group, run.host.node, job, is_forced=options.staged == "always")
         self._triggers = Triggers(run, group, self._background, options.save_every)
         self._check = ResumeCheck(run, group, self._background, job, raises=options.on_divergence == "raise")
         self._digests = SavedDigests(group, job)
@@ -74,13 +74,18 @@ class Engine:
 
     # The save: `writing`, and then `store`.
 
+    def expect_saves(self, obstacle: Callable[[bool], str | None] = lambda is_forced: None) -> None:
+        """Before training. Unless something will keep saves from being staged, their memory is taken ahead of them."""
+        if self._options.staged and not obstacle(self._staging.is_forced):
+            self._staging.expect()
+
     @contextmanager
     def writing(self, step: int, *, may_stage: bool = True) -> Iterator[Save]:
         """The framework writes its own files within it, into a folder that is empty on every disk."""
         self.wait_for_previous_save()
         self.pause_begins()
         self.refuse_starting_over(step)
-        self._staging.begin(is_allowed=may_stage and self._options.staged and not self._triggers.is_urgent)
+        self._staging.begin(is_allowed=may_stage and bool(self._options.staged) and not self._triggers.is_urgent)
         with self._group.together(), self._disk.writing(step, self._job.size) as folder:
             yield (save := Save(step, folder, self._staging))
             for part in self._parts:
@@ -284,6 +289,7 @@ class Engine:
     def step_ended(self) -> None:
         """For a loop that does not call `due`. Any rank may call it, from any hook."""
         self._check.step_ended()
+        self._staging.step_ended()
 
     def compare_steps(self) -> None:
         """Those that have ended since."""
@@ -292,7 +298,7 @@ class Engine:
     def due(self) -> bool:
         """Once in each step: report a save that has ended, and say whether a notice or the clock asks for one."""
         self._run.progress += 1
-        self._check.step_ended()
+        self.step_ended()
         self._check.compare()
         is_due = self._triggers.due()
         self.pause_begins()

@@ -1,11 +1,14 @@
 """The options that both callbacks and `Checkpointer` take."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ..cluster import ending
 from ..core.errors import ConfigurationError
 from ..core.units import Duration, seconds
 from ..store.transfer.retry import DEFAULT_TIMEOUT
+
+Staged = bool | Literal["always"]
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,7 @@ class Options:
     save_every: float | None = None  # seconds
     timeout: float = DEFAULT_TIMEOUT
     on_divergence: str | None = "warn"  # None where the steps cannot be observed
-    staged: bool = True
+    staged: Staged = True
     keep_every: int | None = None
 
     @classmethod
@@ -24,13 +27,14 @@ class Options:
         save_every: Duration | None,
         timeout: Duration,
         on_divergence: str,
-        staged: bool,
+        staged: Staged,
         keep_every: int | None,
     ) -> "Options":
         ending.watch()  # this may be the worker's first call, and its error is not worth a retry
-        for name, value in (("background", background), ("staged", staged)):
-            if not isinstance(value, bool):
-                raise ConfigurationError(f"{name}={value!r:.100} is not understood. Pass True or False.")
+        if not isinstance(background, bool):
+            raise ConfigurationError(f"background={background!r:.100} is not understood. Pass True or False.")
+        if not isinstance(staged, bool) and not (isinstance(staged, str) and staged == "always"):
+            raise ConfigurationError(f'staged={staged!r:.100} is not understood. Pass True or False, or "always".')
         if keep_every is not None and not (str(keep_every).strip().isdecimal() and (keep_every := int(keep_every))):
             raise ConfigurationError(
                 f"keep_every={keep_every!r:.100} is not a number of steps. Pass one, such as 5000."

@@ -9,7 +9,7 @@ from ..cluster.run import current_run, warn_outside_ray
 from ..core import names
 from ..core.errors import ConfigurationError
 from ..core.units import Duration
-from ..engine.options import Options
+from ..engine.options import Options, Staged
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from . import checks
 from .session import Session
@@ -22,8 +22,8 @@ class RayTrainReportCallback(TrainerCallback):
     on, unless `background` is false. `save_every` adds saves by the clock, such as "15min". `timeout` is how
     long a storage fault is retried, and a rank waited for. Under `prepare_trainer`, a resume whose first steps
     differ from their first run is a warning, or an error if `on_divergence` is "raise". There a save also pauses
-    only for a copy to memory, unless `staged` is false. `keep_every` puts a checkpoint beyond retention every so many
-    steps.
+    only for a copy to memory, unless `staged` is false or other code may read the files; "always" says that none does.
+    `keep_every` puts a checkpoint beyond retention every so many steps.
     """
 
     CHECKPOINT_NAME = names.DEFAULT_FOLDER
@@ -39,7 +39,7 @@ class RayTrainReportCallback(TrainerCallback):
         save_every: Duration | None = None,
         timeout: Duration = DEFAULT_TIMEOUT,
         on_divergence: str = "warn",
-        staged: bool = True,
+        staged: Staged = True,
         keep_every: int | None = None,
     ) -> None:
         self._options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)

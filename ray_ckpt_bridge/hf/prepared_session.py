@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +129,8 @@ class PreparedSession(Session):
             if start:
                 self.engine.check_next_steps(start, fingerprint.obstacle(start.manifest, self.job.manifest))
         self.engine.before_training(self._loaded or resumed)
+        if args.save_strategy != "no":
+            self.engine.expect_saves(partial(readers.obstacle, self._trainer))
         order = start.manifest.state.get("gradient_order") if start else None
         self.job.buckets = Buckets(self._trainer.model_wrapped, order, resumed=resumed, rank=group.rank)
 

@@ -13,7 +13,7 @@ from . import transformers_api
 
 def staging(trainer: Any, save: Save) -> AbstractContextManager[None]:
     """Within it, the save's large files are staged, if nothing may read them."""
-    return save.staging.deferring(save.folder, is_large, _obstacle(trainer))
+    return save.staging.deferring(save.folder, is_large, obstacle(trainer, save.staging.is_forced))
 
 
 def is_large(path: str) -> bool:
@@ -22,13 +22,15 @@ def is_large(path: str) -> bool:
     return is_state or layouts.is_weights(path)
 
 
-def _obstacle(trainer: Any) -> str | None:
+def obstacle(trainer: Any, is_forced: bool) -> str | None:
     if not transformers_api.STAGING_IS_TESTED:
         return "no test covers this Transformers"
     if transformers_api.expected_layout(trainer.args) == layouts.UNKNOWN:
         return "no test covers this way of training"
     if trainer.args.push_to_hub:
         return "push_to_hub reads them during the save"
+    if is_forced:
+        return None
     for holder, method in transformers_api.saving_methods(trainer, models.unwrapped(trainer.model)):
         if _is_replaced(
             holder, method, "transformers", "peft", "ray_ckpt_bridge", *["trl"] * (method == "_save_checkpoint")

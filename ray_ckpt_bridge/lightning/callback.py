@@ -11,7 +11,7 @@ from ..cluster.run import Run, current_run
 from ..core import layouts
 from ..core.errors import ArgumentTypeError, ConfigurationError
 from ..core.units import Duration
-from ..engine.options import Options
+from ..engine.options import Options, Staged
 from ..state import objects
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from .lightning_api import pl
@@ -40,7 +40,7 @@ class RayTrainReportCallback(pl.Callback):
         save_every: Duration | None = None,
         timeout: Duration = DEFAULT_TIMEOUT,
         on_divergence: str = "warn",
-        staged: bool = True,
+        staged: Staged = True,
         keep_every: int | None = None,
     ) -> None:
         options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)

@@ -79,7 +79,7 @@ class LightningJob(Job):
 
     def write(self, save: Save, record: dict[str, Any], *, between_epochs: bool) -> None:
         """This rank's record, and Lightning's own file."""
-        trainer, obstacle = self._trainer, lightning_api.own_way_of_saving(self._trainer)
+        trainer, obstacle = self._trainer, lightning_api.own_way_of_saving(self._trainer, save.staging.is_forced)
         rank_state.write(save.folder, self._rank, record)
         with (
             save.staging.deferring(save.folder, layouts.is_lightnings, obstacle),

@@ -180,9 +180,9 @@ def _has_usual_io(trainer: Any) -> bool:
     return type(trainer.strategy.checkpoint_io) in (pl.plugins.TorchCheckpointIO, pl.plugins.AsyncCheckpointIO)
 
 
-def own_way_of_saving(trainer: Any) -> str | None:
+def own_way_of_saving(trainer: Any, is_forced: bool) -> str | None:
     """Code of the user's that could read the files as soon as they are saved."""
-    for owner in (trainer, trainer.strategy):
+    for owner in () if is_forced else (trainer, trainer.strategy):
         if not getattr(owner.save_checkpoint, "__module__", "").startswith(pl.__name__):
             return f"{type(owner).__name__} has a save_checkpoint of its own"
     return None if _has_usual_io(trainer) else f"{type(trainer.strategy.checkpoint_io).__name__} writes the files"

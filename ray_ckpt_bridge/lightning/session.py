@@ -152,6 +152,7 @@ class Session:
             self.engine.go_on_from(start)
         else:
             self.engine.before_training(loaded=self._step > 0)
+        self.engine.expect_saves(lambda is_forced: lightning_api.own_way_of_saving(trainer, is_forced))
         if start and lightning_api.is_finished(trainer) and "validation" in saved:
             lightning_api.end_the_last_epoch(trainer)
         elif start and lightning_api.is_finished(trainer):

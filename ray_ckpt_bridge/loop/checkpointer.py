@@ -16,7 +16,7 @@ from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
 from ..engine.engine import Engine
-from ..engine.options import Options
+from ..engine.options import Options, Staged
 from ..engine.parts import Start
 from ..state import rank_state
 from ..store import arguments
@@ -44,7 +44,7 @@ class Checkpointer:
         save_every: Duration | None = None,
         timeout: Duration = DEFAULT_TIMEOUT,
         on_divergence: str = "warn",
-        staged: bool = True,
+        staged: Staged = True,
         keep_every: int | None = None,
     ) -> None:
         options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)
@@ -63,6 +63,7 @@ class Checkpointer:
             self._job.check()
             engine.before_loading()
             engine.before_training(loaded=False)
+            engine.expect_saves()
 
     @property
     def restored(self) -> str | None:

@@ -199,3 +199,12 @@ def pin(memory: torch.Tensor, device: torch.device) -> Callable[[], None] | None
     with suppress(RuntimeError):  # CUDA would blame the next kernel for that failure
         torch.zeros(1, device=device)
     return None
+
+
+def is_only_user(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor, array or process can change its memory."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    probe = torch.empty(1, device="cpu")
+    storage, alone = tensor.untyped_storage(), probe.untyped_storage()
+    is_own = storage.resizable() and not storage.is_shared()
+    return is_own and count is not None and count(storage._cdata) == count(alone._cdata)

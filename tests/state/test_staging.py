@@ -1,15 +1,19 @@
 import io
 import threading
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
+from ray_ckpt_bridge import Checkpointer
 from ray_ckpt_bridge.state import memory
 from ray_ckpt_bridge.state.staging import stager as staging
+from ray_ckpt_bridge.state.staging.buffers import Buffer
 from ray_ckpt_bridge.state.staging.stager import Stager
 from ray_ckpt_bridge.upstream import serialization_api
+from tests.state.test_memory import WRITERS
 
 
 class Nested:
@@ -74,6 +78,44 @@ def test_each_writers_size_is_known_beforehand(stager, tmp_path, monkeypatch):
     assert len(sizes) == 3
     assert sizes == {path: (tmp_path / path).stat().st_size for path in sizes}
     assert (tmp_path / "model.safetensors").read_bytes() == safetensors.torch.save(state)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("writer", ["torch", "safetensors", "sharded"])
+def test_only_a_copy_that_nothing_else_can_change_is_taken_over(stager, tmp_path, writer):
+    trained, kept, array = torch.ones(1 << 16), torch.ones(1 << 16), numpy.ones(1 << 16, "float32")
+    stager.live = lambda: {trained.data_ptr()}
+    with stager.intercepting(tmp_path, lambda path: True):
+        state = {"trained": trained, "kept": kept, "array": torch.from_numpy(array), "gathered": torch.ones(1 << 16)}
+        addresses = {each.data_ptr(): name for name, each in state.items()}
+        WRITERS[writer](state, tmp_path / "file")
+        trained += 1
+        del state
+    kept += 1
+    array += 1
+    staged = stager.take()
+    held = staged.shards["file"].tensors() if staged.shards else staged.files["file"].args[writer == "torch"].values()
+    assert [addresses[each.data_ptr()] for each in held if each.data_ptr() in addresses] == ["gathered"]
+    assert [each.view(torch.float32).unique().tolist() for each in held] == [[1.0]] * 4
+    assert (staged.copied, staged.taken_over) == (1 << 18, 3 << 18)
+
+
+def test_the_first_save_of_a_loop_takes_no_more_memory_than_was_reserved(tmp_path, monkeypatch):
+    def note_the_thread(buffer, size, **options):
+        threads.extend([threading.current_thread().name] * (size > 1 << 20))
+        make(buffer, size, **options)
+
+    make, threads = Buffer.__init__, []
+    monkeypatch.setattr(Buffer, "__init__", note_the_thread)
+    optimizer = torch.optim.AdamW((model := torch.nn.Linear(2000, 2000)).parameters())
+    with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}) as checkpoints:
+        for step in (1, 2):
+            model(torch.ones(2000)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            checkpoints.due()
+            checkpoints.save(step)
+    assert threads == ["ray-ckpt-reserve"]
 
 
 def test_only_this_threads_writes_of_chosen_paths_in_the_folder_are_intercepted(stager, tmp_path):

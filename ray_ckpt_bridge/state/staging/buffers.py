@@ -1,5 +1,6 @@
 """Host memory that every save uses again, and the copy into it."""
 
+import copy
 import ctypes
 import fcntl
 import mmap
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import torch
 
@@ -23,6 +24,17 @@ _SMALL = 1 << 20  # bytes, up to which the free memory is not checked
 
 class NotEnoughMemory(Exception):
     pass
+
+
+def room(size: int) -> int | None:
+    """What the node can spare; None if `size` is too small to ask."""
+    return memory.room(_MARGIN) if size > _SMALL else None
+
+
+def shortage(size: int, spare: int | None) -> str | None:
+    if spare is None or size <= spare:
+        return None
+    return f"the copy needs {human_size(size)} more memory, and the node can spare {human_size(spare)}"
 
 
 def can_stage(tensor: object) -> bool:
@@ -57,18 +69,31 @@ class Buffer:
         """The ranks of a node allocate one at a time, and touch every page, so that each sees the others' usage."""
         with open(os.path.join(tempfile.gettempdir(), f"ray-ckpt-memory-{os.getuid()}"), "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if size > _SMALL and size > (room := memory.room(_MARGIN)):
-                raise NotEnoughMemory(
-                    f"the copy needs {human_size(size)} more memory, and the node can spare {human_size(room)}"
-                )
-            self.size, self._memory = size, _Memory(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            _mapped.add(self._memory)
-            if hasattr(mmap, "MADV_DONTFORK"):  # or else each loader worker would keep an old copy alive
-                self._memory.madvise(mmap.MADV_DONTFORK)
-            whole = torch.frombuffer(self._memory, dtype=torch.uint8)
-            whole[:: mmap.PAGESIZE] = 0
-        if gpu:
-            self._memory.unpin = torch_api.pin(whole, gpu)
+            try:
+                if problem := shortage(size, room(size)):
+                    raise NotEnoughMemory(problem)
+                self._memory = _Memory(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                self.size, self._start = size, 0
+                _mapped.add(self._memory)
+                # Or else each loader worker would keep an old copy alive, and each small page would cost a fault.
+                for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):
+                    with suppress(AttributeError, OSError):
+                        self._memory.madvise(getattr(mmap, advice))
+                torch.frombuffer(self._memory, dtype=torch.uint8)[:: mmap.PAGESIZE] = 0
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough: a forked child shares the lock
+        self._pin(gpu)
+
+    def _pin(self, gpu: torch.device | None) -> None:
+        if gpu and not self._memory.unpin:
+            self._memory.unpin = torch_api.pin(torch.frombuffer(self._memory, dtype=torch.uint8), gpu)
+
+    def split_off(self, size: int, *, gpu: torch.device | None) -> "Buffer":
+        """Its first bytes. The memory stays until all parts are dropped."""
+        self._pin(gpu)
+        part = copy.copy(self)
+        part.size, self.size, self._start = size, self.size - size, self._start + size
+        return part
 
     @staticmethod
     def size_for(tensors: Sequence[torch.Tensor]) -> int:
@@ -76,7 +101,7 @@ class Buffer:
 
     def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Each copy has a storage of its own size. All are complete when it returns."""
-        copies, at = [], 0
+        copies, at = [], self._start
         for tensor in tensors:
             if count := tensor.numel() * tensor.element_size():
                 flat = torch.frombuffer(self._memory, dtype=torch.uint8, count=count, offset=at)
@@ -90,8 +115,8 @@ class Buffer:
                 stream.wait_stream(torch.cuda.current_stream(device))
                 streams.enter_context(torch.cuda.stream(stream))
                 streams.callback(stream.synchronize)
-            for copy, tensor in zip(copies, tensors, strict=True):
-                copy.copy_(tensor, non_blocking=True)
+            for target, tensor in zip(copies, tensors, strict=True):
+                target.copy_(tensor, non_blocking=True)
         return copies
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 
 from ...core.manifest import MIB
 from ...core.plan import lasting_name
-from ...upstream import dcp_api, safetensors_api, serialization_api
+from ...upstream import dcp_api, safetensors_api, serialization_api, torch_api
 from ...upstream.patching import patched
 from .buffers import Buffer, NotEnoughMemory, can_stage
 
@@ -23,6 +23,7 @@ from .buffers import Buffer, NotEnoughMemory, can_stage
 _ALIASES = ("transformers.modeling_utils", "peft.peft_model")
 _SAVE_FILE = safetensors.torch.save_file
 WORTH_A_FORECAST = 5 * MIB
+WORTH_TAKING_OVER = 1 << 16
 
 
 class Forecast(NamedTuple):
@@ -41,6 +42,8 @@ class Staged:
     weights: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)  # of the safetensors among the files
     copies: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)  # of host memory, by its address
     forecasts: dict[str, Forecast] = field(default_factory=dict)  # of the large files, in the order of their writes
+    copied: int = 0  # bytes
+    taken_over: int = 0  # bytes of the framework's own copies
 
     def __bool__(self) -> bool:
         return bool(self.files or self.shards)
@@ -51,7 +54,20 @@ class Stager:
         """`explain` is told why a file is written at once."""
         self._explain = explain
         self._buffers: dict[str, Buffer] = {}
+        self._reserve: Buffer | None = None  # what is left of it
+        self._borrowed: dict[str, list[torch.Tensor]] = {}  # by path, until the framework has returned
         self.staged = Staged()
+        # With it, tensors in host memory that have none of these storages may be taken over instead of copied.
+        self.live: Callable[[], set[int]] | None = None
+
+    @property
+    def capacity(self) -> int:
+        return sum(buffer.size for buffer in (*self._buffers.values(), self._reserve) if buffer)
+
+    def reserve(self, size: int) -> None:
+        """Any thread may call it, before the first save. It makes no call to an accelerator."""
+        with suppress(NotEnoughMemory, OSError):
+            self._reserve = Buffer(size + size // 100, gpu=None)
 
     @contextmanager
     def intercepting(self, folder: Path, defers: Callable[[str], bool]) -> Iterator[None]:
@@ -73,7 +89,10 @@ class Stager:
             for module, name, replacement in writers:
                 if real := getattr(module, name, None):
                     patches.enter_context(patched(module, **{name: partial(replacement, real, staged_path)}))
+            patches.callback(self._borrowed.clear)
             yield
+            for tensors in self._borrowed.values():
+                self._take_over(tensors)
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The staged copy of a tensor in host memory, if this save has staged that tensor unchanged."""
@@ -85,26 +104,41 @@ class Stager:
 
     def take(self) -> Staged:
         staged, self.staged = self.staged, Staged()
-        if used := {*map(lasting_name, [*staged.files, *staged.shards])}:
-            self._buffers = {name: buffer for name, buffer in self._buffers.items() if name in used}
+        if used := {*map(lasting_name, staged.copies)}:
+            staged.copied = sum(self._buffers[name].size for name in used & self._buffers.keys())
+            is_wasteful = self._reserve and self._reserve.size > self.capacity // 10
+            self._buffers = {name: each for name, each in self._buffers.items() if name in used and not is_wasteful}
+        if staged:
+            self._reserve = None
         return staged
 
     def close(self) -> None:
-        self._buffers, self.staged = {}, Staged()
+        self._buffers, self._reserve, self.staged = {}, None, Staged()
 
     def _copy(self, path: str, tensors: Sequence[Any]) -> list[torch.Tensor] | None:
-        name = lasting_name(path)
+        """Tensors that keep these values. None if the file must be written at once."""
         if not all(map(can_stage, tensors)):
             self._explain("some tensors are of a kind that cannot be copied to memory")
             return None
-        size = Buffer.size_for(tensors)
+        borrowed = {index: each.detach() for index, each in enumerate(tensors) if self.live and _may_be_a_copy(each)}
+        if borrowed and self.live:
+            live = self.live()
+            borrowed = {index: each for index, each in borrowed.items() if each.data_ptr() not in live}
+        others = [each for index, each in enumerate(tensors) if index not in borrowed]
+        try:
+            copies = iter(self._into_a_buffer(path, others))
+        except (NotEnoughMemory, OSError) as error:
+            self._explain(str(error))
+            return None
+        self._borrowed[path] = [*borrowed.values()]
+        return [borrowed[index] if index in borrowed else next(copies) for index in range(len(tensors))]
+
+    def _into_a_buffer(self, path: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        name, size = lasting_name(path), Buffer.size_for(tensors)
         if name not in self._buffers or self._buffers[name].size < size:
             self._buffers.pop(name, None)
-            try:
-                self._buffers[name] = Buffer(size, gpu=next((each.device for each in tensors if each.is_cuda), None))
-            except (NotEnoughMemory, OSError) as error:
-                self._explain(str(error))
-                return None
+            gpu, reserve = next((each.device for each in tensors if each.is_cuda), None), self._reserve
+            self._buffers[name] = (reserve.split_off if reserve and size <= reserve.size else Buffer)(size, gpu=gpu)
         copies = self._buffers[name].copy(tensors)
         pairs = zip(tensors, copies, strict=True)
         self.staged.copies[path] = {
@@ -112,12 +146,20 @@ class Stager:
         }
         return copies
 
+    def _take_over(self, tensors: list[torch.Tensor]) -> None:
+        """The framework has dropped its own copies by now. What anything else still refers to is copied after all."""
+        for tensor in tensors:
+            if not torch_api.is_only_user(tensor):
+                tensor.data = tensor.clone()
+            self.staged.taken_over += tensor.nbytes
+
     def _discard(self, path: str | None) -> None:
         """A file may be written twice in one save, and the second write counts."""
         self.staged.files.pop(str(path), None)
         self.staged.weights.pop(str(path), None)
         self.staged.copies.pop(str(path), None)
         self.staged.forecasts.pop(str(path), None)
+        self._borrowed.pop(str(path), None)
 
     def _forecast(self, path: str, tensors: Iterable[torch.Tensor], forecast: Forecast) -> None:
         if sum(each.numel() * each.element_size() for each in tensors) >= WORTH_A_FORECAST:
@@ -162,3 +204,9 @@ class Stager:
         if name := deferred.file_name():
             self._forecast(f"{path}/{name}", deferred.tensors(), Forecast(deferred.file_size))
         return result
+
+
+def _may_be_a_copy(tensor: torch.Tensor) -> bool:
+    """Whether it is large, in host memory, and all of its storage."""
+    is_whole = tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return is_whole and tensor.nbytes >= WORTH_TAKING_OVER

@@ -21,6 +21,7 @@ from ray_ckpt_bridge.cluster.disks.disk import Disk
 from ray_ckpt_bridge.cluster.disks.messages import LargeMessages
 from ray_ckpt_bridge.engine import engine
 from ray_ckpt_bridge.hf.readers import is_large
+from ray_ckpt_bridge.state import memory
 from ray_ckpt_bridge.state.staging import stager
 from ray_ckpt_bridge.store.transfer.upload import block_hashes
 from ray_ckpt_bridge.upstream import serialization_api
@@ -61,7 +62,7 @@ def test_files_that_are_written_after_the_next_steps_equal_those_written_at_once
 
     def work():
         write_staged, later = engine.write_staged, threading.Event()
-        stager.WORTH_A_FORECAST = 0
+        stager.WORTH_A_FORECAST, stager.WORTH_TAKING_OVER = 0, 1
 
         def release(control):
             note("early", large_files(2))
@@ -165,6 +166,30 @@ def test_whoever_reads_the_folder_right_after_a_save_finds_it_whole(job):
     assert done.notes("seen", rank=0) == [[True] * 3] * 4
     reasons = [line.partition(", as ")[2].split()[0] for line in done.lines("Training waits while its files")]
     assert reasons == ["On.on_save", "Reading._save_checkpoint", "push_to_hub"]
+
+
+def test_always_stages_in_spite_of_a_callback_and_a_node_decides_for_all_of_its_ranks(job):
+    def work():
+        def staged(*callbacks, **options):
+            saves.clear()
+            train(build(gpt2(width=128), max_steps=2, save_steps=1), *callbacks, RayTrainReportCallback(**options))
+            note("staged", len(saves))
+
+        def sharded():
+            train(build(gpt2(width=128), max_steps=2, save_steps=1, **fsdp(2, "SHARDED_STATE_DICT")))
+            note("staged", len(saves))
+
+        write_staged, saves = engine.write_staged, []
+        with patch.object(engine, "write_staged", lambda *all: saves.append(0) or write_staged(*all)):
+            staged(On("save", None, lambda control: None))
+            staged(On("save", None, lambda control: None), staged="always")
+            saves.clear()
+            with patch.object(memory, "room", lambda margin: 4_000_000):  # for any file, and for either rank's 2.4 MB
+                sharded()
+
+    done = job.run(work, per_node=2)
+    assert done.notes("staged", rank=0) == [0, 1, 0]
+    assert done.lines("the copy needs 4.9 MB more memory, and the node can spare 4.0 MB")
 
 
 def test_a_failure_and_a_kill_in_the_late_write_cost_only_that_save(job):
