@@ -15,7 +15,9 @@ from . import report
 CAPPED = {"RATE": "1gbit", "FLOW": "70mbit"}
 RESULTS = Path(__file__).with_name("results")
 PARTS = {
-    "pause": ("benchmarks.pause", [], CAPPED),
+    "pause": ("benchmarks.pause", [], {**CAPPED, "FABRIC": "10gbit"}),
+    "resume": ("benchmarks.resume", [], {"RATE": "300mbit", "FABRIC": "10gbit"}),
+    "peers": ("benchmarks.peers", [], {"RATE": "300mbit", "FABRIC": "10gbit"}),
     "steps": ("benchmarks.steps", [], CAPPED),
     "series": ("benchmarks.series", [], {}),
     "capped": ("benchmarks.transfer", ["capped"], CAPPED),
@@ -30,7 +32,9 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-    parts = parser.parse_args().parts or list(PARTS)
+    parser.add_argument("--only", nargs="+", default=[], help="some rows of `pause` or `resume`")
+    options = parser.parse_args()
+    parts = options.parts or list(PARTS)
     if unknown := set(parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
     if set(parts) - {"seeking", "resume_check"} and (
@@ -42,12 +46,12 @@ def main():
         path = RESULTS / f"{part}.json"
         if PARTS[part]:
             module, arguments, links = PARTS[part]
-            run_among_machines(module, path, *arguments, **links)
+            run_among_machines(module, path, *arguments, *options.only, **links)
         else:
             path.write_text(json.dumps(import_module(f"benchmarks.{part}").measure()))
         results = json.loads(path.read_text())
         print(f"== {part}", *(f"{name}: {json.dumps(value)}" for name, value in results.items()), sep="\n", flush=True)
-        if part == "pause":
+        if part == "pause" and not options.only:
             report.chart(results, RESULTS / "pause.svg")
 
 

@@ -61,7 +61,7 @@ class Rank(Host):
 
 class Shards(Job):
     reader, how_to_resume = layouts.UNKNOWN, ""
-    modules = optimizers = schedulers = probe = list
+    modules = optimizers = schedulers = probe = dict
 
     def __init__(self, size):
         self.manifest = Manifest(0, world_size=size, layout="fsdp-sharded", resumable=True)
@@ -92,7 +92,7 @@ class Counted:
         return call
 
 
-def as_if_uploaded(group, to, source, share, send):
+def as_if_uploaded(group, run, to, source, share, reuse, early):
     entries = [FileEntry(path, size, group.rank, block_size_for(size), None) for path, (size, _) in share.items()]
     return [replace(entry, blocks=HASHES[: len(entry.ranges())]) for entry in entries]
 

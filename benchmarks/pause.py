@@ -1,6 +1,7 @@
 """How long training stands still for a save, under each callback."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -16,45 +17,25 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ray.train.huggingface import transformers as rays
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from transformers import Trainer, TrainerCallback
 
+from harness.agents import process_of
 from harness.jobs.cues import note, rank
 from harness.jobs.job import Job
 from harness.jobs.recipes import build, fsdp, gpt2, zero
 from harness.machines import Machines, store
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
-from ray_ckpt_bridge.upstream.fsdp_api import own_shard
+from ray_ckpt_bridge.cluster.run import current_run
+from ray_ckpt_bridge.upstream import safetensors_api, serialization_api
 from ray_ckpt_bridge.upstream.torch_api import innermost
 
+from .ballast import weigh_down
 from .report import summary
 
 SAVES = 5
 MB = 1_000_000
-
-
-class Ballast(torch.nn.Module):
-    """Weights that are saved but not trained: two cores could not train a model of this size in useful time."""
-
-    def __init__(self, size):
-        super().__init__()
-        self.weights = torch.nn.ParameterList(
-            torch.nn.Parameter(torch.rand(size // 40_000, 1000), False) for _ in range(10)
-        )
-
-
-def weigh_down(optimizer, size):
-    weight, state = next(iter(innermost(optimizer).state.items()))
-    state["ballast"] = torch.rand(size // 4, device=weight.device)
-
-
-def ballast_of(optimizer):
-    return [state["ballast"] for state in innermost(optimizer).state.values() if "ballast" in state]
-
-
-def stir(tensors):
-    """Change every block, as training would, so that all of them must be sent."""
-    for tensor in tensors:
-        own_shard(tensor).view(-1)[::100_000] += 1
+LINK = 1e9 / 8  # bytes a second
 
 
 class RayAsync(TrainerCallback):
@@ -79,8 +60,8 @@ class Timed(Trainer):
 class Clock(TrainerCallback):
     """Three steps to a save. The first lasts as long as the last upload, as saves are minutes apart in real runs."""
 
-    def __init__(self, trainer, ballast, idle):
-        self.trainer, self.ballast, self.idle, self.ended = trainer, ballast, idle, None
+    def __init__(self, trainer, idle):
+        self.trainer, self.idle, self.ended = trainer, idle, None
 
     def on_step_begin(self, args, state, control, **kwargs):
         if self.ended:
@@ -88,43 +69,91 @@ class Clock(TrainerCallback):
             self.trainer.wrote = 0.0
         if state.global_step % 3 == 0 and state.global_step:
             self.idle()
+            note("peak", memory("VmHWM"))
 
-    def on_step_end(self, args, state, control, optimizer, **kwargs):
-        if self.ballast and state.global_step == 1:
-            weigh_down(optimizer, self.ballast)
-        stir([*self.trainer.model.ballast.parameters(), *ballast_of(optimizer)])
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step % 3 == 0:
+            Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+            note("resident", memory("VmRSS"))
         dist.barrier()
         self.ended = time.monotonic()
 
 
-LAYOUTS = {  # the settings, and the shares of the size that are weights and each rank's optimizer state
-    "ddp": (dict, 1 / 3, 2 / 3),
-    "fsdp": (lambda: fsdp(2, "SHARDED_STATE_DICT", ["GPT2Block", "Ballast"]), 1, 0),
-    "zero2": (lambda: zero(2), 1 / 6, 1 / 3),  # which stores the weights twice
+def memory(kind):
+    return int(re.search(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / MB
+
+
+def in_zero(stage):
+    settings = zero(stage)
+    buckets = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
+    settings["deepspeed"]["zero_optimization"] |= dict.fromkeys(buckets, 10_000_000)
+    return settings
+
+
+LAYOUTS = {
+    "ddp": dict,
+    "fsdp": partial(fsdp, 2, "SHARDED_STATE_DICT"),
+    "fsdp-full": partial(fsdp, 2, "FULL_STATE_DICT"),
+    "zero2": partial(in_zero, 2),
+    "zero3": partial(in_zero, 3),
 }
+
+
+def real_model(size, layout, **changes):
+    """A Trainer of a GPT-2 whose weights and AdamW moments have about that size. 600 MB are 4 layers of width 1,024."""
+    model = gpt2(1024, round(size / 151 / MB)) if size >= 151 * MB else gpt2(2 * round(math.sqrt(size / 2304)), 4)
+    settings = {"use_cpu": not torch.cuda.is_available(), "gradient_accumulation_steps": 1, "learning_rate": 1e-4}
+    return build(model, **LAYOUTS[layout](), **settings, **changes)
+
+
+def slow_down_the_writes():
+    """To the link's speed: each tensor, or each megabyte of weights, is written when its time has come."""
+    write_records, due = serialization_api.write_records, 0.0
+
+    def wait(size):
+        nonlocal due
+        due = max(due, time.monotonic() - 0.05) + size / LINK
+        time.sleep(max(0, due - time.monotonic()))
+
+    class Slow(dict):
+        def __getitem__(self, name):
+            wait((storage := super().__getitem__(name)).nbytes)
+            return storage
+
+    def write(weights, metadata, to):
+        with open(to, "wb") as file:
+            for piece in safetensors_api.pieces(weights, metadata):
+                for at in range(0, len(piece), MB):
+                    wait(len(piece[at : at + MB]))
+                    file.write(piece[at : at + MB])
+
+    serialization_api.write_records = lambda records, storages, to: write_records(records, Slow(storages), to)
+    safetensors_api.write = write
 
 
 def pause_job(mode, size, layout="ddp"):
     """Ours is timed from outside only, as a Trainer that overrides its save is not staged."""
-    settings, weights, moments = LAYOUTS[layout]
-    model, is_ours = gpt2(), mode in ("ours", "unstaged")
-    model.ballast = Ballast(int(size * weights))
-    settings = {**settings(), "use_cpu": not torch.cuda.is_available(), "kind": Trainer if is_ours else Timed}
-    trainer = build(model, max_steps=3 * SAVES + 2, save_steps=3, save_total_limit=1, **settings)
+    is_ours = mode in ("ours", "unstaged", "slow-disk")
+    if mode == "slow-disk":
+        slow_down_the_writes()
+    length = {"max_steps": 3 * SAVES + 2, "save_steps": 3, "save_total_limit": 1}
+    trainer = real_model(size, layout, kind=Trainer if is_ours else Timed, **length)
     idle = {"ray-async": ray.train.get_all_reported_checkpoints}.get(mode, lambda: time.sleep(2))
-    trainer.add_callback(Clock(trainer, int(size * moments), (lambda: wait_for_upload(trainer)) if is_ours else idle))
+    trainer.add_callback(Clock(trainer, (lambda: wait_for_upload(trainer)) if is_ours else idle))
     trainer.add_callback(StopBeforeTheLastSave())
     if mode.startswith("ray"):
         trainer.add_callback(RayAsync() if mode == "ray-async" else rays.RayTrainReportCallback())
     if is_ours:
-        trainer.add_callback(RayTrainReportCallback(staged=mode == "ours"))
+        trainer.add_callback(RayTrainReportCallback(staged=mode != "unstaged"))
     with suppress(Enough):
         (prepare_trainer(trainer) if is_ours else trainer).train()
-    if mode == "ours":
-        time_the_rivals(trainer)
+    if is_ours and current_run().agent.site:
+        note("agent", process_of(current_run().agent).memory_full_info().uss / MB)
+    if mode == "ours" and layout != "fsdp-full":
+        time_the_rivals(trainer, layout)
 
 
-def time_the_rivals(trainer):
+def time_the_rivals(trainer, layout):
     """A bare copy of the bytes that this rank has stored, and torch's async_save of the weights and the optimizer."""
     files = CheckpointStore(os.environ["JOB_RUN"]).latest().contents.files
     size, device = sum(entry.size for entry in files if entry.rank == rank()), trainer.args.device
@@ -140,7 +169,14 @@ def time_the_rivals(trainer):
         return outcome
 
     def save_async():
-        state = {"model": trainer.model.state_dict(), "optimizer": ballast_of(trainer.optimizer)}
+        model, optimizer = trainer.model, innermost(trainer.optimizer)
+        if layout == "fsdp":
+            state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        elif layout == "ddp":
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        else:  # each rank has its own part of the moments, and of the fp32 weights
+            own = [optimizer.state_dict()["state"], [group["params"][0].data for group in optimizer.param_groups]]
+            state = {"model": model.state_dict(), f"rank {rank()}": own}
         return dcp.async_save(state, checkpoint_id="out/async", process_group=group)
 
     for _ in range(SAVES):
@@ -179,6 +215,10 @@ def pauses(done, ranks=2):
         found["trainers_write"] = summary(writes[5 : 3 * SAVES : 3])
     if saves := re.findall(r"paused ([\d.]+) s, uploaded in ([\d.]+) s", done.log)[1:]:
         found["step_to_commit"] = summary([float(paused) + float(stored) for paused, stored in saves])
+    peaks = [peak - before for peak, before in zip(done.notes("peak", 0), done.notes("resident", 0), strict=False)]
+    found["MB that a save adds to rank 0"] = summary(peaks, 0)
+    if agents := done.notes("agent"):
+        found |= {"agent MB": round(max(agents)), "checkpoint MB": round(done.job.store.latest().size / MB)}
     return found | {name: summary(slowest(name)[1:]) for name in ("bare_copy", "async_save") if done.notes(name)}
 
 
@@ -196,7 +236,7 @@ def replicas_job():
     prepare_trainer(build(max_steps=1, save_on_each_node=True, extras={"callbacks": [Fill()]})).train()
 
 
-def main(path):
+def main(path, *only):
     results = {}
     polling = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "2"}  # Ray's default
     with store() as s3, Machines(polling) as machines, tempfile.TemporaryDirectory() as folder:
@@ -208,22 +248,25 @@ def main(path):
             with redirect_stdout(None):
                 return job.submit(work, retention={"num_to_keep": 1}, **settings).succeeded(timeout=900)
 
-        cases = [(mode, 600, layout) for layout in LAYOUTS for mode in ("floor", "ours")]
-        cases += [("ours", 60, "ddp"), *((mode, 600, "ddp") for mode in ("unstaged", "ray", "ray-async"))]
-        for mode, size, layout in cases:
-            done = run(partial(pause_job, mode, size * MB, layout))
+        cases = [(mode, 600, layout) for layout in ("ddp", "fsdp", "zero2", "fsdp-full") for mode in ("floor", "ours")]
+        cases += [(mode, 600, "ddp") for mode in ("slow-disk", "unstaged", "ray", "ray-async")]
+        for mode, size, layout in [*cases, ("ours", 60, "ddp")]:
             name = mode + "-60MB" * (size == 60) + f"-{layout}" * (layout != "ddp")
+            if only and name not in only:
+                continue
+            done = run(partial(pause_job, mode, size * MB, layout))
             results[name] = pauses(done)
             print(name, results[name], flush=True)
             s3.delete(done.job.prefix)
 
-        before = sent(1) + sent(2)
-        done = run(replicas_job, workers=4, per_node=2)
-        results["sent_over_size"] = round((sent(1) + sent(2) - before) / done.job.store.latest().size, 3)
+        if not only:
+            before = sent(1) + sent(2)
+            done = run(replicas_job, workers=4, per_node=2)
+            results["sent_over_size"] = round((sent(1) + sent(2) - before) / done.job.store.latest().size, 3)
     Path(path).write_text(json.dumps(results))
 
 
 if __name__ == "__main__":
     from benchmarks import pause  # so that workers import the jobs by name
 
-    pause.main(sys.argv[1])
+    pause.main(*sys.argv[1:])

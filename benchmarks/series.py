@@ -9,14 +9,17 @@ from pathlib import Path
 
 import psutil
 
+from harness.agents import process_of
 from harness.jobs.cues import note
 from harness.jobs.job import Job
 from harness.jobs.recipes import build, gpt2
 from harness.jobs.worker import On
 from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
+from ray_ckpt_bridge.cluster.run import current_run
 
-from .pause import MB, Ballast, ballast_of, sent, stir, weigh_down
+from .ballast import Ballast, ballast_of, stir, weigh_down
+from .pause import MB, sent
 
 
 def frozen_job(size, moments):
@@ -37,10 +40,11 @@ def frozen_job(size, moments):
 def memory_job(size):
     model, worker = gpt2(), psutil.Process()
     model.ballast = Ballast(size)
+    agent = process_of(current_run().agent)
     trainer = build(model, max_steps=206, save_steps=10**6, logging_steps=10**6)
 
     def step_ended(control):
-        note("memory", sum(each.memory_full_info().uss for each in (worker, *worker.children())) / MB)
+        note("memory", sum(each.memory_full_info().uss for each in (worker, agent)) / MB)
         stir(model.ballast.parameters())
         control.should_save = trainer.state.global_step >= 5
 

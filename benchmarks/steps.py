@@ -19,7 +19,8 @@ from harness.machines import Machines, store
 from ray_ckpt_bridge import prepare_trainer
 from ray_ckpt_bridge.hf.prepared_session import PreparedSession
 
-from .pause import MB, Enough, ballast_of, stir, weigh_down
+from .ballast import ballast_of, stir, weigh_down
+from .pause import MB, Enough
 from .report import summary
 from .transfer import LIKE_OURS, S5CMD
 

@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import xxhash
+
 from harness.machines import store
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.core.manifest import Manifest
@@ -78,22 +80,38 @@ def touch_memory(size):
     subprocess.run([sys.executable, "-c", f"b'x' * {size}"], check=True)
 
 
+def cpu_seconds():
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(each.ru_utime + each.ru_stime for each in usages)
+
+
+def hashing():
+    """CPU seconds for each GB."""
+    block, began = os.urandom(5 * MB), cpu_seconds()
+    for _ in range(200):
+        xxhash.xxh3_128(block).digest()
+    return round(cpu_seconds() - began, 3)
+
+
 def measure(tools, sizes, repeats):
     """The tools take turns, so that a slow minute of the machine falls on all of them."""
     fill(sizes)
     seconds = {(tool.__name__, way): [] for tool in tools for way in ("up", "down")}
+    cpu = {key: [] for key in seconds}
     for _ in range(repeats):
         for tool in tools:
             for way, move in zip(("up", "down"), tool(sizes), strict=True):
                 touch_memory(2 * sum(sizes.values()))
-                began = time.monotonic()
+                began, used = time.monotonic(), cpu_seconds()
                 move()
+                cpu[tool.__name__, way].append((cpu_seconds() - used) * 1000 * MB / sum(sizes.values()))
                 seconds[tool.__name__, way].append(time.monotonic() - began)
             assert {path.name: path.stat().st_size for path in COPY.iterdir()} == sizes
             shutil.rmtree(COPY)
             bucket().delete_folder("transfer")
             os.sync()
-    return {f"{tool} {way}": summary(values) for (tool, way), values in seconds.items()}
+    found = {f"{tool} {way}": summary(values) for (tool, way), values in seconds.items()}
+    return found | {f"{tool} {way}, CPU s for each GB": summary(values) for (tool, way), values in cpu.items()}
 
 
 RESTORING = """
@@ -132,6 +150,7 @@ def on_the_machine(kind):
     bucket().children()
     before = peak_memory()
     results = {"600 MB": measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 9)}
+    results["the hash, CPU s for each GB"] = hashing()
     results["added MB at 600 MB"] = round(peak_memory() - before)
     results["6 GB"] = measure([ours], checkpoint(6000 * MB), 2)
     results["added MB at 6 GB"] = round(peak_memory() - before)

@@ -90,11 +90,14 @@ def check_resume(name, on_gpu, run):
     return "killed after step 9, resumed from the staged step 8, and ended with identical weights"
 
 
+TIMES = ("pause", "trainers_write", "step_to_commit", "bare_copy", "async_save")
+
+
 def time_pause(mode, megabytes, run):
     done = run(partial(pause.pause_job, mode, megabytes * pause.MB), retention={"num_to_keep": 1})
     assert not done.lines("Training waits while"), done.lines("Training waits while")
     figures = pause.pauses(done, ranks=1)
-    medians = ", ".join(f"{name} {figure['median']} s" for name, figure in figures.items() if name != "first_pause")
+    medians = ", ".join(f"{name} {figure['median']} s" for name, figure in figures.items() if name in TIMES)
     return f"for a save of {megabytes} MB: {medians}"
 
 
