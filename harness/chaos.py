@@ -12,6 +12,9 @@ from collections import Counter
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
+import psutil
+
+from harness.agents import lie
 from harness.cluster import Cluster
 from harness.jobs import lightning_recipes
 from harness.jobs.chaos_jobs import GROUPS, JOBS
@@ -21,6 +24,8 @@ from harness.jobs.resizing import TOLERANCE, by_step, distance
 from harness.proxy import FaultProxy
 from harness.s3 import AWS_ENV, KEY, SECRET, S3Server, wait_until
 from ray_ckpt_bridge import BridgeError
+from ray_ckpt_bridge.cluster.agent import client
+from ray_ckpt_bridge.state.staging import stager
 from ray_ckpt_bridge.store.backends.backend import join
 
 STEPS_PER_FAULT, SAVE_STEPS = 4, 3
@@ -34,13 +39,17 @@ WEIGHTS = {
     "damaged_best": 2,
     "damaged_manifest": 1,
     "copied_in": 1,
+    "agent": 2,
+    "lying_peer": 2,
 }
 FAULTS = {"main": 80, "layouts": 7, "resizes": 8, "loops": 10, "lightning": 7, "recipes": 1}  # for each job
 RANKED = {"num_to_keep": 4, "checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min"}
 CREDENTIALS = f"[default]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n"
 
 
-def weights_for(group):
+def weights_for(group, kinds):
+    if kinds:
+        return dict.fromkeys(kinds, 1)
     usual = {name: weight for name, weight in WEIGHTS.items() if name != "damaged_best"}
     return {"main": WEIGHTS, "resizes": {**KILLS, "resize": 12}, "recipes": KILLS}.get(group, usual)
 
@@ -53,7 +62,7 @@ class Chaos:
         self.workers = 2
         self.submit()
 
-    def submit(self):
+    def submit(self, lying=False):
         name, steps = self.name, self.steps
 
         def gate(step):
@@ -62,6 +71,9 @@ class Chaos:
 
         def work():
             note("process", [os.getpid(), node_number()])
+            client.LARGE, stager.WORTH_A_FORECAST, stager.WORTH_TAKING_OVER = 1, 0, 1  # as if the model were large
+            if lying:
+                lie()
             JOBS[name](steps, SAVE_STEPS, gate, ours=True)
 
         retention = RANKED if name == "main" else {"num_to_keep": 4}
@@ -120,6 +132,23 @@ class Chaos:
         self.job.cluster.heal()
         self.wait_for_a_restart(starts)
 
+    def agent(self):
+        """One of this cluster's, whose workers are all forked from its warm server."""
+
+        def agents():
+            found = []
+            for each in psutil.Process(self.job.cluster.processes["warm"].pid).children():
+                with suppress(psutil.NoSuchProcess):
+                    found += [each] * each.name().startswith("ray::Checkpoint")
+            return found
+
+        with suppress(psutil.NoSuchProcess):
+            self.random.choice(wait_until(agents, "an agent")).kill()
+
+    def lying_peer(self):
+        """One node keeps its disk, and flips a bit in each block that it gives the other."""
+        self.driver(empty=[self.random.choice(self.job.cluster.nodes)], lying=True)
+
     def wait_for_a_restart(self, starts):
         def has_restarted():
             return (
@@ -128,7 +157,7 @@ class Chaos:
 
         wait_until(has_restarted, "a restart")
 
-    def driver(self, meanwhile=lambda intact: None):
+    def driver(self, meanwhile=lambda intact: None, empty=(), lying=False):
         """`meanwhile` is given the intact checkpoints, if there are enough to lose one."""
         processes = [pid for pid, _ in self.running.notes("process")]
         self.running.kill()
@@ -137,8 +166,8 @@ class Chaos:
         intact = [found for found in store.list() if found.usable and not store.verify(found)]
         if len(intact) > 1:
             meanwhile(intact)
-        self.job.cluster.wipe()
-        self.submit()
+        self.job.cluster.wipe(*empty)
+        self.submit(lying)
 
     def resize(self):
         self.workers = self.random.choice([count for count in (1, 2, 3) if count != self.workers])
@@ -182,10 +211,10 @@ class Chaos:
         self.driver(copy)
 
 
-def run(group, name, faults, draws, cluster, s3, folder, say):
+def run(group, name, faults, draws, cluster, s3, folder, say, kinds):
     """Returns what was done, and whether the job ended as it should."""
     steps = -(-(faults + 1) * STEPS_PER_FAULT // SAVE_STEPS) * SAVE_STEPS
-    weights = weights_for(group)
+    weights = weights_for(group, kinds)
     cluster.renew()
     with redirect_stdout(None):
         plain = Job(cluster, s3, folder / "plain")
@@ -208,6 +237,7 @@ def run(group, name, faults, draws, cluster, s3, folder, say):
             job.close()
     lines = {"resumes": "Resuming", "damaged": "DAMAGED", "bests replaced": "is damaged or lost"}
     lines |= {"exact replays": "repeated exactly", "divergences": "diverged"}
+    lines |= {"agents missed": "agent failed", "peers dropped": "did not come intact"}
     done.update({title: sum(len(each.lines(text)) for each in job.submissions) for title, text in lines.items()})
     done.update({"steps": steps, "steps taken": sum(len(each.steps) for each in job.submissions)})
     if group == "resizes":
@@ -225,6 +255,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(map(repr, GROUPS | JOBS))} (default: all)")
     parser.add_argument("--faults", type=int, help=f"for each job (default: {FAULTS})")
+    parser.add_argument("--kinds", nargs="+", choices=WEIGHTS, help="only these faults")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     if unknown := set(options.jobs) - (GROUPS | JOBS).keys():
@@ -245,7 +276,9 @@ def main():
                 for name in (name for name in jobs if not options.jobs or {name, group} & {*options.jobs}):
                     faults = options.faults or FAULTS[group]
                     try:
-                        done, is_right = run(group, name, faults, draws, cluster, s3, Path(scratch, name), say)
+                        done, is_right = run(
+                            group, name, faults, draws, cluster, s3, Path(scratch, name), say, options.kinds
+                        )
                     except (AssertionError, TimeoutError, BridgeError):
                         traceback.print_exc()
                         done, is_right = Counter(), False

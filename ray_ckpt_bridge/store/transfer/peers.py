@@ -8,15 +8,14 @@ import hmac
 import http.client
 import os
 import re
+import socket
 import socketserver
 import threading
-import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from socket import AF_INET, AF_INET6
 
 from ..backends.backend import CHUNK, Transient
 from .retry import Retrier
@@ -84,7 +83,7 @@ def serving(host: str, offers: Path, secret: str) -> Iterator[int]:
             pass
 
     class Server(socketserver.ThreadingTCPServer):
-        address_family = AF_INET6 if ":" in host else AF_INET
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         daemon_threads, request_queue_size = True, 1024
 
         def handle_error(self, *arguments: object) -> None:
@@ -97,6 +96,24 @@ def serving(host: str, offers: Path, secret: str) -> Iterator[int]:
         finally:
             closed.set()
             server.shutdown()
+
+
+@contextmanager
+def _cut_off_after(seconds: float, link: socket.socket) -> Iterator[None]:
+    """A socket's own timeout would let a peer send a byte now and then for ever."""
+
+    def cut() -> None:
+        with suppress(OSError):
+            twin.shutdown(socket.SHUT_RDWR)
+
+    with link.dup() as twin:  # the HTTP client closes its own as soon as it has a reply
+        link.settimeout(None)
+        (timer := threading.Timer(seconds, cut)).start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
 
 @dataclass
@@ -115,13 +132,11 @@ class Peer:
 
     def chunks(self, key: str, offset: int, length: int) -> Generator[bytes, None, None]:
         request, patience = f"/{_name(key, offset)}/{length}", PATIENCE + length / _SLOWEST
-        deadline = time.monotonic() + patience
         try:
             with closing(http.client.HTTPConnection(self.host, self.port, _CONNECT)) as connection:
                 connection.request("GET", request, headers={"Authorization": _signature(self.secret, request)})
-                connection.sock.settimeout(patience)
-                with connection.getresponse() as reply:
-                    while reply.status == 200 and time.monotonic() < deadline and (chunk := reply.read1(CHUNK)):
+                with _cut_off_after(patience, connection.sock), connection.getresponse() as reply:
+                    while reply.status == 200 and (chunk := reply.read(CHUNK)):
                         yield chunk
         except (OSError, http.client.HTTPException) as error:
             raise Transient(type(error).__name__) from None
