@@ -28,11 +28,9 @@ NAMES = [
     ("dataloader_api", "torchdata/stateful_dataloader", "_iterator_finished next_yielded"),
     ("dcp_api", "torch/distributed/checkpoint", "_DistWrapper per_thread_copy_ahead create_default_local_load_plan"),
     ("deepspeed_api", "deepspeed/runtime/zero", "ds_tensor ds_numel ds_id ds_process_group"),
-    (
-        "deepspeed_api",
-        "deepspeed/checkpoint",
-        "_inject_missing_state extract_zero_shards_stage3 frozen_param_fragments",
-    ),
+    ("deepspeed_api", "deepspeed/checkpoint/constants.py", "frozen_param_fragments frozen_param_shapes param_shapes"),
+    ("deepspeed_api", "deepspeed/runtime/engine.py", "_get_all_ckpt_names _get_all_zero_checkpoints dp_world_size"),
+    ("deepspeed_api", "deepspeed/runtime/zero", "ds_zero_partition_groups dynamic_loss_scale"),
     ("fsdp_api", "torch/distributed/fsdp", "_handle _is_flat_param _fsdp_flattened _local_shard _full_param_padded"),
     ("fsdp_api", "torch/distributed/fsdp", "_fqns _numels _shard_param_infos intra_param_start_idx FSDPModule"),
     ("fsdp_api", "torch/distributed/tensor", "_local_tensor compute_local_shape_and_global_offset"),
@@ -42,6 +40,7 @@ NAMES = [
     ("ray_data_api", "ray/data/_internal/logical", "seed_config _with_new_input_dependencies AbstractMap ReadFiles"),
     ("ray_data_api", "ray/data", "_create_batch_iterator DataIteratorImpl _execution_idx row_ids"),
     ("torch_api", "torch/_dynamo/eval_frame.py", "OptimizedModule _orig_mod"),
+    ("torch_api", "torch/_C/__init__.pyi", "_storage_Use_Count"),
     ("torch_api", "torch/nn", "prepare_for_forward prepare_for_backward _compiled_call_impl"),
     ("torch_api", "torch/distributed", "_fsdp_wrapped_module _checkpoint_wrapped_module"),
 ]
