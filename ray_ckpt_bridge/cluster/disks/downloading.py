@@ -1,6 +1,6 @@
 """Download files of one checkpoint to all disks at once. What several of them need leaves the store once."""
 
-import tempfile
+import shutil
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -63,7 +63,10 @@ class Download:
             mine = layouts.for_conversion(paths, ranks, saved.world_size, group.size)
         with ExitStack() as stack:
             if len(ranks) < group.size and layouts.has_shard_indexes(saved.layout):
-                scratch, indexes = self._scratch(stack, to), layouts.shard_indexes(mine, reader) if mesh else []
+                scratch, indexes = (
+                    self._scratch(stack, to, "indexes"),
+                    layouts.shard_indexes(mine, reader) if mesh else [],
+                )
                 fetched, hints = self.files(indexes, scratch, [to]), [scratch, *hints]
                 with group.together():
                     spans = stored_shards.spans(scratch, indexes, mesh_of(saved), ranks, mesh) if mesh else {}
@@ -97,12 +100,15 @@ class Download:
                     offers, routes, hints = self._plan(stack, paths, to, hints, spans)
             return on_every_disk(self.group, self.leaders, fetch) or 0
 
-    def _scratch(self, stack: ExitStack, to: Path) -> Path:
-        if not self._leads:
-            return to
-        with self.group.together(), disk_errors(to, 1 << 12, "restore a checkpoint"):
-            to.mkdir(parents=True, exist_ok=True)
-            return Path(stack.enter_context(tempfile.TemporaryDirectory(dir=to, prefix=PARTIAL)))
+    def _scratch(self, stack: ExitStack, to: Path, name: str) -> Path:
+        """An empty folder for as long as the stack. One that a killed attempt left is replaced."""
+        folder = to / f"{PARTIAL}-{name}"
+        if self._leads:
+            with self.group.together(), disk_errors(to, 1 << 12, "restore a checkpoint"):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(parents=True)
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
 
     def _plan(
         self, stack: ExitStack, paths: Collection[str], to: Path, hints: Sequence[Path], spans: Spans
@@ -112,7 +118,7 @@ class Download:
         saved, offers, needed, secret, question = self.found.contents, None, [], "", None
         blocks = [*largest_first(entry for entry in saved.files if entry.blocks)]
         if blocks and saved.size >= client.LARGE and (secret := self.agent.site.secret()):
-            offers = Offers(self._scratch(stack, to))
+            offers = Offers(self._scratch(stack, to, "offers"))
             if address := stack.enter_context(self.agent.offering(offers.folder, secret)):
                 with disk_errors(to, 1 << 12, "restore a checkpoint"):
                     held = _offer_what_is_here(offers, blocks, [to, to / PARTIAL, *hints], self.group.keep_alive)
