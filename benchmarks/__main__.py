@@ -32,7 +32,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--only", nargs="+", default=[], help="some rows of `pause` or `resume`")
+    parser.add_argument("--only", nargs="+", default=[], help="some rows of `pause`, `resume`, `capped` or `uncapped`")
     options = parser.parse_args()
     parts = options.parts or list(PARTS)
     if unknown := set(parts) - PARTS.keys():

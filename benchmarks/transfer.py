@@ -143,29 +143,38 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / MB
 
 
-def on_the_machine(kind):
-    if kind == "capped":
-        results = {"link": round(600 * MB / LINK, 3), **measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 3)}
-        return {**results, **measure([rays], checkpoint(600 * MB), 1), **restoring(checkpoint(600 * MB), 3)}
+def on_the_machine(kind, only):
     bucket().children()
-    before = peak_memory()
-    results = {"600 MB": measure([ours, s5cmd, s5cmd_tuned], checkpoint(600 * MB), 9)}
-    results["the hash, CPU s for each GB"] = hashing()
-    results["added MB at 600 MB"] = round(peak_memory() - before)
-    results["6 GB"] = measure([ours], checkpoint(6000 * MB), 2)
-    results["added MB at 6 GB"] = round(peak_memory() - before)
-    for count in (500, 5000):
-        results[f"{count} files"] = measure([ours], {f"file{number}": 10_000 for number in range(count)}, 2)
-    return results
+    before, usual = peak_memory(), checkpoint(600 * MB)
+
+    def with_memory(results):
+        return {**results, "added MB": round(peak_memory() - before)}
+
+    def files(count):
+        return measure([ours], {f"file{number}": 10_000 for number in range(count)}, 2)
+
+    rows = {
+        "capped": {
+            "ours": lambda: {"link": round(600 * MB / LINK, 3), **measure([ours, s5cmd_tuned], usual, 3)},
+            "restore": lambda: restoring(usual, 3),
+            "others": lambda: measure([s5cmd, rays], usual, 1),
+        },
+        "uncapped": {
+            "600MB": lambda: with_memory(measure([ours, s5cmd, s5cmd_tuned], usual, 5)),
+            "hash": hashing,
+            "6GB": lambda: with_memory(measure([ours], checkpoint(6000 * MB), 2)),
+            "files": lambda: {count: files(count) for count in (500, 5000)},
+        },
+    }
+    return {name: row() for name, row in rows[kind].items() if name in only or not only}
 
 
 if __name__ == "__main__":
-    path, kind, *inside = sys.argv[1:]
-    if inside:
-        Path(path).write_text(json.dumps(on_the_machine(kind)))
+    path, kind, *only = sys.argv[1:]
+    if only[-1:] == ["inside"]:
+        Path(path).write_text(json.dumps(on_the_machine(kind, only[:-1])))
     else:
         with store():
             env = {**os.environ, "PYTHONPATH": os.getcwd()}
-            subprocess.run(
-                ["on-node", "1", sys.executable, "-m", __spec__.name, path, kind, "inside"], env=env, check=True
-            )
+            command = [sys.executable, "-m", __spec__.name, path, kind, *only, "inside"]
+            subprocess.run(["on-node", "1", *command], env=env, check=True)
