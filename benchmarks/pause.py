@@ -32,6 +32,7 @@ from ray_ckpt_bridge.upstream.torch_api import innermost
 
 from .ballast import weigh_down
 from .report import summary
+from .transfer import touch_memory
 
 SAVES = 5
 MB = 1_000_000
@@ -73,6 +74,8 @@ class Clock(TrainerCallback):
 
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step % 3 == 0:
+            if rank() == 0:
+                touch_memory(2000 * MB)
             Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
             note("resident", memory("VmRSS"))
         dist.barrier()
@@ -214,6 +217,7 @@ def pauses(done, ranks=2):
     if any(writes):
         found["trainers_write"] = summary(writes[5 : 3 * SAVES : 3])
     if saves := re.findall(r"paused ([\d.]+) s, uploaded in ([\d.]+) s", done.log)[1:]:
+        found["logged_pause"] = summary([float(paused) for paused, _ in saves])
         found["step_to_commit"] = summary([float(paused) + float(stored) for paused, stored in saves])
     peaks = [peak - before for peak, before in zip(done.notes("peak", 0), done.notes("resident", 0), strict=False)]
     found["MB that a save adds to rank 0"] = summary(peaks, 0)
