@@ -23,6 +23,7 @@ class Save(Protocol):
 
 
 unreported: list[Save] = []  # of this process, oldest first. This keeps them alive when their owner is dropped.
+has_a_fallback = False  # true just after a resume from the nodes, as the next attempt would start from an older save
 os.register_at_fork(after_in_child=unreported.clear)  # a loader's worker has none of our threads to wait for
 
 
@@ -40,7 +41,7 @@ def wait_for_saves() -> None:
 def _function_ended(worker: Host, error: BaseException | None) -> None:
     for save in [*unreported]:
         save.abandon(error) if error else save.finish()
-    if error and errors.is_permanent(error):
+    if error and errors.is_permanent(error) and not has_a_fallback:
         worker.stop_retries()
 
 

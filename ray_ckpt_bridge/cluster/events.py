@@ -7,7 +7,7 @@ from ray.util.metrics import Counter, Gauge, Histogram
 
 from ..core.log import logger
 
-Kind = Literal["saved", "resumed", "fallback", "resume_check", "retry", "notice", "resize", "exported"]
+Kind = Literal["saved", "resumed", "fallback", "resume_check", "retry", "notice", "resize", "exported", "snapshot"]
 _SECONDS = [0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000]
 
 

@@ -40,11 +40,25 @@ class Group:
     ) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.origin = f"rank {rank} on {node}" if node else f"rank {rank}"
-        self._store, self._prefix = store, f"ray-ckpt/{name}/"
+        self._store, self._own, self._trial = store, f"ray-ckpt/{name}/", threading.local()
         self._poll_interval = max(poll_interval / 4, size / _POLLS if rank else size / _POLLS / 10)
         self._lock = threading.Lock()
         self._round = 0
         self._signalled = 0.0
+
+    @property
+    def _prefix(self) -> str:
+        return self._own + getattr(self._trial, "prefix", "")
+
+    @contextmanager
+    def trial(self, name: str) -> Iterator[None]:
+        """A failure within it ends only this block, on all ranks, and leaves the group usable. For one thread."""
+        self._trial.prefix, before = f"{name}/", self._round
+        try:
+            with self.together():
+                yield
+        finally:
+            self._trial.prefix, self._round = "", before
 
     def scatter(self, purpose: str, value: Any, decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
         """Send a value to rank 0, whose `decide` turns all ranks' values into one answer for each."""
@@ -114,9 +128,10 @@ class Group:
             self.fail(error)
             raise
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, *, trial: str | None = None) -> None:
+        key = (f"{self._own}{trial}/" if trial else self._prefix) + _FAILED
         with suppress(CoordinationError):
-            self._call("compare_set", self._prefix + _FAILED, "", json.dumps(errors.encode(error, self.origin)))
+            self._call("compare_set", key, "", json.dumps(errors.encode(error, self.origin)))
 
     def _ask(self, purpose: str, value: Any) -> Any:
         question, answer = self._key("in", self.rank), self._key("out", self.rank)
@@ -181,8 +196,9 @@ class Group:
             time.sleep(max(self._poll_interval, min(0.05, (now - began) / 20)))
 
     def _raise_if_failed(self) -> None:
-        if self._has(_FAILED):
-            raise errors.decode(json.loads(self._call("get", self._prefix + _FAILED)))
+        for key in {self._own + _FAILED, self._prefix + _FAILED}:
+            if self._call("check", [key]):
+                raise errors.decode(json.loads(self._call("get", key)))
 
     def _has(self, key: str) -> bool:
         return self._call("check", [self._prefix + key])

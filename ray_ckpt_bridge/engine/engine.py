@@ -23,16 +23,22 @@ from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
 from .background import Background
+from .node_tier import NodeTier, Recovered
 from .optimizer_settings import OptimizerSettings
 from .options import Options
 from .parts import Job, Part, Save, Start, with_state
 from .resume_check import ResumeCheck
 from .saved_digests import SavedDigests, of_all_ranks
+from .snapshots import Captured, Snapshots
 from .staging import Staging
 from .starting_over import LowestStep
 from .tier import StoreTier
 from .triggers import Triggers
 from .weight_check import WeightCheck
+
+# Why this job can take no snapshots, given whether the user has asked for them, and whether staged="always".
+Obstacle = Callable[[bool, bool], str | None]
+RequireFinite = Callable[[int, str | None, list[list[str]]], None]
 
 
 class Engine:
@@ -60,13 +66,21 @@ class Engine:
             self._background = Background(run, group, self._disk)
         self._tier = StoreTier(run, group, self._disk, job, keep_every=options.keep_every)
         self._staging = Staging(group, run.host.node, job, is_forced=options.staged == "always")
-        self._triggers = Triggers(run, group, self._background, options.save_every)
+        every, self._may_stage = options.snapshot_every, options.staged
+        self._nodes: NodeTier | None = None
+        self._snapshots: Snapshots | None = None
+        if every and run.agent.site:
+            self._nodes, seconds = NodeTier(run, group, self._disk), None if every == "auto" else every
+            with keeping_random_state():
+                self._snapshots = Snapshots(run, group, self._disk, self._staging, self._nodes, seconds)
+        self._triggers = Triggers(run, group, self._background, options.save_every, self._snapshots)
         self._check = ResumeCheck(run, group, self._background, job, raises=options.on_divergence == "raise")
         self._digests = SavedDigests(group, job)
         self._weights, self._settings = WeightCheck(run, group, job), OptimizerSettings(group, job)
         self._lowest_step = LowestStep(run, group, job)
         self._parts = [job, *parts, self._settings, self._weights, self._tier]
         self._held: int | None = None  # a step whose local folder stays for the user
+        self._restored_snapshot: int | None = None  # a step whose local folder is no checkpoint's
         self._paused_since = time.monotonic()
         self._ended = threading.Event()
         if self._disk.leads:
@@ -85,12 +99,16 @@ class Engine:
         self.wait_for_previous_save()
         self.pause_begins()
         self.refuse_starting_over(step)
+        self._remove_the_restored_snapshot()
         self._staging.begin(is_allowed=may_stage and bool(self._options.staged) and not self._triggers.is_urgent)
         with self._group.together(), self._disk.writing(step, self._job.size) as folder:
             yield (save := Save(step, folder, self._staging))
-            for part in self._parts:
-                part.save(save)
-            shards.save(self._run, folder)
+            self._save_parts(save)
+
+    def _save_parts(self, save: Save) -> None:
+        for part in self._parts:
+            part.save(save)
+        shards.save(self._run, save.folder)
 
     def store(self, step: int, *, last: bool = False) -> None:
         """Make a checkpoint of what the ranks have written, or staged, for this step."""
@@ -100,15 +118,17 @@ class Engine:
         self.wait_for_previous_save()
         self.refuse_starting_over(step)
         run.progress += 1
-        check_weights = self._checking_weights(step)
-        staged, name = self._staging.take(), self._tier.next_name(step)
-        notes = {key: value for part in self._parts for key, value in part.rank_notes().items()}
-        notes, is_staged = self._group.scatter(f"store step {step}", [notes, bool(staged)], _gather_notes)
+        name = self._tier.next_name(step)
         with self._group.together(), background.group.together():
-            draft = with_state(self._describe(name, step), {"ranks": notes})
+            (draft, staged, check_weights, _), is_staged = self._capture(step, name, self._weights.require)
             files = disk.link_for_upload(step, is_whole=not is_staged)  # training goes on from here
+        hold = self._nodes.begin(name) if self._nodes else None
 
         def upload(group: Group) -> Manifest | None:
+            with hold.uploading() if hold else nullcontext():
+                return check_and_put(group)
+
+        def check_and_put(group: Group) -> Manifest | None:
             try:
                 checked = with_state(draft, check_weights(group))
             except NotFiniteError:
@@ -118,25 +138,69 @@ class Engine:
                 if is_staged:
                     place = run.store(group).remote.below(name)
                     files.update(write_staged(group, place, disk, step, staged, self._job.size))
-                return self._tier.put(group, name, files, partial(self._require_files, checked))
+                return self._tier.put(group, name, files, partial(self._require_files, checked), hold)
 
-        prune = partial(disk.prune, self._keep, keep={step, draft.best_step, self._held})
-        background.start(name, upload, then=prune, paused_since=self._paused_since)
+        def clean_up(keep: Collection[int | None] = (step, draft.best_step, self._held)) -> None:
+            if hold:
+                hold.release()
+            disk.prune(self._keep, keep)
+
+        background.start(name, upload, then=clean_up, paused_since=self._paused_since)
         self._tier.newest, run.step = name, step
+        if self._snapshots:
+            self._snapshots.interval.saved(time.monotonic())
         if self._options.on_divergence:
             self._check.saved(name)
         if last or self._triggers.is_urgent or not self._options.background:
             background.finish()
         self._triggers.saved(last=last)
 
-    def _checking_weights(self, step: int) -> Callable[[Group], dict[str, Any]]:
+    def snapshot(self, step: int, write: Callable[[Save], None], obstacle: Obstacle) -> None:
+        """Where a save could be made: take a snapshot if one is due. `write` writes the framework's own files."""
+        is_due, self._triggers.wants_a_snapshot = self._triggers.wants_a_snapshot, False
+        if not (is_due and (snapshots := self._snapshots) and snapshots.is_on and step > self._run.step):
+            return
+
+        def capture(save: Save, name: str) -> Captured:
+            write(save)
+            self._save_parts(save)
+            for part in self._parts:
+                part.finish(save)
+            return self._capture(step, name, self._weights.require_of_a_snapshot)[0]
+
+        is_asked = self._options.snapshot_every != "auto"
+        reason = obstacle(is_asked, self._staging.is_forced) or self._staging.obstacle()
+        reason = reason or (None if self._may_stage or is_asked else "staged=False turns their copy off")
+        if snapshots.take(step, reason, capture) and self._options.on_divergence:
+            self._check.took_a_snapshot(snapshots.recorder())
+        self.pause_begins()
+
+    def stop_snapshots(self, reason: str) -> None:
+        """Unless the user has asked for them. Any rank may call it alone, and they stop before the next."""
+        if self._snapshots and self._options.snapshot_every == "auto":
+            self._snapshots.forbid(reason)
+
+    def _remove_the_restored_snapshot(self) -> None:
+        step, self._restored_snapshot = self._restored_snapshot, None
+        if step is not None and step != self._held:
+            self._disk.remove(step)
+
+    def _capture(self, step: int, name: str, require_finite: RequireFinite) -> tuple[Captured, bool]:
+        """Once all is written or staged. It also says whether any rank has staged something."""
+        check_weights, staged = self._checking_weights(step, require_finite), self._staging.take()
+        notes = {key: value for part in self._parts for key, value in part.rank_notes().items()}
+        notes, is_staged = self._group.scatter(f"store step {step}", [notes, bool(staged)], _gather_notes)
+        draft = with_state(self._describe(name, step), {"ranks": notes})
+        return Captured(draft, staged, check_weights, self._require_files), is_staged
+
+    def _checking_weights(self, step: int, require_finite: RequireFinite) -> Callable[[Group], dict[str, Any]]:
         """The result is for the background. It raises if they are not finite, and gives rank 0 their digests."""
         not_finite, parent = self._weights.of_a_save(self._staging.copy_of), self._tier.newest
         digests = self._digests.of_a_save(self._staging.copy_of) if self._options.on_divergence else dict
 
         def decide(answers: list[Any]) -> list[dict[str, Any]]:
             names, found = zip(*answers, strict=True)
-            self._weights.require(step, parent, list(names))
+            require_finite(step, parent, list(names))
             return [{layouts.DIGESTS: of_all_ranks(list(found))}, *[{}] * (len(answers) - 1)]
 
         def check(group: Group) -> dict[str, Any]:
@@ -147,11 +211,14 @@ class Engine:
 
     def store_again(self, start: Start, revise: Callable[[Manifest], Manifest]) -> None:
         """Commit the resumed checkpoint's files under a new name. `revise` gets the manifest of a save made now."""
+        self._background.finish()
         name = self._tier.next_name(start.manifest.step)
         now = self._describe(name, start.manifest.step)
         draft = replace(revise(now), stage=now.stage, parent=now.parent, origin=now.origin)
         self._background.start(name, lambda group: self._tier.put_copy(group, name, start, draft))
         self._tier.newest = name
+        if self._nodes:
+            self._nodes.follow(name)
         if not self._options.background:
             self._background.finish()
 
@@ -187,12 +254,29 @@ class Engine:
             group.decide("check the checkpoint", partial(admit, found))
             return self._download(store, found)
 
+        def from_the_nodes() -> Recovered | None:
+            return self._nodes.newest(admit, self._download) if self._nodes else None
+
+        if self._snapshots:
+            self._snapshots.is_on = True  # a job that never asks to resume has no use for them
         with keeping_random_state(), group.together():
-            if start := self._tier.own_newest(bring):
+            if start := self._tier.own_newest(bring, from_the_nodes):
                 self._lowest_step.resumed()
+                if self._nodes and self._nodes.recovered:
+                    self._go_on_from_the_nodes(self._nodes.recovered)
                 return start
             given = given or (run.host.starting_point() if run.stage == 0 else None)
             return self._tier.of_another_run(given, bring) if given else None
+
+    def _go_on_from_the_nodes(self, held: Recovered) -> None:
+        assert self._nodes and self._snapshots
+        if held.start.is_a_snapshot:
+            self._restored_snapshot, self._snapshots.has_one = held.start.manifest.step, True
+        if cut_short := held.uncommitted:
+            put, release = partial(self._tier.put_held, held=cut_short), partial(self._nodes.committed, cut_short.label)
+            self._background.start(cut_short.new_name, put, then=release)
+            if not self._options.background:
+                self._background.finish()
 
     def before_loading(self) -> None:
         """Once the optimizers are built. Only the first call counts."""
@@ -230,7 +314,7 @@ class Engine:
             obstacle = "Ray Data gives the rest of the pass in an order of its own"
         store = start.source or self._run.store(self._group)
         with keeping_random_state():
-            self._check.resumed(store.remote.below(start.checkpoint.name), start.manifest.step, obstacle)
+            self._check.resumed(start.held or store.remote.below(start.checkpoint.name), start.manifest.step, obstacle)
 
     def _download(self, store: CheckpointStore, found: StoredCheckpoint, *, weights_only: bool = False) -> int:
         """Weights that are not finite count as damage."""
@@ -253,6 +337,7 @@ class Engine:
 
     def fetch_weights(self, store: CheckpointStore, candidates: fetch.Candidates) -> StoredCheckpoint | None:
         """Download the first intact candidate's weights to its step's folder on every disk."""
+        self._background.finish()
 
         def bring(found: StoredCheckpoint) -> None:
             # The sharded layouts load weights with their optimizer, and training may be about to resume from them.
@@ -300,11 +385,16 @@ class Engine:
         self._run.progress += 1
         self.step_ended()
         self._check.compare()
+        if self._nodes and self._snapshots:
+            self._nodes.step_ended()
+            self._snapshots.step_ended(is_uploading=self._background.pending)
         is_due = self._triggers.due()
         self.pause_begins()
         return is_due
 
     def evaluation_begins(self) -> None:
+        if self._snapshots:
+            self._snapshots.interval.disturb()
         self._triggers.evaluation_begins(self._job.probe())
 
     def is_due_in_the_evaluation(self) -> bool:
@@ -316,11 +406,14 @@ class Engine:
         self._paused_since = time.monotonic()
 
     def wait_for_commit(self) -> None:
-        """Report the pending save, or raise its error."""
+        """Report the pending save, or raise its error. A snapshot that is still on its way is given up."""
         self._background.finish()
+        if self._snapshots:
+            self._snapshots.give_way()
 
     def wait_for_previous_save(self) -> None:
         """As `wait_for_commit`, and until the older local folders are deleted."""
+        self.wait_for_commit()
         self._background.wait_for_disk()
 
     # The end.
@@ -329,6 +422,10 @@ class Engine:
         self._check.close()
         self._background.close()
         self._tier.close()
+        self._remove_the_restored_snapshot()
+        if self._nodes and self._snapshots:
+            self._snapshots.cancel()
+            self._nodes.release()
         self._release()
         with keeping_random_state():
             self._run.end_stage()
@@ -346,6 +443,8 @@ class Engine:
             self._run.write_heartbeat(None)
 
     def _release(self) -> None:
+        if self._snapshots:
+            self._snapshots.close()
         self._staging.close()
         self._ended.set()
         resizing.unsaved.clear()

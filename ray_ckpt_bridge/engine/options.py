@@ -9,6 +9,7 @@ from ..core.units import Duration, seconds
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 
 Staged = bool | Literal["always"]
+ASK_FOR_SNAPSHOTS = 'If that is nothing that a resume needs, pass a duration such as snapshot_every="1min"'
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Options:
     on_divergence: str | None = "warn"  # None where the steps cannot be observed
     staged: Staged = True
     keep_every: int | None = None
+    snapshot_every: float | Literal["auto"] | None = "auto"
 
     @classmethod
     def parse(
@@ -29,6 +31,7 @@ class Options:
         on_divergence: str,
         staged: Staged,
         keep_every: int | None,
+        snapshot_every: Duration | None,
     ) -> "Options":
         ending.watch()  # this may be the worker's first call, and its error is not worth a retry
         if not isinstance(background, bool):
@@ -43,4 +46,14 @@ class Options:
             raise ConfigurationError(f'on_divergence={on_divergence!r:.100} is not understood. Pass "warn" or "raise".')
         # A bare number could be meant as steps, seconds or minutes.
         every = None if save_every is None else seconds(save_every, "save_every", bare_number=False)
-        return cls(background, every, seconds(timeout, "timeout"), reaction, staged, keep_every)
+        timeout = seconds(timeout, "timeout")
+        return cls(background, every, timeout, reaction, staged, keep_every, _snapshot_every(snapshot_every))
+
+
+def _snapshot_every(value: Duration | None) -> float | Literal["auto"] | None:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return None if value is None else seconds(value, "snapshot_every", bare_number=False)
+    except ConfigurationError as error:
+        raise ConfigurationError(f'{error} "auto" tunes it, and None takes no snapshots.') from None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..core import names
 from ..core.manifest import Manifest
 from ..core.mesh import Mesh
 from ..state import devices, load_checks
@@ -17,6 +18,7 @@ from ..state.tracking import graph
 from ..state.tracking.records import Nodes
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
+from ..store.transfer.remote import Remote
 from .staging import Staging
 
 
@@ -37,10 +39,15 @@ class Start:
     checkpoint: StoredCheckpoint
     notes: dict[str, Any] | None  # this rank's, if as many ranks saved it
     source: CheckpointStore | None = None  # another run that it comes from
+    held: Remote | None = None  # its folder on the nodes, if it comes from there
 
     @property
     def manifest(self) -> Manifest:
         return self.checkpoint.contents
+
+    @property
+    def is_a_snapshot(self) -> bool:
+        return self.held is not None and not names.parse(self.checkpoint.name)
 
 
 class Part:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from .background import Background
 from .parts import Job
 
 STEPS = 3  # a wrong update shows in the next loss, and a wrong buffer of batches may take one more
+Record = Callable[[str, Callable[[], bytes | None]], None]  # adds a small file to a save, in the background
 
 
 class ResumeCheck:
@@ -34,7 +36,8 @@ class ResumeCheck:
         self._make_probe, self._cause_of, self._raises = job.probe, job.cause_of, raises
         self.probe: StepProbe | None = None
         self._key = f".next-steps-{group.rank}.json.gz"
-        self._recording: tuple[str, list[Step]] | None = None  # the latest save, and the steps since
+        self._recording: tuple[Record, list[Step]] | None = None  # for the latest save, with the steps since
+        self._is_for_a_checkpoint = False
         self._resumed_at = 0
         self._expected: list[Step | None] = []  # still to come; None where only other ranks have a record
         self._repeated: list[Step] = []  # and not yet compared
@@ -43,7 +46,15 @@ class ResumeCheck:
         self._rounding: str | None = None
 
     def saved(self, name: str) -> None:
-        self._recording, self.probe = (name, []), self._make_probe()
+        def record(file: str, content: Callable[[], bytes | None]) -> None:
+            self._background.after_the_commit(partial(self._write, name, file, content))
+
+        self._recording, self._is_for_a_checkpoint, self.probe = (record, []), True, self._make_probe()
+
+    def took_a_snapshot(self, record: Record) -> None:
+        """A checkpoint's record and a comparison go on, and this snapshot then has none."""
+        if not (self._expected or (self._recording and self._is_for_a_checkpoint)):
+            self._recording, self._is_for_a_checkpoint, self.probe = (record, []), False, self._make_probe()
 
     def loaded(self, found: dict[str, str | None]) -> None:
         """`found` is from `Part.differences`."""
@@ -94,9 +105,9 @@ class ResumeCheck:
             return
         step = self.probe.end_step()
         if self._recording:
-            name, steps = self._recording
+            record, steps = self._recording
             steps.append(step)
-            self._background.after_the_commit(partial(self._write, name, steps, len(steps)))
+            record(self._key, partial(_packed_if_latest, steps, len(steps)))
             if len(steps) == STEPS:
                 self._recording = None
         if len(self._repeated) < len(self._expected):
@@ -119,11 +130,11 @@ class ResumeCheck:
             self._expected = []
             self._say_they_repeated()
 
-    def _write(self, name: str, steps: list[Step], count: int) -> None:
-        if count == len(steps):  # or else a later write, with more steps, is waiting
+    def _write(self, name: str, file: str, content: Callable[[], bytes | None]) -> None:
+        if data := content():
             remote = self._run.store(None).remote.below(name)
             with suppress(BridgeError):
-                Remote(remote.backend, Retrier(2)).write(self._key, _packed(steps[:count]))
+                Remote(remote.backend, Retrier(2)).write(file, data)
 
     def _compare(self, first: Step | None, again: Step) -> None:
         self._compared += 1
@@ -170,6 +181,11 @@ class ResumeCheck:
     def _conclude(self, outcome: str, message: str) -> None:
         if self._group.rank == 0:
             self._run.events.emit("resume_check", message, warning=outcome == "diverged", outcome=outcome)
+
+
+def _packed_if_latest(steps: list[Step], count: int) -> bytes | None:
+    """None if a later write, with more steps, is waiting."""
+    return _packed(steps[:count]) if count == len(steps) else None
 
 
 def _packed(steps: list[Step]) -> bytes:

@@ -53,14 +53,30 @@ class Staging(Stager):
         self._is_on = None if is_allowed else False
         super().take()  # drops what is left of a save that was never stored
 
+    def obstacle(self) -> str | None:
+        return None if serialization_api.can_save_later() else "no test covers this torch"
+
+    def need_for_a_snapshot(self) -> needs.Need:
+        self._wait_for_the_reserve()
+        return self._need()
+
+    def lacks(self, need: needs.Need) -> int:
+        """The memory that such a save would add."""
+        return max(0, need.copied - self.capacity) + need.taken_over
+
+    def begin_a_snapshot(self) -> None:
+        """The ranks have agreed on it already."""
+        self.begin(is_allowed=True)
+        self._is_on = True
+
     def deferring(
         self, folder: Path, defers: Callable[[str], bool], obstacle: str | None = None
     ) -> AbstractContextManager[None]:
         """All ranks call it. Within it, the files that `defers` are staged, unless any rank has an `obstacle`."""
         if self._is_on is None:
-            obstacle = obstacle or (None if serialization_api.can_save_later() else "no test covers this torch")
+            obstacle = obstacle or self.obstacle()
             need = needs.Need() if obstacle else self._need()
-            more = max(0, need.copied - self.capacity) + need.taken_over
+            more = self.lacks(need)
             reason = self._group.agree("stage a save", [obstacle, self._node, more, buffers.room(more)], _why_not)
             self._is_on = not reason
             if reason:

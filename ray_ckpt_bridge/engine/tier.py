@@ -1,18 +1,22 @@
 """The store as a tier: it takes whole saves from the nodes' disks, lists them, and brings them back."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
 
 from ..cluster.disks import fetch, uploading
 from ..cluster.disks.disk import Disk, Signature
 from ..cluster.disks.early_upload import EarlyUpload, uploading_early
 from ..cluster.group import Group
+from ..cluster.held import holders
 from ..cluster.run import Run
 from ..core import mesh, scores
+from ..core.errors import BridgeError, DamagedCheckpointError
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..core.units import human_size
@@ -25,6 +29,7 @@ from ..store.selection.choice import Choice
 from ..store.transfer.reuse import Reuse
 from ..store.transfer.upload import copy_files
 from . import kept_copies, origins
+from .node_tier import FIRST_NAME, Recovered, Uncommitted, renamed
 from .parts import Job, Part, Start, with_state
 from .sources import open_source
 
@@ -68,12 +73,17 @@ class StoreTier(Part):
                 self._early = None
 
     def put(
-        self, group: Group, name: str, files: Mapping[str, Signature], describe: Callable[[Collection[str]], Manifest]
+        self,
+        group: Group,
+        name: str,
+        files: Mapping[str, Signature],
+        describe: Callable[[Collection[str]], Manifest],
+        hold: uploading.Hold | None,
     ) -> Manifest | None:
         """In the background: upload and commit the files of the disks' upload folders. Rank 0 gets the manifest."""
         run, disk = self._run, self._disk
         manifest = uploading.upload_and_commit(
-            group, run, name, disk.upload_folder, files, disk.leaders, describe, self._reuse, self._early
+            group, run, name, disk.upload_folder, files, disk.leaders, describe, self._reuse, self._early, hold
         )
         self._reuse.end_save()
         self._kept.keep_milestones(group, name)
@@ -93,20 +103,53 @@ class StoreTier(Part):
         group.decide(f"commit {name}", copy)
         return None if group.rank else manifest
 
+    def put_held(self, group: Group, held: Uncommitted) -> Manifest | None:
+        """As `put`, from the nodes. Each disk's leader sends a part."""
+        run, name, leaders = self._run, held.new_name, sorted({*self._disk.leaders})
+        remote, manifest = run.store(group).remote, Manifest(0)
+
+        def announce() -> None:
+            commit.announce(remote, run.claim, name, manifest.folder, {e.path: e.size for e in manifest.files})
+
+        with group.together(), _as_a_passing_fault(held.name):
+            if group.rank in leaders:
+                saved = renamed(holders.whole_manifest(held.nodes, held.name), name, with_parent=False)
+                manifest = with_state(replace(saved, attempt=run.claim.attempt), {FIRST_NAME: held.name})
+            group.decide(f"plan {name}", announce)
+            if group.rank in leaders:
+                mine = sorted(manifest.files, key=lambda entry: -entry.size)[leaders.index(group.rank) :: len(leaders)]
+                work = partial(holders.send, held.nodes.below(join(held.name, manifest.folder)).backend, mine)
+                to, size = remote.below(join(name, manifest.folder)), sum(entry.size for entry in mine)
+                run.agent.run(work, size, to, group.keep_alive, threading.Event())
+            group.decide(f"commit {name}", lambda: commit.commit(remote, run.claim, name, manifest))
+        self._kept.keep_milestones(group, name)
+        return None if group.rank else manifest
+
     # Resuming.
 
-    def own_newest(self, bring: Bring) -> Start | None:
+    def own_newest(self, bring: Bring, from_the_nodes: Callable[[], Recovered | None]) -> Start | None:
         run, group = self._run, self._group
         store = run.store(group)
         self._kept.close_the_last_stage(group)
         listed = run.host.listed(store) if group.rank == 0 else []
         first, count = run.claim.attempt == 1, lambda: run.events.emit("fallback")
         choice = Choice(store, listed, stage=run.stage, to_train=True, first_start=first, on_fallback=count)
-        if start := self._first_intact(store, choice, bring, is_own=True):
-            self._follow(start.checkpoint.folder, start.manifest)
-            self._kept.keep_milestones(group, start.checkpoint.name)  # a kill may have come between commit and copy
-            self._update_the_host(choice, start.checkpoint, [*listed, *filter(None, [run.reported])])
-            self._origin = origins.noted(None, start.manifest, self._job.model_path) if group.rank == 0 else {}
+        start: Start | None
+        if held := from_the_nodes():
+            start, follows, stored = (
+                held.start,
+                held.follows,
+                held.uncommitted.parent if held.uncommitted else held.follows,
+            )
+        elif start := self._first_intact(store, choice, bring, is_own=True):
+            follows, stored = start.checkpoint.folder, start.checkpoint.name
+        else:
+            return None
+        self._follow(follows, start.manifest)
+        if stored:
+            self._kept.keep_milestones(group, stored)  # a kill may have come between commit and copy
+            self._update_the_host(choice, stored, [*listed, *filter(None, [run.reported])])
+        self._origin = origins.noted(None, start.manifest, self._job.model_path) if group.rank == 0 else {}
         return start
 
     def of_another_run(self, given: Any, bring: Bring) -> Start:
@@ -136,7 +179,7 @@ class StoreTier(Part):
             self._follow(answer[0], saved)
         return saved
 
-    def _follow(self, name: str, saved: Manifest) -> None:
+    def _follow(self, name: str | None, saved: Manifest) -> None:
         self.newest, self._kept.owed = name, saved.state.get(kept_copies.OWED, [])
 
     def _first_intact(self, store: CheckpointStore, choice: Choice, bring: Bring, *, is_own: bool) -> Start | None:
@@ -163,7 +206,7 @@ class StoreTier(Part):
         step = self._run.step = found.contents.step
         return Start(disk.folder(step), found, group.scatter("resume", sum(fetched), conclude))
 
-    def _update_the_host(self, choice: Choice, chosen: StoredCheckpoint, known: list[str]) -> None:
+    def _update_the_host(self, choice: Choice, chosen: str, known: list[str]) -> None:
         """Unlist the damaged checkpoints, and report what an earlier attempt committed but did not live to report."""
         known = [name for name in known if name not in choice.damage]
         missed: dict[str, dict[str, Any]] = {}
@@ -177,3 +220,12 @@ class StoreTier(Part):
 
         for name in self._group.decide("catch up on reports", find):
             self._run.report(name, missed.get(name, {}))
+
+
+@contextmanager
+def _as_a_passing_fault(name: str) -> Iterator[None]:
+    """Damage is not worth a retry, but the next attempt does without this copy."""
+    try:
+        yield
+    except DamagedCheckpointError as error:
+        raise BridgeError(f"{name} was not committed, as the nodes have lost their copy: {error}") from None

@@ -9,6 +9,7 @@ from ..cluster.run import Run
 from ..core.log import logger
 from ..state.step_probe import StepProbe
 from .background import Background
+from .snapshots import Snapshots
 
 _ASK_EVERY = 0.5  # seconds, while no save is pending
 _MAX_STRIDE = 32
@@ -18,7 +19,16 @@ _LONG_EVALUATION = 1.0  # seconds. After a shorter one, the end of the step is s
 class Triggers:
     """All ranks call each method, and get the same answer."""
 
-    def __init__(self, run: Run, group: Group, background: Background, save_every: float | None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        group: Group,
+        background: Background,
+        save_every: float | None,
+        snapshots: Snapshots | None = None,
+    ) -> None:
+        self._snapshots = snapshots
+        self.wants_a_snapshot = False
         self._run, self._group, self._background, self._save_every = run, group, background, save_every
         self.is_urgent = False  # whether a notice or a resize waits for the next save
         self._is_resizing = False
@@ -31,7 +41,7 @@ class Triggers:
     def saved(self, *, last: bool) -> None:
         if self._is_resizing and not last:
             resizing.stand_by()
-        self.is_urgent = self._is_resizing = False
+        self.is_urgent = self._is_resizing = self.wants_a_snapshot = False
         self._saved = time.monotonic()
 
     def due(self) -> bool:
@@ -47,9 +57,10 @@ class Triggers:
             self._save_every is not None and now - self._saved >= self._save_every,
             self._new_notice(),
             resizing.asked.is_set(),
+            bool(self._snapshots and self._snapshots.is_due()),
             max(1, min(_MAX_STRIDE, int(_ASK_EVERY / max(step_time, 1e-6)))),
         )
-        has_ended, overdue, notice, resize, stride = self._group.first_answer(str(self._calls), proposal)
+        has_ended, overdue, notice, resize, snapshot, stride = self._group.first_answer(str(self._calls), proposal)
         self._asked, self._asked_at, self._ask_at = now, self._calls, self._calls + stride
         if notice:
             self._announce(Notice(*notice))
@@ -59,6 +70,9 @@ class Triggers:
         self.is_urgent |= bool(notice) or resize
         if has_ended:
             self._background.finish()
+        if self.is_urgent:  # its checkpoint would wait for the upload before it, which a snapshot does not
+            self.wants_a_snapshot = bool(notice) and self._background.pending
+        self.wants_a_snapshot |= snapshot and not self.is_urgent
         # A save by the clock that found the last one still pending would only make training wait.
         return self.is_urgent or (overdue and not self._background.pending)
 
@@ -90,12 +104,15 @@ class Triggers:
 
     def _announce(self, notice: Notice) -> None:
         self._warned_nodes.update(notice.nodes)
+        if self._snapshots:
+            self._snapshots.drain(notice.nodes)
         if self._group.rank:
             return
         left = None if notice.deadline is None else notice.deadline - time.time()
         message = f"A node is being preempted{'' if left is None else f' in {left:.0f} s'}: saving now."
         self._run.events.emit("notice", message, warning=True)
-        if left is not None and (self._background.duration or 0) > left:
+        has_a_refuge = self._snapshots and self._snapshots.has_a_refuge
+        if left is not None and (self._background.duration or 0) > left and not has_a_refuge:
             logger.warning(
                 f"The last save took {self._background.duration:.0f} s, longer than the grace period of {left:.0f} s "
                 "that is left, so this one may be lost. Raise RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S and the pod's "

@@ -57,3 +57,8 @@ class WeightCheck(Part):
                 "stay. Ray retries once from the newest; if that fails too, lower the learning rate or look at the "
                 "data, and submit the job again."
             )
+
+    def require_of_a_snapshot(self, step: int, parent: str | None, names: list[list[str]]) -> None:
+        """As `require`. Training goes on, and its next checkpoint is refused."""
+        if found := sorted({name for each in names for name in each}):
+            raise NotFiniteError(f"{some(found, 3)} has stopped being finite.")

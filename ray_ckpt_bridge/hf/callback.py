@@ -23,7 +23,8 @@ class RayTrainReportCallback(TrainerCallback):
     long a storage fault is retried, and a rank waited for. Under `prepare_trainer`, a resume whose first steps
     differ from their first run is a warning, or an error if `on_divergence` is "raise". There a save also pauses
     only for a copy to memory, unless `staged` is false or other code may read the files; "always" says that none does.
-    `keep_every` puts a checkpoint beyond retention every so many steps.
+    `keep_every` puts a checkpoint beyond retention every so many steps. Between checkpoints a prepared Trainer keeps
+    snapshots in the nodes' memory: at an interval that tunes itself, every `snapshot_every`, or never if that is None.
     """
 
     CHECKPOINT_NAME = names.DEFAULT_FOLDER
@@ -41,8 +42,11 @@ class RayTrainReportCallback(TrainerCallback):
         on_divergence: str = "warn",
         staged: Staged = True,
         keep_every: int | None = None,
+        snapshot_every: Duration | None = "auto",
     ) -> None:
-        self._options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)
+        self._options = Options.parse(
+            background, save_every, timeout, on_divergence, staged, keep_every, snapshot_every
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_session"}
@@ -99,7 +103,7 @@ class RayTrainReportCallback(TrainerCallback):
         self._folder_name()
         model, dataset = kwargs.get("model"), getattr(kwargs.get("train_dataloader"), "dataset", None)
         session = self._session = Session(run, args, model, dataset, self._options.timeout)
-        session.start_engine(args, replace(self._options, background=False, on_divergence=None))
+        session.start_engine(args, replace(self._options, background=False, on_divergence=None, snapshot_every=None))
         session.follow(model, kwargs.get("optimizer"), kwargs.get("lr_scheduler"))
         session.check_settings(args, state, model, kwargs.get("optimizer"))
         session.job.best.take_from_trainer(state)

@@ -1,7 +1,7 @@
 """One `train()` call of a prepared Trainer. It adds the resume, and controls how each step is written."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from ..cluster.run import Run
 from ..core.log import logger
 from ..core.manifest import Manifest
 from ..engine.options import Options
-from ..engine.parts import Start
+from ..engine.parts import Save, Start
 from ..state.gradient_order import Buckets
 from . import checks, readers, transformers_api
 from .data.order import DataOrder
@@ -56,6 +56,7 @@ class PreparedSession(Session):
         self.resize = Resize(trainer, run, self.job.manifest)
         self.data = DataOrder(trainer, run, self._group, self.resize)
         self.extra = ExtraState(trainer, self.job, self._group, is_elastic=run.host.is_elastic)
+        self._has_work_of_its_own = False  # whether the Trainer's schedule saves or evaluates after this step
         self._patience = Patience(trainer)
         self.start_engine(trainer.args, options, self.data, self.resize, self._patience, self.extra)
         self.first, self.evaluation = _First(self), Evaluation(trainer, run.host, self.engine, self.job)
@@ -172,6 +173,7 @@ class PreparedSession(Session):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.job.buckets:
             self.job.buckets.stop_watching()
+        self._has_work_of_its_own = control.should_save or control.should_evaluate
         super().on_step_end(args, state, control)
         self.data.step_ended(control)
 
@@ -180,6 +182,7 @@ class PreparedSession(Session):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.data.epoch_ended(control)
+        self._has_work_of_its_own = True
         super().on_epoch_end(args, state, control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -188,6 +191,20 @@ class PreparedSession(Session):
             self.schedule.mark_the_end(args, state, control)
 
     # The save.
+
+    def snapshot(self, save_checkpoint: Callable[[], None], *, before_a_save: bool = False) -> None:
+        """If one is due. A resume from it must miss no evaluation, and none of the Trainer's own saves."""
+        trainer, job, state = self._trainer, self.job, self._trainer.state
+        is_unfinished = self.extra.is_in_epoch and is_between_epochs(state)
+        if is_over(state, trainer.control) or is_unfinished or (before_a_save and self._has_work_of_its_own):
+            return
+
+        def write(save: Save) -> None:
+            job.trainer_state, job.control, job.optimizer = state, trainer.control, trainer.optimizer
+            with transformers_api.saving_unseen(trainer, save.folder.parent), readers.staging(trainer, save):
+                save_checkpoint()
+
+        self.engine.snapshot(state.global_step, write, partial(readers.snapshot_obstacle, trainer))
 
     @contextmanager
     def writing(self) -> Iterator[None]:

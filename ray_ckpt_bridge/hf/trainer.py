@@ -223,12 +223,20 @@ class PreparedTrainer(_Base):
         session.is_between_steps = True
         super()._maybe_log_save_evaluate(*args, **kwargs)
         session.is_between_steps = False
+        session.snapshot(partial(self._write_checkpoint, self.model_wrapped, None))
         if is_over(self.state, self.control):
             session.engine.wait_for_commit()  # so that on_train_end finds whole files
 
-    @_seeing_fsdp
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self._session.writing() if self._session else nullcontext(), self._sharing_prompts(*layouts.FSDP):
+        write = partial(self._write_checkpoint, *args, **kwargs)
+        if self._session and self._session.is_between_steps:
+            self._session.snapshot(write, before_a_save=True)
+        with self._session.writing() if self._session else nullcontext():
+            write()
+
+    @_seeing_fsdp
+    def _write_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._sharing_prompts(*layouts.FSDP):
             super()._save_checkpoint(*args, **kwargs)
             omissions.save(self, Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"))
 

@@ -41,6 +41,7 @@ EVALUATES_APART = hasattr(transformers.Trainer, "_determine_best_metric")
 STAGING_IS_TESTED = (4, 57) <= _VERSION < (6,)
 
 # The integrations that upload checkpoints in `on_save`, each with the attribute that says whether it does.
+_CHANGED_BY_A_SAVE = ("total_flos", "best_model_checkpoint", "stateful_callbacks")  # in the TrainerState
 _LOGS_CHECKPOINTS = {
     "WandbCallback": ("_log_model", "checkpoint"),
     "MLflowCallback": ("_log_artifacts", True),
@@ -134,6 +135,19 @@ def saving_methods(trainer: Any, model: Any) -> list[tuple[Any, str]]:
     """The methods that run between a save's first write and its end."""
     around = ("_maybe_log_save_evaluate", "_save_checkpoint", "_save_scaler", *_SAVING)
     return [*((trainer, method) for method in around), (model, "save_pretrained")]
+
+
+@contextmanager
+def saving_unseen(trainer: Any, output: Path) -> Iterator[None]:
+    """Within it, `_save_checkpoint` writes below `output`, pushes nothing, and leaves the Trainer as it was."""
+    state = trainer.state
+    changed = {name: copy.deepcopy(each) for name, each in vars(state).items() if name in _CHANGED_BY_A_SAVE}
+    with (
+        patched(trainer.args, output_dir=str(output), push_to_hub=False),
+        patched(trainer, current_flos=trainer.current_flos),
+        patched(state, **changed),
+    ):
+        yield
 
 
 def logs_no_checkpoints(callback: Any) -> bool:

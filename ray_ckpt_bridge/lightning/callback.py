@@ -42,8 +42,9 @@ class RayTrainReportCallback(pl.Callback):
         on_divergence: str = "warn",
         staged: Staged = True,
         keep_every: int | None = None,
+        snapshot_every: Duration | None = "auto",
     ) -> None:
-        options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)
+        options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every, snapshot_every)
         mode = "ASYNC" if checkpoint_upload_mode is None else getattr(checkpoint_upload_mode, "name", None)
         if mode not in ("SYNC", "ASYNC"):
             raise ConfigurationError(

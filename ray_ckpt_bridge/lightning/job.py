@@ -87,6 +87,12 @@ class LightningJob(Job):
         ):
             lightning_api.save(trainer, save.folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
 
+    def snapshot_obstacle(self, is_asked: bool, is_forced: bool) -> str | None:
+        """Lightning's file holds what its hooks add, so a snapshot must call them."""
+        if not is_asked and (owner := lightning_api.with_a_saving_hook(self._trainer)):
+            return f"each would call {owner}.on_save_checkpoint. To allow that, pass a duration as snapshot_every"
+        return lightning_api.own_way_of_saving(self._trainer, is_asked and is_forced)
+
     def read_record(self, start: Start, rank: int) -> dict[str, Any]:
         with self.naming_a_refusal(start):
             saved = rank_state.read(start.folder, rank, start.manifest.world_size, weights_only=self.weights_only)

@@ -188,6 +188,13 @@ def own_way_of_saving(trainer: Any, is_forced: bool) -> str | None:
     return None if _has_usual_io(trainer) else f"{type(trainer.strategy.checkpoint_io).__name__} writes the files"
 
 
+def with_a_saving_hook(trainer: Any) -> str | None:
+    """The first of the user's classes that has its own `on_save_checkpoint`."""
+    owners = [trainer.lightning_module, *trainer.callbacks]
+    hooks = ((type(each).__name__, getattr(each.on_save_checkpoint, "__module__", "")) for each in owners)
+    return next((name for name, home in hooks if not home.startswith(pl.__name__)), None)
+
+
 @contextmanager
 def _on_each_disk(strategy: Any, path: str) -> Iterator[None]:
     """Sharding strategies would have every rank use rank 0's path."""

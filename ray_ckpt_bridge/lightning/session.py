@@ -19,7 +19,7 @@ from ..core.secrets.redaction import redacted
 from ..engine.engine import Engine
 from ..engine.objects import Objects
 from ..engine.options import Options
-from ..engine.parts import Start
+from ..engine.parts import Save, Start
 from ..state import rank_state
 from ..state.gradient_order import Buckets
 from ..upstream import dcp_api
@@ -257,7 +257,10 @@ class Session:
         if not self._holds_gradients:
             if self._buckets.order:
                 self._buckets.stop_watching()
-            self._is_due |= self.engine.due()
+            is_scheduled, is_urgent = self._is_due, self.engine.due()
+            if not (is_scheduled or lightning_api.epoch_is_over(trainer)):
+                self._snapshot(trainer.current_epoch, between_epochs=False)
+            self._is_due |= is_urgent
             self._holds_gradients = self._is_due and self._awaits_another_optimizer()
             if self._is_due and not (self._holds_gradients or lightning_api.epoch_is_over(trainer)):
                 self._save(trainer.current_epoch, between_epochs=False)
@@ -281,6 +284,8 @@ class Session:
         last = lightning_api.is_finished(self._trainer)
         if last or (self._is_due and not self._holds_gradients):
             self._save(epoch, between_epochs=True, last=last)
+        elif not (self._is_due or self._holds_gradients):
+            self._snapshot(epoch, between_epochs=True)
 
     def validate(self, validate: Callable[[], Any]) -> Any:
         trainer = self._trainer
@@ -322,12 +327,20 @@ class Session:
             "cut_short": last and lightning_api.epoch_was_cut_short(self._trainer),
         }
 
-    def _save(self, epoch: int, *, between_epochs: bool, last: bool = False) -> None:
-        self._is_due, self._waited, random = False, 0, rank_state.random_state()
-        with keeping_random_state(), self.engine.writing(self._trainer.global_step, may_stage=not last) as save:
+    def _write(self, save: Save, *, epoch: int, between_epochs: bool, last: bool = False) -> None:
+        with keeping_random_state():
             self._job.take_metrics(epoch, finished=last)
             rest = self._before_validation or self._rank_record(between_epochs=between_epochs, last=last)
             self._job.write(save, rest, between_epochs=between_epochs)
+
+    def _snapshot(self, epoch: int, *, between_epochs: bool) -> None:
+        write = partial(self._write, epoch=epoch, between_epochs=between_epochs)
+        self.engine.snapshot(self._trainer.global_step, write, self._job.snapshot_obstacle)
+
+    def _save(self, epoch: int, *, between_epochs: bool, last: bool = False) -> None:
+        self._is_due, self._waited, random = False, 0, rank_state.random_state()
+        with keeping_random_state(), self.engine.writing(self._trainer.global_step, may_stage=not last) as save:
+            self._write(save, epoch=epoch, between_epochs=between_epochs, last=last)
         self.engine.store(save.step, last=last)
         self._job.put_back_random_state(random, self._group.size)  # a hook may have drawn
 

@@ -2,9 +2,10 @@
 
 import operator
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -12,18 +13,19 @@ from ..cluster.hosts.local import LocalHost
 from ..cluster.ray import shards
 from ..cluster.run import Run, current_run
 from ..core import layouts
-from ..core.errors import ConfigurationError
+from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
 from ..core.units import Duration
 from ..engine.engine import Engine
-from ..engine.options import Options, Staged
-from ..engine.parts import Start
+from ..engine.options import ASK_FOR_SNAPSHOTS, Options, Staged
+from ..engine.parts import Save, Start
 from ..state import rank_state
 from ..store import arguments
 from ..store.transfer.retry import DEFAULT_TIMEOUT
 from .job import LoopJob
 
 T = TypeVar("T")
+_OWN_FILES = f"they would lack the files that writing() may add. {ASK_FOR_SNAPSHOTS}"
 
 
 class Checkpointer:
@@ -46,8 +48,9 @@ class Checkpointer:
         on_divergence: str = "warn",
         staged: Staged = True,
         keep_every: int | None = None,
+        snapshot_every: Duration | None = "auto",
     ) -> None:
-        options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every)
+        options = Options.parse(background, save_every, timeout, on_divergence, staged, keep_every, snapshot_every)
         output = arguments.local_folder(folder)
         run = self._run = current_run() or Run(LocalHost(output))
         group = self._group = run.begin_stage(options.timeout)
@@ -57,7 +60,8 @@ class Checkpointer:
         self._step: int | None = None  # of the resume, or of the latest save
         self._dues, self._is_due = 0, False
         self._restored: Start | None = None
-        self._is_restored_in_use = False
+        self._is_restored_in_use = self._may_lack_files = False
+        self._is_unasked = options.snapshot_every == "auto"
         with self._using() as engine:
             run.is_in_use = True
             self._job.check()
@@ -69,7 +73,17 @@ class Checkpointer:
     def restored(self) -> str | None:
         """The verified folder of the checkpoint that `resume` loaded. Your own files stay there until `close`."""
         self._is_restored_in_use = self._job.counters.has_own_files = True
+        self._uses_own_files()
         return str(self._restored.folder) if self._restored else None
+
+    def _uses_own_files(self) -> None:
+        if self._engine:
+            self._engine.stop_snapshots(_OWN_FILES)
+        if self._may_lack_files:
+            raise ResumeError(
+                "This loop has resumed from a snapshot, which lacks any files of its own. Ray's next attempt starts "
+                "from the newest checkpoint. To take no snapshots, pass snapshot_every=None."
+            )
 
     def resume(self, start: Any = None) -> int:
         """Load the newest intact checkpoint into `state` and the global generators, and return its step.
@@ -87,7 +101,7 @@ class Checkpointer:
                 self._job.epochs.loaded()
                 engine.check_next_steps(found)
                 engine.keep_local(found.manifest.step)
-                self._restored = found
+                self._restored, self._may_lack_files = found, found.is_a_snapshot and self._is_unasked
             elif self._group.rank == 0:
                 logger.info(f"Starting from step 0: {self._run.uri} has no checkpoint yet.")
             shards.load(self._run, found.folder if found else None)
@@ -122,26 +136,39 @@ class Checkpointer:
 
     def due(self, step: int | None = None) -> bool:
         """Call it once in each step. It reports a finished save, and is true on all ranks alike when a preemption
-        notice or `save_every` asks for one."""
+        notice or `save_every` asks for one. Passing the step says that `state` holds all that the loop needs here,
+        so a snapshot may be taken."""
+        if not self._dues and self._engine and {"writing", "restored"} & {*sys._getframe(1).f_code.co_names}:
+            self._engine.stop_snapshots(_OWN_FILES)
         with self._using() as engine:
             self._dues, self._job.marks_steps = self._dues + 1, True
             if step is not None:
-                self._checked(step)
+                step = self._checked(step)
             self._job.hooks.has_stepped()
             self._job.step_ended()
             self._is_due |= engine.due()
+            if step is not None and self._job.can_be_saved_unseen():
+                engine.snapshot(step, self._before_a_snapshot, lambda is_asked, is_forced: None)
             if is_due := self._is_due and not (self._job.hidden_gradients() or self._job.epochs.is_repeating):
                 self._is_due = False
             return is_due
 
+    def _before_a_snapshot(self, save: Save) -> None:
+        self._job.take_metrics({})
+
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
         """Save `state` and each rank's generators. Ray gets rank 0's `metrics`."""
-        with self.writing(step, metrics):
+        with self._writing(step, metrics):
             pass
 
-    @contextmanager
-    def writing(self, step: int, metrics: Mapping[str, Any] | None = None) -> Iterator[Path]:
+    def writing(self, step: int, metrics: Mapping[str, Any] | None = None) -> AbstractContextManager[Path]:
         """As `save`, with an empty folder for files that any rank writes. `state` is saved as the block ends."""
+        if self._engine:
+            self._engine.stop_snapshots(_OWN_FILES)
+        return self._writing(step, metrics)
+
+    @contextmanager
+    def _writing(self, step: int, metrics: Mapping[str, Any] | None) -> Iterator[Path]:
         with self._using() as engine:
             step = self._checked(step)
             self._job.take_metrics({} if metrics is None else metrics)

@@ -92,6 +92,11 @@ class LoopJob(Job):
         ]
         return next(iter(found), None)
 
+    def can_be_saved_unseen(self) -> bool:
+        """Outside its loop over batches, a save counts as the end of an epoch, which the loop must then keep to."""
+        is_in_a_pass = self.passes.epoch is None or (self.passes.has_begun and not self.passes.has_ended)
+        return is_in_a_pass and not (self.hidden_gradients() or self.epochs.is_repeating)
+
     def check(self) -> None:
         """All ranks call it, before training. What only training sets apart is found at the first save."""
         if self._is_elastic:

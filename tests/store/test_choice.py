@@ -42,13 +42,13 @@ def test_a_commit_that_an_earlier_resume_passed_over_is_never_reported(store, tm
     first, second, _ = chain(store, tmp_path, [1, 2, 3])
     [retrained] = chain(store, tmp_path, [3], parent=second)
     candidates = Choice(store, [first])
-    assert [found.name for found in candidates.unreported(candidates.next(), [first])] == [second, retrained]
+    assert [found.name for found in candidates.unreported(candidates.next().name, [first])] == [second, retrained]
 
 
 def test_catching_up_drops_the_oldest(store, tmp_path):
     made = chain(store, tmp_path, range(1, MAX_CATCH_UP + 3))
     candidates = Choice(store, [])
-    assert [found.name for found in candidates.unreported(candidates.next(), [])] == made[2:]
+    assert [found.name for found in candidates.unreported(candidates.next().name, [])] == made[2:]
 
 
 def test_a_checkpoint_that_retention_took_in_mid_download_is_no_damage(store, tmp_path):

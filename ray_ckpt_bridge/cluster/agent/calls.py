@@ -15,14 +15,25 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ...core.errors import BridgeError
+from ...store.transfer.peers import serving
+from ...store.transfer.remote import Remote
+from ...store.transfer.retry import Retrier
+from ..held.finishing import Upload
+from ..held.holders import Label
+from ..held.holdings import Holdings
 
 BEAT = 0.25  # seconds between two reports of a call's progress
 RESTART = 60.0  # seconds for which an agent with no worker waits for the job to place its next ones
+Workers = Literal["here", "elsewhere", "starting", "ended"]  # the job's, as seen from one node
+
+_holdings = Holdings()
 
 
 def other_end(connection: socket.socket) -> int:
@@ -41,8 +52,8 @@ def is_running(process: int) -> bool:
         return False
 
 
-def listen(address: str, first: int, has_workers: Callable[[], bool | None]) -> None:
-    """Serve calls for as long as the node has workers. Only one agent can hold an address, and a second returns."""
+def listen(address: str, first: int, find_workers: Callable[[], Workers]) -> None:
+    """Serve calls while the node has workers, or holds what the job needs. A second agent for an address returns."""
     workers = {first}
 
     def accept() -> None:
@@ -56,12 +67,16 @@ def listen(address: str, first: int, has_workers: Callable[[], bool | None]) -> 
         listener.listen(128)
         threading.Thread(target=accept, daemon=True).start()
         needed = time.monotonic()
-        while time.monotonic() - needed < RESTART:
+        while True:
             time.sleep(0.5)
+            _holdings.give_way()
             workers.difference_update([worker for worker in [*workers] if not is_running(worker)])
-            if verdict := bool(workers) or has_workers():  # the job is asked only once no known worker lives
+            where = "here" if workers else find_workers()  # the job is asked only once no known worker lives
+            if where == "here" or _holdings.is_finishing or (where == "starting" and _holdings):
                 needed = time.monotonic()
-            elif verdict is False:
+            # The next attempt has what is held here dropped, once it has a newer save.
+            patience = {"starting": RESTART, "elsewhere": _holdings.timeout if _holdings else 0}.get(where, 0)
+            if time.monotonic() - needed > patience and where != "here" and not _holdings.is_finishing:
                 return
 
 
@@ -86,9 +101,6 @@ def _transfer(connection: Connection, worker: int, environment: dict[str, str], 
     stop = threading.Event()
 
     def run() -> Any:
-        from ...store.transfer.remote import Remote  # not at the start, as most of a small job never needs them
-        from ...store.transfer.retry import Retrier
-
         _take_over(environment, folder)
         work, backend, timeout = pickle.loads(packed)
         return work(Remote(backend, Retrier(timeout, lambda: retries.append(None))), moved.append, stop)
@@ -131,15 +143,44 @@ def _hand_to_a_helper(connection: Connection, worker: int) -> None:
 
 
 def _offer(connection: Connection, worker: int, host: str, folder: Path, secret: str) -> None:
-    from ...store.transfer.peers import serving
-
     with serving(host, folder, secret) as port:
         connection.send(("done", port))
         while not _is_cancelled(connection, worker, BEAT):
             pass
 
 
-_CALLS: dict[str, Callable[..., None]] = {"transfer": _transfer, "helper": _hand_to_a_helper, "offer": _offer}
+def _hold(
+    connection: Connection,
+    worker: int,
+    server: tuple[str, str],
+    name: str,
+    label: Label,
+    count: int,
+    pieces: list[Any],
+    timeout: float,
+    store: tuple[dict[str, str], str, bytes] | None,
+) -> None:
+    """Take over `count` open files. With the way to its `store`, the agent can finish this save's upload."""
+
+    def open_run() -> Remote:
+        assert store
+        _take_over(*store[:2])
+        return Remote(pickle.loads(store[2]), Retrier(timeout))
+
+    address, _holdings.timeout = _holdings.serve(*server), timeout
+    files = [open(recv_handle(connection), "rb", buffering=0) for _ in range(count)]  # noqa: SIM115
+    _holdings.add(name, label, [*files], pieces)
+    if store:
+        _holdings.may_finish(name, Upload(open_run, timeout), partial(is_running, worker))
+    connection.send(("done", address))
+
+
+_CALLS: dict[str, Callable[..., None]] = {
+    "transfer": _transfer,
+    "helper": _hand_to_a_helper,
+    "offer": _offer,
+    "hold": _hold,
+}
 
 if __name__ == "__main__":
     serve(Connection(0), int(sys.argv[1]))

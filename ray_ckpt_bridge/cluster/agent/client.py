@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from ray import cloudpickle
 
@@ -18,6 +19,7 @@ from ...core.log import logger
 from ...core.manifest import MIB
 from ...store.transfer.fill import Fill
 from ...store.transfer.remote import Progress, Remote, in_parallel
+from ..held.holders import Label
 from . import calls
 
 T = TypeVar("T")
@@ -38,6 +40,9 @@ class Site(NamedTuple):
     is_first: bool  # whether this is the node's lowest rank
     secret: Callable[[], str]  # the same on all nodes; empty if it cannot be had
     start: Callable[[], None]  # an agent, without waiting for it
+    node_id: str  # as a notice names it
+    zone: str  # empty if it is not known
+    notes: Callable[[dict[str, Any]], dict[str, Any]]  # updates and returns what outlasts the attempts of this `fit()`
 
 
 class _Unable(Exception):
@@ -92,6 +97,20 @@ class Agent:
                 address = self.site.host, _receive(connection)[1]
             yield address
 
+    def hold(
+        self, name: str, label: Label, files: list[BinaryIO], pieces: list[Any], timeout: float, run: Remote | None
+    ) -> str:
+        """The agent keeps these open files as a part of a save. Returns the address at which it serves them."""
+        assert self.site
+        if secret := self.site.secret():
+            with self._or_else(), self._connect() as connection:
+                store = run and (dict(os.environ), os.getcwd(), _packed(run.backend))
+                connection.send(("hold", (self.site.host, secret), name, label, len(files), pieces, timeout, store))
+                for file in files:
+                    send_handle(connection, file.fileno(), self._process)
+                return _receive(connection)[1]
+        raise BridgeError("This node's agent did not take the files.")
+
     def _start(self) -> None:
         assert self.site
         with suppress(Exception):  # the first transfer says that there is none
@@ -129,10 +148,7 @@ class Agent:
     def _transfer(
         self, work: Transfer[T], remote: Remote, progress: Progress, stop: threading.Event, *, in_a_helper: bool = False
     ) -> T:
-        try:
-            packed = cloudpickle.dumps((work, remote.backend, remote.retry.timeout))
-        except Exception as error:
-            raise _Unable(f"{type(error).__name__} in sending it the filesystem") from None
+        packed = _packed((work, remote.backend, remote.retry.timeout))
         with self._connect() as connection:
             if in_a_helper:
                 connection.send(("helper",))
@@ -156,6 +172,13 @@ class Agent:
                 raise
             finally:
                 _wait_for_its_end(connection)
+
+
+def _packed(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise _Unable(f"{type(error).__name__} in sending it the filesystem") from None
 
 
 def _receive(connection: Connection) -> Any:

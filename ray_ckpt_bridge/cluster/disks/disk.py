@@ -87,6 +87,7 @@ class Disk:
         self._token = group.agree("take the output folder", uuid.uuid4().hex)
         self._private = output / PRIVATE
         self.scratch = self._private / "scratch" / self._token
+        self.snapshots = self.scratch.with_name(f"{self._token}-snapshots")  # their small files, for a moment
         self._leftovers: dict[Path, Stats] = {}
         self._fetched: int | None = None  # the step whose folder the last download made
         self._has_warned_of_copies = False
@@ -269,6 +270,13 @@ class Disk:
         """A save that was refused, which the Trainer's own resume would otherwise find."""
         if self.leads:
             shutil.rmtree(self.folder(step), ignore_errors=True)
+
+    def remove(self, step: int) -> None:
+        """A folder that only a resume has needed."""
+        if self.leads:
+            with suppress(OSError):
+                self._remove(step)
+            self.clear_scratch()
 
     def remove_part(self, step: int, part: str) -> None:
         """Of a step's folder, and the folder itself if nothing else is in it."""

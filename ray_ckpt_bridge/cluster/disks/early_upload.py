@@ -5,12 +5,11 @@ only if it equals the finished file.
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from ...core import layouts
 from ...core.log import logger
@@ -20,9 +19,8 @@ from ...state.staging.stager import Staged
 from ...store.backends.backend import join
 from ...store.records import commit
 from ...store.transfer.blocks import GrowingFolder
-from ...store.transfer.remote import Progress
 from ...store.transfer.reuse import Reuse
-from ...store.transfer.upload import block_hashes, upload_reusing
+from ...store.transfer.upload import upload_reusing
 from ..group import Group
 from ..run import Run
 from . import redacting
@@ -35,12 +33,12 @@ class EarlyUpload:
     stop: threading.Event = field(default_factory=threading.Event)
     sent: "Future[tuple[list[FileEntry], Reuse]]" = field(default_factory=Future)
 
-    def result(self, folder: Path, sizes: Mapping[str, int], reuse: Reuse, progress: Progress) -> list[FileEntry]:
-        """Once the files are whole in `folder`, and this rank is to store `sizes`. Returns those that are stored."""
+    def result(self, entry_of: Callable[[str], FileEntry], sizes: Mapping[str, int], reuse: Reuse) -> list[FileEntry]:
+        """Once the files are whole, and this rank is to store `sizes`. Returns those that are stored."""
         if not self.sizes:
             return []
         if self.sizes.items() <= sizes.items():
-            hashes = {path: block_hashes(folder / path, lambda size: progress(0)) for path in self.sizes}
+            hashes = {path: entry_of(path).blocks for path in self.sizes}
             entries, learnt = self.sent.result()
             if hashes == {entry.path: entry.blocks for entry in entries}:
                 reuse.merge(learnt)

@@ -1,13 +1,13 @@
 """Upload the files of all disks and commit them as one checkpoint. All ranks plan, upload and commit together."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ...core import layouts, names, plan
 from ...core.errors import IncompleteCheckpointError
@@ -16,7 +16,7 @@ from ...store.backends.backend import join
 from ...store.records import commit
 from ...store.transfer.remote import Remote
 from ...store.transfer.reuse import Reuse
-from ...store.transfer.upload import block_hashes, upload_reusing
+from ...store.transfer.upload import hashed, upload_reusing
 from ..group import Group
 from ..run import Run
 from . import redacting
@@ -26,6 +26,14 @@ from .messages import LargeMessages
 
 # Given the paths of all disks, on rank 0: the manifest without its files, or an error if they are not enough.
 Describe = Callable[[Collection[str]], Manifest]
+
+
+class Hold(Protocol):
+    """Has the agents hold a checkpoint, so that it outlives its workers."""
+
+    def hand_over(self, folder: str, files: Sequence[tuple[FileEntry, Path]], run: Remote) -> Any: ...
+    def publish(self, manifest: Manifest, nodes: Sequence[Any], keep_alive: Callable[[], None]) -> None: ...
+    def written(self) -> None: ...
 
 
 def upload_and_commit(
@@ -38,6 +46,7 @@ def upload_and_commit(
     describe: Describe,
     reuse: Reuse | None = None,
     early: EarlyUpload | None = None,
+    hold: Hold | None = None,
 ) -> Manifest | None:
     """Store `source` as the folder `name`. Each disk's leader passes its `listing`. Rank 0 gets the manifest."""
     remote, claim = run.store(group).remote, run.claim
@@ -60,13 +69,21 @@ def upload_and_commit(
         }
         return [(join(name, manifest.folder), share, replicas.get(rank, [])) for rank, share in enumerate(shares)]
 
-    def write_manifest(shares: list[tuple[list[dict[str, Any]], dict[str, list[str]]]]) -> list[None]:
-        nonlocal manifest
+    def complete(shares: list[Any]) -> Manifest:
         assert manifest
-        files = sorted((FileEntry(**entry) for share, _ in shares for entry in share), key=lambda entry: entry.path)
-        _check_replicas(files, [replicas for _, replicas in shares], name)
+        files = sorted((FileEntry(**entry) for share, *_ in shares for entry in share), key=lambda entry: entry.path)
+        _check_replicas(files, [replicas for _, replicas, *_ in shares], name)
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        manifest = replace(manifest, files=files, time=now, attempt=claim.attempt)
+        return replace(manifest, files=files, time=now, attempt=claim.attempt)
+
+    def publish(shares: list[Any]) -> list[None]:
+        assert hold
+        hold.publish(complete(shares), [node for *_, node in shares], group.keep_alive)
+        return [None] * group.size
+
+    def write_manifest(shares: list[Any]) -> list[None]:
+        nonlocal manifest
+        manifest = complete(shares)
         commit.commit(remote, claim, name, manifest)
         return [None] * group.size
 
@@ -74,36 +91,42 @@ def upload_and_commit(
         if names.is_numbered(name):  # Train V1 hands out an unreported name again
             group.decide(f"clear {name}", lambda: remote.delete_folder(name))
         folder, share, replicas = messages.scatter(f"plan {name}", dict(listing), assign)
-        entries = _upload(group, run, remote.below(folder), source, share, reuse or Reuse(), early or EarlyUpload())
-        for path, signature in share.items():
-            _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
-        with redacting.copies(source, replicas, group.keep_alive) as (scratch, cleaned):
-            hashes = {
-                path: block_hashes((scratch if path in cleaned else source) / path, group.keep_alive)
-                for path in replicas
-            }
+        early = early or EarlyUpload()
+        # A copy without credentials goes in the place of each file that has some.
+        with redacting.copies(source, [*share, *replicas], group.keep_alive) as (scratch, cleaned):
+
+            def file_of(path: str) -> Path:
+                return (scratch if path in cleaned else source) / path
+
+            def check_unchanged() -> None:
+                for path, signature in share.items():
+                    _check_unchanged(source / path, Signature(*signature), f"{path} of {name}")
+
+            entry_of = cache(lambda path: hashed(file_of(path), path, group.rank, group.keep_alive))
+            hashes = {path: entry_of(path).blocks for path in replicas}
+            if hold:
+                files = [(entry_of(path), file_of(path)) for path in share]
+                check_unchanged()
+                node = hold.hand_over(folder, files, remote)
+                messages.scatter(f"hold {name}", ([vars(entry) for entry, _ in files], hashes, node), publish)
+                hold.written()
+            send = partial(_send, group, run, remote.below(folder), reuse := reuse or Reuse())
+            sizes = {path: size for path, (size, _) in share.items() if path not in cleaned}
+            entries = send(source, {path: size for path, size in sizes.items() if path not in early.sizes})
+            entries += early.result(entry_of, sizes, reuse)
+            stored = {entry.path for entry in entries}
+            entries += send(source, {path: size for path, size in sizes.items() if path not in stored})
+            entries += send(scratch, {path: size for path, size in cleaned.items() if path in share})
+        check_unchanged()
         messages.scatter(f"commit {name}", ([vars(entry) for entry in entries], hashes), write_manifest)
     return manifest
 
 
-def _upload(
-    group: Group, run: Run, to: Remote, source: Path, share: dict[str, Signature], reuse: Reuse, early: EarlyUpload
-) -> list[FileEntry]:
-    """A copy without credentials goes in the place of each file that has some."""
-
-    def send(folder: Path, sizes: dict[str, int]) -> list[FileEntry]:
-        work = partial(upload_reusing, folder.absolute(), sizes, group.rank, reuse)
-        entries, learnt = run.agent.run(work, sum(sizes.values()), to, group.keep_alive, threading.Event())
-        reuse.merge(learnt)
-        return entries
-
-    with redacting.copies(source, share, group.keep_alive) as (scratch, cleaned):
-        sizes = {path: size for path, (size, _) in share.items() if path not in cleaned}
-        entries = send(source, {path: size for path, size in sizes.items() if path not in early.sizes})
-        entries += early.result(source, sizes, reuse, group.keep_alive)
-        stored = {entry.path for entry in entries}
-        entries += send(source, {path: size for path, size in sizes.items() if path not in stored})
-        return entries + send(scratch, cleaned)
+def _send(group: Group, run: Run, to: Remote, reuse: Reuse, folder: Path, sizes: dict[str, int]) -> list[FileEntry]:
+    work = partial(upload_reusing, folder.absolute(), sizes, group.rank, reuse)
+    entries, learnt = run.agent.run(work, sum(sizes.values()), to, group.keep_alive, threading.Event())
+    reuse.merge(learnt)
+    return entries
 
 
 def _check_replicas(files: list[FileEntry], replicas: list[dict[str, list[str]]], name: str) -> None:

@@ -70,28 +70,42 @@ class _TrainV2(_Train):
         def keep_a_secret(controller: Any) -> str:
             return vars(controller).setdefault("_bridged_secret", secrets.token_hex(32))
 
+        known: list[str] = []
+
         def secret() -> str:
             with suppress(Exception):
-                return ray.get(actor.__ray_call__.remote(keep_a_secret), timeout=30)
-            return ""
+                known[:] = known or [ray.get(actor.__ray_call__.remote(keep_a_secret), timeout=30)]
+            return "".join(known)
 
-        def look(controller: Any) -> bool | None:
+        def note(controller: Any, new: dict[str, Any]) -> dict[str, Any]:
+            (kept := vars(controller).setdefault("_bridged_notes", {})).update(new)
+            return kept
+
+        def notes(new: dict[str, Any]) -> dict[str, Any]:
+            with suppress(Exception):
+                return ray.get(actor.__ray_call__.remote(note, new), timeout=30)
+            return {}
+
+        def look(controller: Any) -> Any:
             state = controller.get_state()
             if type(state).__name__ != "RunningState":
-                return False if state.is_terminal() else None
-            return any(each.metadata.node_id == node_id for each in controller.get_worker_group().get_workers())
+                return "ended" if state.is_terminal() else "starting"
+            nodes = [each.metadata.node_id for each in controller.get_worker_group().get_workers()]
+            return "here" if node_id in nodes else "elsewhere"
 
-        def has_workers() -> bool | None:
-            """On this node. None while the job is placing its workers."""
+        def find_workers() -> Any:
             try:
                 return ray.get(actor.__ray_call__.remote(look), timeout=10)
             except ray.exceptions.RayActorError:
-                return False
+                return "ended"
             except Exception:
-                return None
+                return "starting"
 
         address, is_first = f"\0ray-ckpt-{self.run_id}-{node_id}", ray.train.get_context().get_local_rank() == 0
-        return Site(self.node, address, is_first, secret, partial(agent.start, node_id, address, has_workers))
+        start = partial(agent.start, node_id, address, find_workers)
+        labels: dict[str, str] = getattr(ray.get_runtime_context(), "get_node_labels", dict)()
+        zone = labels.get("ray.io/availability-zone") or labels.get("topology.kubernetes.io/zone", "")
+        return Site(self.node, address, is_first, secret, start, node_id, zone, notes)
 
     def notice(self) -> Notice | None:
         # The public getter is a collective, and would hang on a rank that is already gone.

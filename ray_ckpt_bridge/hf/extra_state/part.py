@@ -36,7 +36,7 @@ class ExtraState(TrainerCallback, Objects):
         Objects.__init__(self, group, job, is_elastic=is_elastic, pickles=False)
         self._trainer, self._beginning_epoch = trainer, ExitStack()
         self.built()
-        self._is_in_epoch = self._has_checked = self._has_begun = self._lacked_state = self._is_resuming = False
+        self.is_in_epoch = self._has_checked = self._has_begun = self._lacked_state = self._is_resuming = False
         self.adapter_is_whole = True  # whether PEFT's own files hold every weight that is trained, as it is
         self._shapes: list[list[int]] = []  # of the tensors in PEFT's files
         layout = transformers_api.expected_layout(trainer.args)
@@ -62,7 +62,7 @@ class ExtraState(TrainerCallback, Objects):
     def epoch_began(self) -> None:
         """After the other callbacks."""
         self._beginning_epoch.close()
-        self._is_in_epoch, self._is_resuming = True, False
+        self.is_in_epoch, self._is_resuming = True, False
         self.resumed()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -71,7 +71,7 @@ class ExtraState(TrainerCallback, Objects):
     on_step_end = on_step_begin
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._is_in_epoch = False
+        self.is_in_epoch = False
         self.repeats.forget(_EPOCH)
 
     # The save.
@@ -108,7 +108,7 @@ class ExtraState(TrainerCallback, Objects):
             for path, entry in record.entries.items()
             if path[0] == roots.MODEL and entry.get("weight") and entry["trained"]
         )
-        return {"in_epoch": self._is_in_epoch, "has_adapter": has_adapter, "adapter_is_whole": self.adapter_is_whole}
+        return {"in_epoch": self.is_in_epoch, "has_adapter": has_adapter, "adapter_is_whole": self.adapter_is_whole}
 
     def _warn_of_an_older_start(self, record: Record) -> None:
         """Only now is it known what changes."""

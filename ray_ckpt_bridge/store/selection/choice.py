@@ -156,12 +156,12 @@ class Choice:
                 "To start over, use a new run name."
             )
 
-    def unreported(self, chosen: StoredCheckpoint, known: list[str]) -> list[StoredCheckpoint]:
+    def unreported(self, chosen: str, known: list[str]) -> list[StoredCheckpoint]:
         """The commits up to `chosen` that are newer than all that Ray knows, oldest first."""
         floor = max((names.order(name) for name in known), default=names.order(""))
         found: list[StoredCheckpoint] = []
-        ceiling: str | None = chosen.name
-        for commit in self._store.newest_first(self._listed) if names.order(chosen.name) > floor else ():
+        ceiling: str | None = chosen
+        for commit in self._store.newest_first(self._listed) if names.order(chosen) > floor else ():
             if ceiling is None or names.order(commit.name) <= floor or len(found) == MAX_CATCH_UP:
                 break
             # Commits between a commit and its parent were skipped by an earlier resume.

@@ -74,9 +74,15 @@ def upload_reusing(
     return upload(remote, source, sizes, rank, progress, reuse, stop), reuse
 
 
-def copy_files(source: Remote, target: Remote, entries: Sequence[FileEntry], progress: Progress) -> None:
+def copy_files(
+    source: Remote,
+    target: Remote,
+    entries: Sequence[FileEntry],
+    progress: Progress,
+    stop: threading.Event | None = None,
+) -> None:
     """Copy server-side where the store can. Bytes that pass through this process are verified."""
-    transfer = _Transfer(target, progress, server_side=in_one_store(source, target))
+    transfer = _Transfer(target, progress, in_one_store(source, target), stop or threading.Event())
     files = [_CopiedFile(transfer, entry, source) for entry in entries]
     buffered = [min(f.entry.size, f.entry.block_size * (1 if f.parts else _READ_AHEAD)) for f in files]
     transfer.run(files, max(1, min(source.connections, target.connections, _COPY_MEMORY // max([1, *buffered]))))
@@ -92,12 +98,22 @@ def in_one_store(first: Remote, second: Remote) -> bool:
 
 def block_hashes(file: Path, progress: Progress = no_progress) -> list[str]:
     """The hashes that an upload of this file would record."""
-    hashes = []
+    hashes, chunk = [], memoryview(bytearray(CHUNK))
     with open(file, "rb") as source:
-        while block := source.read(block_size_for(os.fstat(source.fileno()).st_size)):
-            hashes.append(xxhash.xxh3_128_hexdigest(block))
-            progress(len(block))
+        size = os.fstat(source.fileno()).st_size
+        for _ in range(0, size, block_size_for(size)):
+            digest = xxhash.xxh3_128()
+            for _ in range(block_size_for(size) // CHUNK):
+                digest.update(chunk[: (count := source.readinto(chunk))])
+                progress(count)
+            hashes.append(digest.hexdigest())
     return hashes
+
+
+def hashed(file: Path, path: str, rank: int, progress: Progress) -> FileEntry:
+    """The entry that an upload of this file as `path` would record. It counts no byte as moved."""
+    size = file.stat().st_size
+    return FileEntry(path, size, rank, block_size_for(size), block_hashes(file, lambda _: progress(0)))
 
 
 @dataclass
