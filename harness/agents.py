@@ -1,5 +1,6 @@
 """Agents for workers that have no Ray: the same program, as a child process. And agents that misbehave."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,26 +13,37 @@ from ray_ckpt_bridge.cluster.agent import calls, client
 from ray_ckpt_bridge.store.transfer.peers import Offers
 
 
-def local_agent(name, secret="the job's secret", is_first=True):
-    """Its process is in `started`, and ends with this one."""
+def local_agent(name, secret="the job's secret", is_first=True, *, driver=None, node="", zone="", notes=dict):
+    """Its process is in `started`. It ends with its workers, or else with the process `driver`."""
     address, started = f"\0ray-ckpt-test-{name}", []
 
     def start():
-        program = f"from {calls.__name__} import listen; listen({address!r}, {os.getpid()}, lambda: False)"
+        where = f"'starting' if {driver} and is_running({driver}) else 'ended'"
+        program = f"from {calls.__name__} import *; listen({address!r}, {os.getpid()}, lambda: {where})"
         env = {**os.environ, "PYTHONPATH": str(ROOT)}
-        started.append(subprocess.Popen([sys.executable, "-c", program], env=env))
+        started.append(subprocess.Popen([sys.executable, "-c", program], env=env, start_new_session=True))
 
-    agent = client.Agent(client.Site("127.0.0.1", address, is_first, lambda: secret, start))
+    agent = client.Agent(client.Site("127.0.0.1", address, is_first, lambda: secret, start, node, zone, notes))
     agent.started = started
     return agent
 
 
-def with_agents():
+def with_agents(node=None, zone=""):
     """In a worker of a job without Ray: give each node an agent, and let it move files of any size."""
     from ray_ckpt_bridge.cluster.run import current_run
 
     run, client.LARGE = current_run(), 1
-    run.agent = local_agent(f"{run.host.run_id}-{run.host.node}", is_first=os.environ["LOCAL_RANK"] == "0")
+    host, is_first = run.host, os.environ["LOCAL_RANK"] == "0"
+    node = node or host.node
+    file = Path(os.environ["JOB_FOLDER"], f"controller-{host.run_id}.json")
+
+    def notes(new):
+        with open(file, "a") as lines:
+            lines.write(f"{json.dumps(new)}\n" * bool(new))
+        return {key: each for line in file.read_text().splitlines() for key, each in json.loads(line).items()}
+
+    options = {"driver": os.getppid(), "node": node, "zone": zone, "notes": notes}
+    run.agent = local_agent(f"{host.run_id}-{node}", is_first=is_first, **options)
 
 
 def process_of(agent):

@@ -1,10 +1,12 @@
 """The driver of one test job, as a user would write it. `job.py` starts it with a file of settings."""
 
+import importlib
 import json
 import os
 import pickle
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import ray
@@ -21,6 +23,9 @@ def describe(checkpoint):
 def build(spec):
     def loop():
         os.environ.update(JOB_FOLDER=spec["folder"], JOB_RUN=spec["run"], JOB_SUBMISSION=spec["submission"])
+        if not spec["snapshots"]:  # or a resume's step would depend on the clock
+            with suppress(ImportError):
+                importlib.import_module("ray_ckpt_bridge.engine.options")._snapshot_every = lambda value: None
         spec["work"]()
 
     config = ray.train.RunConfig(

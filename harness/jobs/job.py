@@ -23,6 +23,7 @@ DEFAULTS = {
     "max_failures": 0,
     "retention": {},
     "prepare": False,
+    "snapshots": False,  # a job that is about the store alone runs as with snapshot_every=None
     "filesystem": None,
     "datasets": None,
     "dataset_config": None,
@@ -30,7 +31,7 @@ DEFAULTS = {
     "launch": None,  # is given a function that builds the TorchTrainer
     "after": None,  # is given the Result, on the driver
 }
-WITHOUT_RAY = {"workers", "per_node", "max_failures", "storage"}  # the settings that mean something there
+WITHOUT_RAY = {"workers", "per_node", "max_failures", "storage", "resized"}  # the settings that mean something there
 
 
 def run_in(store):

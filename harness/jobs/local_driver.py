@@ -140,6 +140,7 @@ def main(path):
         if not (errors := attempt(spec)):
             break
         print(*errors, sep="\n", flush=True)
+        spec |= spec.get("resized", {})
     if errors:
         outcome = {"error": "\n".join(errors)}
     else:

@@ -146,6 +146,7 @@ def saving_unseen(trainer: Any, output: Path) -> Iterator[None]:
         patched(trainer.args, output_dir=str(output), push_to_hub=False),
         patched(trainer, current_flos=trainer.current_flos),
         patched(state, **changed),
+        patched(transformers.utils.logging, _tqdm_active=False),
     ):
         yield
 

@@ -141,7 +141,8 @@ class Passes:
         return self._begin(known, sets_epoch=True)
 
     def _begin(self, loader: _Loader, *, sets_epoch: bool = False) -> Iterator[Any]:
-        self.on_begin()
+        if self._job.is_training():  # an evaluation before the first batch is a part of the epoch's start
+            self.on_begin()
         begun = self._add(loader, sets_epoch=sets_epoch)
         if saved := self._claim(begun):
             return self._giving(begun, self._resume(begun, saved), saved)
@@ -150,7 +151,8 @@ class Passes:
             if self._expects_a_pass:
                 self._give_up("This loader's dataset has another size than at the save, so its epoch begins again.")
             self._restore_random_state = None
-            self.on_first_batch()
+            if begun.seems_to_train:
+                self.on_first_batch()
         return self._giving(begun, loader.cursor.begin(), None)
 
     def _add(self, loader: _Loader, *, sets_epoch: bool) -> Pass:

@@ -99,6 +99,7 @@ def start_loader(
     seed: int | None,
     state: Any = None,
     batches: list[list[int]] | None = None,
+    before_sampling: Callable[[], None] = lambda: None,
 ) -> Any:
     """An iterator that skips `skip` batches of the sampler, and asks `next_worker` for its first batch.
 
@@ -139,6 +140,7 @@ def start_loader(
         )
     iterator = PositionedIterator(copy) if base is DataLoader else PositionedIterator(copy, state)
     if not loader.num_workers:
+        before_sampling()
         iterator.position()
     return iterator
 

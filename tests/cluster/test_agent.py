@@ -87,7 +87,7 @@ def test_the_worker_takes_over_from_an_agent_that_dies_or_hangs(
 def test_the_worker_does_the_work_if_no_agent_starts(remote, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(client, "LARGE", 1)
     monkeypatch.setattr(client, "_START", 0)
-    agent = client.Agent(client.Site("127.0.0.1", f"\0{uuid.uuid4().hex}", True, str, start=lambda: 1 / 0))
+    agent = client.Agent(client.Site("127.0.0.1", f"\0{uuid.uuid4().hex}", True, str, lambda: 1 / 0, "", "", dict))
     assert blocks.check(remote, send(agent, remote, tmp_path)) == []
     with agent.offering(tmp_path, "secret") as address:
         assert address is None
@@ -157,10 +157,10 @@ def test_another_users_process_is_refused(monkeypatch):
             calls.other_end(ours)
 
 
-@pytest.mark.parametrize(("answers", "asked"), [([True, None, False], 3), ([None] * 9, 2)])
+@pytest.mark.parametrize(("answers", "asked"), [(["here", "starting", "elsewhere"], 3), (["starting"] * 9, 2)])
 def test_an_agent_with_no_worker_stays_only_while_the_job_may_place_one(answers, asked, monkeypatch):
     monkeypatch.setattr(calls, "RESTART", 0.99 if asked == 2 else 60)
     (dead := subprocess.Popen(["true"])).wait()
     left = [*answers]
     calls.listen(f"\0{uuid.uuid4().hex}", dead.pid, lambda: left.pop(0))
-    assert 0 < len(answers) - len(left) <= asked and False not in left
+    assert 0 < len(answers) - len(left) <= asked and "elsewhere" not in left

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ...core.log import logger
 from ...upstream import dataloader_api, datasets_api
 from .. import objects
-from ..generators import HostGenerators
+from ..generators import HostGenerators, to_json
 from ..step_probe import digest_into
 
 Position = dict[str, Any]  # `generators.to_json` can write it
@@ -182,6 +182,7 @@ class _TrackedIterator:
         self._producers: list[Any] = [None] * max(loader.num_workers, 1)  # their states, before the latest fetches
         self._iterator: Any = None
         self._start: dict[str, Any] = {}  # of this pass
+        self._opened: str | None = None  # the random state once it was opened
         self._next_worker = self._fetches = 0
 
     def begin(self, carried: dict[str, Any]) -> None:
@@ -219,7 +220,14 @@ class _TrackedIterator:
             seed=self._start["seed"],
             state=None if self._is_trusted and batches else copy.deepcopy(self._start.get("state")),
             batches=self._start.get("rows"),
+            before_sampling=self._before_sampling,
         )
+
+    def _before_sampling(self) -> None:
+        """With no workers, the order is drawn at the first fetch. Other code may draw before that, as a `zip` does."""
+        if "first" in self._start:
+            self._generators.restore(self._start["first"])
+        self._opened = to_json(self._generators.states())
 
     def __getattr__(self, name: str) -> Any:
         own = vars(self)
@@ -238,6 +246,8 @@ class _TrackedIterator:
         fetch = _Fetch(self._generators.states())
         if self.is_over:
             return fetch
+        if not self._fetches and self._opened not in (None, to_json(fetch.before)):
+            self._start = {**self._start, "first": fetch.before}
         try:
             fetch.batch, fetch.after = next(self._iterator)
         except StopIteration:

@@ -29,8 +29,8 @@ def large(steps, **changes):
 
 
 def note_the_agent():
-    has_workers = current_run().agent.site.start.args[-1]
-    wait_until(has_workers, "the controller to say that this node has a worker", 30)
+    find_workers = current_run().agent.site.start.args[-1]
+    wait_until(lambda: find_workers() == "here", "the controller to say that this node has a worker", 30)
     note("agent", [node_number(), process_of(current_run().agent).pid])
 
 
