@@ -17,6 +17,7 @@ RESULTS = Path(__file__).with_name("results")
 PARTS = {
     "pause": ("benchmarks.pause", [], {**CAPPED, "FABRIC": "10gbit"}),
     "resume": ("benchmarks.resume", [], {"RATE": "300mbit", "FABRIC": "10gbit"}),
+    "snapshots": ("benchmarks.snapshots", [], {"RATE": "300mbit", "FABRIC": "10gbit"}),
     "peers": ("benchmarks.peers", [], {"RATE": "300mbit", "FABRIC": "10gbit"}),
     "steps": ("benchmarks.steps", [], CAPPED),
     "series": ("benchmarks.series", [], {}),
@@ -32,7 +33,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--only", nargs="+", default=[], help="some rows of `pause`, `resume`, `capped` or `uncapped`")
+    parser.add_argument("--only", nargs="+", default=[], help="some rows of a part")
     options = parser.parse_args()
     parts = options.parts or list(PARTS)
     if unknown := set(parts) - PARTS.keys():

@@ -27,6 +27,7 @@ from harness.jobs.recipes import build, fsdp, gpt2, zero
 from harness.machines import Machines, store
 from ray_ckpt_bridge import CheckpointStore, RayTrainReportCallback, prepare_trainer
 from ray_ckpt_bridge.cluster.run import current_run
+from ray_ckpt_bridge.core import interval
 from ray_ckpt_bridge.upstream import safetensors_api, serialization_api
 from ray_ckpt_bridge.upstream.torch_api import innermost
 
@@ -137,6 +138,7 @@ def slow_down_the_writes():
 def pause_job(mode, size, layout="ddp"):
     """Ours is timed from outside only, as a Trainer that overrides its save is not staged."""
     is_ours = mode in ("ours", "unstaged", "slow-disk")
+    interval.FIRST = math.inf  # the agents hold each checkpoint, as by default, and no snapshot falls into a gap
     if mode == "slow-disk":
         slow_down_the_writes()
     length = {"max_steps": 3 * SAVES + 2, "save_steps": 3, "save_total_limit": 1}
@@ -250,7 +252,7 @@ def main(path, *only):
                 shutil.rmtree(machines.disk(node) / "out", ignore_errors=True)
             job = Job(machines, s3, tempfile.mkdtemp(dir=folder))
             with redirect_stdout(None):
-                return job.submit(work, retention={"num_to_keep": 1}, **settings).succeeded(timeout=900)
+                return job.submit(work, retention={"num_to_keep": 1}, snapshots=True, **settings).succeeded(timeout=900)
 
         cases = [(mode, 600, layout) for layout in ("ddp", "fsdp", "zero2", "fsdp-full") for mode in ("floor", "ours")]
         cases += [(mode, 600, "ddp") for mode in ("slow-disk", "unstaged", "ray", "ray-async")]

@@ -1,18 +1,20 @@
-"""Fine-tune on two local Ray nodes, kill one, resume from S3, and compare with a run that was left alone."""
+"""Fine-tune on two local Ray nodes, kill one, resume, and compare with a run that was left alone."""
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from harness.cluster import ROOT, Cluster, kill_tree
 from harness.proxy import FaultProxy
 from harness.s3 import AWS_ENV, S3Server
 
-STEPS, SAVE_STEPS = 8, 4
+STEPS, SAVE_STEPS, KILLED_AFTER = 8, 4, 7
 BEGAN = time.monotonic()
 
 
@@ -23,14 +25,14 @@ def say(text):
 def finetune(cluster, storage, name, model, save_steps, on_line=lambda line: None):
     command = [sys.executable, ROOT / "examples/finetune.py", f"--storage-path={storage}", f"--name={name}"]
     command += [f"--model={model}", f"--steps={STEPS}", f"--save-steps={save_steps}", "--cpus-per-worker=4"]
+    command += ["--logging-steps=1", "--snapshot-every=1s"]  # on two cores, 1% of the time allows one in minutes
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     job = subprocess.Popen(command, cwd=cluster.disk(0), env=cluster.env, **options)
     log = []
     try:
         for line in job.stdout:
             log.append(line)
-            if "[ray-ckpt] " in line:
-                on_line(line.partition("[ray-ckpt] ")[2].strip())
+            on_line(line)
         job.wait()
     finally:
         kill_tree(job)
@@ -44,15 +46,29 @@ def finetune_and_kill_a_node(cluster, s3, model):
         # Ray forwards a worker's log late, and a small model would finish before the kill.
         last_save = proxy.hold("PUT", f"step{STEPS:08d}")
 
-        def kill_after_the_first_save(line):
-            say(f"  {line}")
-            if line.startswith(f"Saved step {SAVE_STEPS}:"):
-                cluster.kill(2)
+        steps, said = Counter(), []
+
+        def kill_between_two_saves(line):
+            if "[ray-ckpt] " in line:
+                said.append(line.partition("[ray-ckpt] ")[2].strip())
+                say(f"  {said[-1]}")
+            steps.update(re.findall(r"pid=(\d+).*'loss'", line))
+            is_saved = any(each.startswith(f"Saved step {SAVE_STEPS}:") for each in said)
+            if is_saved and max(steps.values()) >= KILLED_AFTER and "killed" not in said:
+                said.append("killed")
+                cluster.kill(1)
                 last_save.release()
-                say("Killed node 2 and wiped its disk; an empty node takes its place")
+                say("Killed node 1 and wiped its disk; an empty node takes its place")
                 cluster.heal()
 
-        return finetune(cluster, s3.uri("runs", proxy.port), "disturbed", model, SAVE_STEPS, kill_after_the_first_save)
+        log = finetune(cluster, s3.uri("runs", proxy.port), "disturbed", model, SAVE_STEPS, kill_between_two_saves)
+    if not (resumed := re.search(r"Resuming from step (\d+),", log)):
+        sys.exit("FAILED: the run did not resume.")
+    reached = max(int(resumed[1]), *[*steps.values()][:2])
+    say(
+        f"The node went after step {reached}, and cost {reached - int(resumed[1])} step(s). With checkpoints alone "
+        f"it would have cost {reached - SAVE_STEPS}"
+    )
 
 
 def weights(uri, folder):
@@ -86,12 +102,10 @@ def main():
         finetune(cluster, s3.uri("runs"), "undisturbed", model, STEPS)
         cluster.wipe()
         say("Training the same again, and killing a node after the first save")
-        log = finetune_and_kill_a_node(cluster, s3, model)
+        finetune_and_kill_a_node(cluster, s3, model)
         expected, actual = (
             weights(s3.uri(f"runs/{name}"), Path(folder, name)) for name in ("undisturbed", "disturbed")
         )
-        if f"Resuming from step {SAVE_STEPS}," not in log:
-            sys.exit(f"FAILED: the run did not resume from step {SAVE_STEPS}.")
         if differing := [name for name in expected if not expected[name].equal(actual[name])]:
             sys.exit(f"FAILED: {len(differing)} of {len(expected)} tensors differ from the undisturbed run's.")
         say(f"Loaded both models from S3 with from_pretrained: all {len(expected)} tensors match, bit for bit")

@@ -34,7 +34,7 @@ def train(options, text, adapt, settings):
         output_dir=options.output_dir,
         max_steps=options.steps,
         save_steps=options.save_steps,
-        logging_steps=options.save_steps,
+        logging_steps=options.logging_steps or options.save_steps,
         per_device_train_batch_size=2,
         use_cpu=not options.gpu,
         disable_tqdm=True,
@@ -48,7 +48,7 @@ def train(options, text, adapt, settings):
     collate = transformers.default_data_collator  # the rows need no padding, and many tokenizers cannot pad
     trainer = transformers.Trainer(adapt(model), arguments, collate, dataset, processing_class=tokenizer)
 
-    trainer.add_callback(RayTrainReportCallback(save_every=options.save_every))
+    trainer.add_callback(RayTrainReportCallback(save_every=options.save_every, snapshot_every=options.snapshot_every))
     trainer = prepare_trainer(trainer)
     trainer.train()
 
@@ -75,6 +75,8 @@ def parse():
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--save-steps", type=int, default=50)
     parser.add_argument("--save-every", help="also save by the clock, such as 15min")
+    parser.add_argument("--snapshot-every", default="auto", help="such as 30s (default: what costs 1%% of the time)")
+    parser.add_argument("--logging-steps", type=int, help="(default: --save-steps)")
     parser.add_argument("--output-dir", default="output", help="a folder on each node's own disk")
     return parser, parser.parse_args()
 

@@ -13,10 +13,11 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
+import ray
 
 from harness.agents import lie
 from harness.cluster import Cluster
-from harness.jobs import lightning_recipes
+from harness.jobs import lightning_recipes, snapshots
 from harness.jobs.chaos_jobs import GROUPS, JOBS
 from harness.jobs.cues import node_number, note, wait_for_signal
 from harness.jobs.job import Job
@@ -25,12 +26,15 @@ from harness.proxy import FaultProxy
 from harness.s3 import AWS_ENV, KEY, SECRET, S3Server, wait_until
 from ray_ckpt_bridge import BridgeError
 from ray_ckpt_bridge.cluster.agent import client
+from ray_ckpt_bridge.core.interval import Interval
+from ray_ckpt_bridge.engine import triggers
 from ray_ckpt_bridge.state.staging import stager
 from ray_ckpt_bridge.store.backends.backend import join
 
 STEPS_PER_FAULT, SAVE_STEPS = 4, 3
 NETWORK = ["reset", "stall", "500", "503", "lost_reply"]
 KILLS = {"worker": 4, "damage": 2, "driver": 1, "node": 1}
+SNAPSHOTS = {"twice": 1, "mid_snapshot": 1, "both_holders": 2, "flipped_copy": 3, "notice_on_all": 1}
 WEIGHTS = {
     "network": 8,
     "outage": 2,
@@ -41,6 +45,7 @@ WEIGHTS = {
     "copied_in": 1,
     "agent": 2,
     "lying_peer": 2,
+    **SNAPSHOTS,
 }
 FAULTS = {"main": 80, "layouts": 7, "resizes": 8, "loops": 10, "lightning": 7, "recipes": 1}  # for each job
 RANKED = {"num_to_keep": 4, "checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min"}
@@ -52,6 +57,11 @@ def weights_for(group, kinds):
         return dict.fromkeys(kinds, 1)
     usual = {name: weight for name, weight in WEIGHTS.items() if name != "damaged_best"}
     return {"main": WEIGHTS, "resizes": {**KILLS, "resize": 12}, "recipes": KILLS}.get(group, usual)
+
+
+def _kill(process):
+    with suppress(psutil.NoSuchProcess):
+        process.kill()
 
 
 class Chaos:
@@ -66,11 +76,14 @@ class Chaos:
         name, steps = self.name, self.steps
 
         def gate(step):
+            time.sleep(0.1)  # in which some snapshots end, and others do not
             if step % STEPS_PER_FAULT == 0 and step + STEPS_PER_FAULT <= steps:
                 wait_for_signal(str(step))
 
         def work():
             note("process", [os.getpid(), node_number()])
+            note("node", ray.get_runtime_context().get_node_id())
+            Interval.is_due, triggers._ASK_EVERY = lambda self, now: True, 0
             client.LARGE, stager.WORTH_A_FORECAST, stager.WORTH_TAKING_OVER = 1, 0, 1  # as if the model were large
             if lying:
                 lie()
@@ -80,6 +93,7 @@ class Chaos:
         self.running = self.job.submit(
             work,
             prepare=True,
+            snapshots=True,
             max_failures=-1,
             retention=retention,
             workers=self.workers,
@@ -95,6 +109,9 @@ class Chaos:
             self.job.signal(str(start))
             rule.wait()
             return kind
+        if fault in SNAPSHOTS:
+            getattr(self, fault)(lambda: self.job.signal(str(start)))
+            return fault
         self.job.signal(str(start))
         if fault != "credentials":
             time.sleep(self.random.uniform(0, 0.8))
@@ -120,30 +137,73 @@ class Chaos:
         time.sleep(1)
         file.write_text(CREDENTIALS)
 
-    def worker(self):
+    def worker(self, then=lambda: None):
         starts = len(self.running.notes("process"))
         with suppress(ProcessLookupError):
             os.kill(self.victim()[0], signal.SIGKILL)
+        then()
         self.wait_for_a_restart(starts)
 
-    def node(self):
+    def node(self, *nodes, then=lambda: None):
         starts = len(self.running.notes("process"))
-        self.job.cluster.kill(self.victim()[1])
+        for node in nodes or [self.victim()[1]]:
+            self.job.cluster.kill(node)
+        then()
         self.job.cluster.heal()
         self.wait_for_a_restart(starts)
 
-    def agent(self):
-        """One of this cluster's, whose workers are all forked from its warm server."""
+    def agents(self, node=None):
+        """This cluster's, whose workers are all forked from its warm server."""
 
-        def agents():
-            found = []
-            for each in psutil.Process(self.job.cluster.processes["warm"].pid).children():
+        def find():
+            found, cluster = [], self.job.cluster
+            for each in psutil.Process(cluster.processes["warm"].pid).children():
                 with suppress(psutil.NoSuchProcess):
-                    found += [each] * each.name().startswith("ray::Checkpoint")
+                    is_there = node is None or Path(each.cwd()) == cluster.disk(node)
+                    found += [each] * (is_there and each.name().startswith("ray::Checkpoint"))
             return found
 
-        with suppress(psutil.NoSuchProcess):
-            self.random.choice(wait_until(agents, "an agent")).kill()
+        return find() if node else wait_until(find, "an agent")
+
+    def agent(self):
+        _kill(self.random.choice(self.agents()))
+
+    # These begin while the workers wait, with the last snapshot taken. `go_on` lets them train.
+
+    def twice(self, go_on):
+        """Rank 0's node, so that the ranks move; and then a worker of the next attempt."""
+        time.sleep(0.5)
+        self.node(self.running.notes("process", rank=0)[-1][1])
+        time.sleep(self.random.uniform(0, 3))
+        self.worker(then=go_on)
+
+    def mid_snapshot(self, go_on):
+        """The node's agent stands still, so that the next save is not whole when that node goes."""
+        time.sleep(0.5)
+        stopped = self.agents(node := self.victim()[1])
+        for each in stopped:
+            each.suspend()
+        go_on()
+        time.sleep(0.5)
+        self.node(node, then=lambda: [*map(_kill, stopped)])
+
+    def both_holders(self, go_on):
+        for each in self.agents():
+            _kill(each)
+        self.worker(then=go_on)
+
+    def flipped_copy(self, go_on):
+        time.sleep(0.5)
+        with suppress(OSError, IndexError):  # the snapshot was dropped just then
+            snapshots.flip_a_bit(self.random.choice(self.agents()))
+        self.worker(then=go_on)
+
+    def notice_on_all(self, go_on):
+        for rank in range(self.workers):
+            self.job.cluster.drain(self.running.notes("node", rank=rank)[-1], 120)
+        go_on()
+        time.sleep(self.random.uniform(0, 1.5))
+        self.node(*self.job.cluster.nodes)
 
     def lying_peer(self):
         """One node keeps its disk, and flips a bit in each block that it gives the other."""
@@ -238,6 +298,12 @@ def run(group, name, faults, draws, cluster, s3, folder, say, kinds):
     lines = {"resumes": "Resuming", "damaged": "DAMAGED", "bests replaced": "is damaged or lost"}
     lines |= {"exact replays": "repeated exactly", "divergences": "diverged"}
     lines |= {"agents missed": "agent failed", "peers dropped": "did not come intact"}
+    lines |= {
+        "from snapshots": "a snapshot, which came",
+        "from cut uploads": "was cut short",
+        "passed over": "Passing over",
+    }
+    lines |= {"snapshots ended": "checkpoints alone"}
     done.update({title: sum(len(each.lines(text)) for each in job.submissions) for title, text in lines.items()})
     done.update({"steps": steps, "steps taken": sum(len(each.steps) for each in job.submissions)})
     if group == "resizes":

@@ -47,7 +47,7 @@ def loop_job(wrap, steps, save_steps, before_step, ours):
         before_step(step := checkpoints.resume() if ours else 0)
         for step, _, _ in loops.steps_of(state, step, epochs=steps) if step < steps else ():  # noqa: B020
             note("step", step)
-            if ours and (checkpoints.due() or step % save_steps == 0):
+            if ours and (checkpoints.due(step) or step % save_steps == 0):
                 checkpoints.save(step)
             if step == steps:
                 break

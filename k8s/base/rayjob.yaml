@@ -15,7 +15,8 @@ data:
   STEPS: "2000"
   SAVE_STEPS: "500"
   EXTRA_OPTIONS: ""
-  # On SIGTERM, Ray warns the job and waits this long. It must cover one save, and stay below the pods' grace period.
+  # On SIGTERM, Ray warns the job and waits this long. It must cover one step, the local write of a save and its copy
+  # to another pod, and stay below the pods' grace period. The upload may take longer.
   RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "100"
   RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S: "2"
   RAY_USAGE_STATS_ENABLED: "0"
@@ -44,7 +45,8 @@ spec:
   # Losing the head ends the Ray job. Each retry builds a new cluster, and the run resumes there.
   backoffLimit: 5
   shutdownAfterJobFinishes: true
-  ttlSecondsAfterFinished: 600
+  # After a last failure, the agents have 15 minutes to finish an upload that it cut short.
+  ttlSecondsAfterFinished: 960
   submitterPodTemplate:
     spec:
       restartPolicy: Never
@@ -115,8 +117,12 @@ spec:
                 image: ray-ckpt-bridge:0.1.0
                 envFrom:
                   - configMapRef: { name: finetune }
+                env:
+                  # A snapshot's second copy then stays in its zone. It is empty where pods lack this label.
+                  - name: RAY_NODE_ZONE
+                    valueFrom: { fieldRef: { fieldPath: "metadata.labels['topology.kubernetes.io/zone']" } }
                 resources:
-                  # docs/kuberay.md has the formula for ephemeral-storage.
+                  # docs/kuberay.md has the formula for ephemeral-storage. Snapshots add none: they use spare memory.
                   requests: { cpu: "1", memory: 4Gi, ephemeral-storage: 8Gi }
                   limits: { memory: 6Gi }
                 volumeMounts:

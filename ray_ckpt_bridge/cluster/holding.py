@@ -70,16 +70,17 @@ class Holding:
     def spread(self, name: str, copies: int, keep_alive: Callable[[], None]) -> int:
         """Copy each file that fewer than `copies` nodes hold, apart from draining ones. Returns the bytes."""
         with self._copying:
-            partners = {each[0]: each[1] for each in self.keepers().values() if each[1:]}
+            listings = holders.ask_all(self._all(), "list")
+            partners = {each[0]: each[1] for each in self.keepers().values() if each[1:] and each[1] in listings}
             draining = {self._addresses.get(node) for node in self.draining}
-            held = holders.merged(holders.ask_all(self._all(), "list")).get(name) if partners else None
+            held = holders.merged(listings).get(name)
             routes: dict[tuple[str, str], list[str]] = defaultdict(list)
             for key, addresses in held.holders.items() if held else ():
                 choices = (partners.get(addresses[0]), *partners.values())
                 to = next((each for each in choices if each and each not in addresses), None)
                 if to and len({*addresses} - draining) < copies:
                     routes[addresses[0], to].append(key)
-            return holders.copy(name, routes, self.site.secret(), keep_alive)
+            return holders.copy(name, routes, self.site.secret(), self._timeout, keep_alive)
 
     def take_over(self) -> tuple[dict[str, Held], dict[str, Any]]:
         """What earlier attempts have left, once no agent uploads any of it; and the job's notes."""

@@ -32,11 +32,13 @@ from ..state.random_state import RandomState
 from ..state.staging.stager import Staged
 from ..store.backends.backend import join
 from ..store.transfer.upload import hashed
+from ..upstream.patching import patched
 from .node_tier import NodeTier
 from .parts import Save, with_state
 from .resume_check import Record
 from .staging import Staging
 
+_STUCK = 60.0  # seconds
 _FAILURES = 3  # in a row, after which no more are tried
 _ON_DISK = (
     256 * MIB
@@ -152,9 +154,10 @@ class Snapshots:
         except Exception as error:
             problem = str(error) if isinstance(error, BridgeError) else f"{type(error).__name__}: {error}"
         random.restore()
-        if problem := group.agree(
-            f"end the snapshot of step {step}", problem, lambda all: next(filter(None, all), None)
-        ):
+        # A rank that does not come waits in a collective that this one has left, and only a restart helps.
+        with patched(group, timeout=min(group.timeout, _STUCK) if problem else group.timeout):
+            problem = group.agree(f"end the snapshot of step {step}", problem, lambda all: max(all, key=bool))
+        if problem:
             self._staging.take()
             shutil.rmtree(home, ignore_errors=True)
             self.turn_off(f"one could not be taken. {problem}")

@@ -204,7 +204,12 @@ class PreparedSession(Session):
             with transformers_api.saving_unseen(trainer, save.folder.parent), readers.staging(trainer, save):
                 save_checkpoint()
 
-        self.engine.snapshot(state.global_step, write, partial(readers.snapshot_obstacle, trainer))
+        def obstacle(is_asked: bool, is_forced: bool) -> str | None:
+            if transformers_api.save_strategy(trainer.args) == "epoch" and not self.data.goes_on_within_an_epoch:
+                return "this job's data resumes exactly only between epochs"
+            return readers.snapshot_obstacle(trainer, is_asked, is_forced)
+
+        self.engine.snapshot(state.global_step, write, obstacle)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

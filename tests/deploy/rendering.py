@@ -27,6 +27,6 @@ def environment(objects, container):
             secret = only(objects, "Secret", source["secretRef"]["name"])
             found.update({name: base64.b64decode(value).decode() for name, value in secret["data"].items()})
     for variable in container.get("env", ()):
-        fields = {"metadata.namespace": "default"}
+        fields = {"metadata.namespace": "default", "metadata.labels['topology.kubernetes.io/zone']": "zone-a"}
         found[variable["name"]] = variable.get("value") or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
     return found

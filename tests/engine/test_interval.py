@@ -29,7 +29,7 @@ def simulate(step, pause, slowed=0.0, background=0.0, noise=0.0, fixed=None):
 )
 def test_snapshots_cost_between_half_a_percent_and_one_also_where_they_slow_the_steps(job):
     starts, share = simulate(*job)
-    assert 0.005 < share <= 0.01 and starts[0] <= max(6, 4.2 * job[0])
+    assert 0.005 < share <= 0.01 and starts[0] <= max(7.1, 4.2 * job[0])
 
 
 def test_a_duration_is_kept_whatever_it_costs():

@@ -78,7 +78,7 @@ def assert_resumes_on_ray(job):
     )
 
     assert done.notes("steps") == [[*range(stored.stops_after + 1, STEPS + 1)]] * stored.workers
-    assert done.lines(" repeated "), "The stored record of the next steps was not compared"
+    assert done.lines("nothing to be compared with"), "That release's record of the next steps has other digests"
     assert [line for line in done.lines("WARNING") if "Libraries changed" not in line] == []
     assert (job.store.latest().step, job.damage()) == (STEPS, [])
     return done

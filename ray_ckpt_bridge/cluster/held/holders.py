@@ -73,12 +73,14 @@ def merged(listings: Mapping[str, Any]) -> dict[str, Held]:
     return dict(sorted(found.items(), key=lambda item: item[1].label.order, reverse=True))
 
 
-def copy(name: str, routes: Mapping[tuple[str, str], list[str]], secret: str, keep_alive: Callable[[], None]) -> int:
+def copy(
+    name: str, routes: Mapping[tuple[str, str], list[str]], secret: str, timeout: float, keep_alive: Callable[[], None]
+) -> int:
     """Have the keys of each pair of addresses copied from the first to the second. Returns the bytes."""
     pool = futures.ThreadPoolExecutor(max(1, len(routes)), thread_name_prefix="ray-ckpt-copy")
     try:
         copies = [
-            pool.submit(peer_at(to, secret).ask, "copy", name, origin, keys, patience=3600)
+            pool.submit(peer_at(to, secret).ask, "copy", name, origin, keys, patience=timeout)
             for (origin, to), keys in routes.items()
         ]
         while futures.wait(copies, 0.1).not_done:

@@ -59,6 +59,10 @@ class DataOrder(Part):
     def rank_notes(self) -> dict[str, Any]:
         return {"data": self.reader.position()} if self.reader else {}
 
+    @property
+    def goes_on_within_an_epoch(self) -> bool:
+        return bool(self._position or self.reader) and (self.seeks or not self._trainer.args.ignore_data_skip)
+
     def read_shard(self, iterable: Any) -> Any:
         is_first = self.reader is None
         self.reader, start, args = ShardReader(iterable), self._start, self._trainer.args

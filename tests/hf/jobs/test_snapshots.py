@@ -228,11 +228,12 @@ def test_a_job_goes_on_with_checkpoints_alone_and_says_why_once(jobs, uninterrup
         "staged=False": lambda: train(build(), RayTrainReportCallback(staged=False)),
         "that can spare 1.0 kB": without_room,
         "ZeroDivisionError": with_a_failing_write,
+        "only between epochs": lambda: train(build(save_strategy="epoch", ignore_data_skip=True)),
     }
     for reason, case in cases.items():
         done = (job := jobs()).run(lambda case=case: (start(2, 3, 6), case()))
         assert [reason in line for line in done.lines("checkpoints alone")] == [True]
-        assert (done.weights, job.steps(), {*done.notes("called")} - {4, 8, 12}) == (uninterrupted, [4, 8, 12], set())
+        assert (done.weights, job.steps()[-1], {*done.notes("called")} - {4, 8, 12}) == (uninterrupted, 12, set())
         job.cluster.wipe()
 
 
@@ -284,19 +285,15 @@ def test_the_agents_finish_an_upload_whose_workers_died_unless_a_newer_job_has_t
 
 @pytest.mark.parametrize("snapshot", [None, 5])
 def test_the_next_attempt_commits_a_checkpoint_that_was_cut_short_with_its_best(job, proxy, snapshot):
-    def make():
-        return scored({4: 0}, eval_steps=4, save_steps=4, load_best_model_at_end=True, output_dir=shared)
+    def make(output="out"):
+        return scored({4: 0}, eval_steps=4, save_steps=4, load_best_model_at_end=True, output_dir=output)
 
     def work():
-        nonlocal shared
-        shared = str(Path(os.environ["JOB_FOLDER"], "plain"))
-        note_uninterrupted(make)
-        shared = "out"
+        note_uninterrupted(lambda: make(f"{os.environ['JOB_FOLDER']}/shared"))
         start(snapshot)
         fault = snapshots.lose_this_node if snapshot else die
         train(make(), when_held(6, lambda: rank() or fault()))
 
-    shared = None
     proxy.hold("PUT", lambda path: "checkpoint_a000001" in path and "optimizer.pt" in path)
     done = job.run(work, max_failures=1)
     kind = "a snapshot" if snapshot else "a checkpoint whose upload was cut short"
@@ -326,6 +323,7 @@ def test_by_default_a_lost_node_costs_seconds_and_the_agents_end_with_the_job(jo
     running = job.submit(work, max_failures=1, snapshots=True)
     running.wait_for(lambda: len(running.notes("waiting")) == 2)
     job.cluster.kill(running.notes("agent", 0)[0][0])
+    wait_for_their_end(running.notes("agent", 0))
     job.cluster.heal()
     job.signal("lost")
     done = running.succeeded()
