@@ -13,7 +13,7 @@ from ..core.log import logger
 from ..core.secrets.redaction import redacted
 from ..store.installed import installed_versions
 from . import output
-from .commands import cleanup, copies, doctor, ls, show, verify
+from .commands import cleanup, copies, doctor, ls, report, rollback, show, verify
 from .exits import Exit, code_for
 from .options import Endpoint, Json, Profile
 
@@ -53,7 +53,7 @@ def before_any_command(
 
 for command in (
     ls.ls, show.show, verify.verify, copies.pull, copies.keep, copies.cp, show.diff, cleanup.rm, cleanup.gc,
-    cleanup.repair, doctor.doctor,
+    cleanup.repair, report.report, rollback.rollback, doctor.doctor,
 ):  # fmt: skip
     app.command()(command)
 

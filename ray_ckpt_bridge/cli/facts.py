@@ -8,9 +8,9 @@ from ..store.catalog import StoredCheckpoint
 from .output import Styled
 
 _STYLES = {
-    **dict.fromkeys(["ok", "committed"], "green"),
-    **dict.fromkeys(["unverified", "incomplete", "deleted", "warning"], "yellow"),
-    **dict.fromkeys(["damaged", "error"], "bold red"),
+    **dict.fromkeys(["ok", "committed", "finished", "running", "exact"], "green"),
+    **dict.fromkeys(["unverified", "incomplete", "deleted", "warning", "unknown"], "yellow"),
+    **dict.fromkeys(["damaged", "error", "failed", "diverged"], "bold red"),
 }
 
 
@@ -38,7 +38,7 @@ def sizes(by_path: Mapping[str, int]) -> list[dict[str, Any]]:
 
 
 def status(word: str) -> Styled:
-    return Styled(word, _STYLES[word])
+    return Styled(word, _STYLES.get(word, ""))
 
 
 def age(time: str | None) -> str:
@@ -49,6 +49,15 @@ def age(time: str | None) -> str:
         if seconds >= 2 * length:
             return f"{seconds // length:.0f}{unit}"
     return f"{seconds:.0f}s"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f}s" if seconds >= 0.995 or not seconds else f"{seconds:.2f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{days}d {hours}h" if days else f"{hours}h {minutes}min" if hours else f"{minutes}min {rest}s"
 
 
 def value(item: Any, digits: int = 6) -> str:

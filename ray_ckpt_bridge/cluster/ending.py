@@ -9,6 +9,7 @@ from ..core.log import logger
 from ..upstream import python_api
 from .hosts import ray_api
 from .hosts.host import Host
+from .recorder import Recorder
 
 
 class Save(Protocol):
@@ -23,7 +24,17 @@ class Save(Protocol):
 
 
 unreported: list[Save] = []  # of this process, oldest first. This keeps them alive when their owner is dropped.
-os.register_at_fork(after_in_child=unreported.clear)  # a loader's worker has none of our threads to wait for
+recorder: Recorder | None = None  # of this process's latest attempt
+
+
+def _forget() -> None:
+    """A loader's worker has none of our threads to wait for."""
+    global recorder
+    unreported.clear()
+    recorder = None
+
+
+os.register_at_fork(after_in_child=_forget)
 
 
 def watch() -> None:
@@ -38,17 +49,27 @@ def wait_for_saves() -> None:
 
 
 def _function_ended(worker: Host, error: BaseException | None) -> None:
-    for save in [*unreported]:
-        save.abandon(error) if error else save.finish()
+    def end_saves() -> None:
+        for save in [*unreported]:
+            save.abandon(error) if error else save.finish()
+
+    if not error:
+        end_saves()  # which may raise, and then this is called again
+    recorder.end(error, end_saves) if recorder else end_saves()
     if error and errors.is_permanent(error):
         worker.stop_retries()
 
 
 def _process_ends() -> None:
+    error = getattr(sys, "last_value", None) or SystemExit()
     try:
         for save in [*unreported]:
-            save.abandon(getattr(sys, "last_value", None) or SystemExit())
-    except Exception:
+            save.abandon(error)
+        if recorder:
+            recorder.process_ends(error)
+    except Exception as failure:
         logger.exception("The last save failed.")
+        if recorder:
+            recorder.end(failure)
         sys.stdout.flush()
         os._exit(1)  # Python has already chosen its exit code

@@ -18,7 +18,7 @@ from ..store import probe
 from ..store.backends import location
 from ..store.checkpoints import CheckpointStore
 from ..store.installed import installed_versions
-from ..store.records import claims
+from ..store.records import claims, rollbacks
 from ..store.records.heartbeat import HeartbeatWriter
 from ..store.transfer.remote import Remote
 from ..store.transfer.retry import DEFAULT_TIMEOUT, QUICK_TIMEOUT, Retrier, socket_timeout_for
@@ -53,9 +53,14 @@ def current_run() -> "Run | None":
 @contextmanager
 def hosted_by(host: Host) -> Iterator["Run"]:
     """Within it, every adapter, `restore` and `export` work on this host's run. Each block is one attempt."""
-    _hosted.append(Run(host))
+    _hosted.append(run := Run(host))
     try:
-        yield _hosted[-1]
+        yield run
+    except BaseException as error:
+        run.events.history.end(error)
+        raise
+    else:
+        run.events.history.end(None)
     finally:
         _hosted.pop()
 
@@ -75,7 +80,7 @@ class Run:
 
     def __init__(self, host: Host, agent: Agent | None = None) -> None:
         self.host, self.agent = host, agent or Agent(None)
-        self.events = Events(host.run_name)
+        self.events = Events(host)
         self.timeout = DEFAULT_TIMEOUT
         self.stage = 0  # how many train() calls have ended in this start of the function
         self.is_in_use = False  # by a stage that has not ended
@@ -118,6 +123,7 @@ class Run:
 
     def end_stage(self) -> None:
         self.stage, self.is_in_use = self.stage + 1, False
+        self.events.history.stage_ends()
         self.write_heartbeat("idle" if self.host.goes_on else "ended")
 
     def group(self, *, name: str | None = None, poll_interval: float = 0.002) -> Group:
@@ -140,8 +146,11 @@ class Run:
                     f"This node does not see what rank 0 wrote to {remote.uri()}. Set RunConfig(storage_path=) to "
                     "an s3:// URI, or to a folder that every node shares."
                 )
-        group.agree("reach the store")
+        nodes: list[list[str]] = []  # only rank 0 learns them
+        group.agree("reach the store", [self.host.node, self.host.node_id], nodes.extend)
         self._translate, self.claim = translate, Claim(*claim)
+        self.events.history.begin(remote, self.claim, nodes)
+        ending.recorder = self.events.history
 
     def _take(self, group: Group) -> tuple[bool, Claim]:
         group.keep_alive()
@@ -149,8 +158,12 @@ class Run:
         remote = self._remote(self.timeout, translate, group)
         claim = claims.take(remote, self.host.run_id)
         if claim.attempt > 1:
+            # A rollback that was interrupted may have left them on Ray's list, where retention would delete them.
+            aside, store = rollbacks.set_aside(remote), CheckpointStore.over(remote)
+            if aside and (listed := [name for name in self.host.listed(store) if name in aside]):
+                self.host.forget(listed)
             try:
-                garbage = CheckpointStore.over(remote).collect_garbage(quick=True)
+                garbage = store.collect_garbage(quick=True)
             except BridgeError as error:
                 logger.warning(f"Could not collect abandoned uploads; `ray-ckpt gc` does it later. {error}")
             else:

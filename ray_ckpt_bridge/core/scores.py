@@ -23,10 +23,16 @@ def copied(metrics: Mapping[Any, Any]) -> dict[str, Any]:
     return {key: each if isinstance(each, float) else plain(each) for key, each in numbers.items()}
 
 
+def name_of_the_loss(metrics: Mapping[Any, Any]) -> str | None:
+    """The metric that is most likely to be the training loss."""
+    names = [key for key in metrics if isinstance(key, str) and "loss" in key.lower()]
+    return min(names, key=lambda key: (key != "loss", "val" in key.lower(), len(key)), default=None)
+
+
 def own_score(manifest: Manifest, key: str) -> float | None:
     """A metric that ranks this checkpoint. An evaluation of another step's weights does not."""
     value = manifest.metrics.get(key)
-    return value if _is_score(value) and not _is_stale(manifest, key) else None
+    return value if is_score(value) and not _is_stale(manifest, key) else None
 
 
 def for_ray(manifest: Manifest) -> dict[str, Any]:
@@ -39,7 +45,7 @@ def for_ray(manifest: Manifest) -> dict[str, Any]:
     elif (
         manifest.ranking.get("guards_best")
         and manifest.best_step != manifest.step
-        and _is_score(metrics[key])
+        and is_score(metrics[key])
         and metrics[key] == manifest.best_metric
     ):
         # On a tie the Trainer keeps the earlier checkpoint as its best, and Ray would delete that one.
@@ -49,7 +55,7 @@ def for_ray(manifest: Manifest) -> dict[str, Any]:
     return metrics
 
 
-def _is_score(value: Any) -> bool:
+def is_score(value: Any) -> bool:
     return not math.isnan(value) if isinstance(value, float) else isinstance(value, int) and abs(value) < 1 << 63
 
 

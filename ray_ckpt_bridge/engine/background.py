@@ -180,6 +180,8 @@ class Background:
                 "saved",
                 f"Saved step {manifest.step}: {human_size(manifest.size)}, paused {paused:.2f} s, "
                 f"uploaded in {uploading:.2f} s, {self._uri(save.name)}",
+                step=manifest.step,
+                checkpoint=save.name,
                 paused=paused,
                 uploading=uploading,
                 size=manifest.size,

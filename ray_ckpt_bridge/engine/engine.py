@@ -56,6 +56,7 @@ class Engine:
         with keeping_random_state():
             run.join(group)
             run.write_heartbeat("running")
+            run.events.history.stage_begins(run.stage)
             self._disk = Disk(group, folder, run.uri, run.stage, run.host.neighbours)
             self._background = Background(run, group, self._disk)
         self._tier = StoreTier(run, group, self._disk, job, keep_every=options.keep_every)
@@ -122,6 +123,7 @@ class Engine:
 
         prune = partial(disk.prune, self._keep, keep={step, draft.best_step, self._held})
         background.start(name, upload, then=prune, paused_since=self._paused_since)
+        run.events.emit("saving", step, paused=time.monotonic() - self._paused_since)
         self._tier.newest, run.step = name, step
         if self._options.on_divergence:
             self._check.saved(name)
@@ -339,7 +341,7 @@ class Engine:
         self._ended.set()
         self._run.is_in_use = False
         try:
-            self._background.abandon(error)
+            self._run.events.history.end(error, partial(self._background.abandon, error))
         finally:
             self._tier.close(has_failed=True)
             self._release()

@@ -154,6 +154,8 @@ class StoreTier(Part):
                 f"Resuming from step {found.step}, {found.uri}: {why}. Downloaded {human_size(sum(counts))} to "
                 f"{len(set(disk.leaders))} disk(s) in {time.monotonic() - began:.1f} s.",
                 committed=is_own and found.contents.created,
+                step=found.step,
+                checkpoint=found.folder if is_own else found.uri,
             )
             if found.status == "unverified":
                 logger.warning("That checkpoint has no manifest, so its contents are unverified.")

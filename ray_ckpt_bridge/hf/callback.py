@@ -51,6 +51,14 @@ class RayTrainReportCallback(TrainerCallback):
         if not (self._session and self._session.prepared) and (session := self._begin(args, state, kwargs)):
             session.begin_alone(args, state, kwargs["train_dataloader"])
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if session := self._alone:
+            session.on_step_begin(args, state, control)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if session := self._alone:
+            session.on_log(args, state, control, **kwargs)
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if session := self._alone:
             session.on_step_end(args, state, control)

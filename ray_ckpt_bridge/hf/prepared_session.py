@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from ..cluster.run import Run
 from ..core.log import logger
 from ..core.manifest import Manifest
+from ..engine import overridden
 from ..engine.options import Options
 from ..engine.parts import Start
 from ..state.gradient_order import Buckets
@@ -71,8 +72,7 @@ class PreparedSession(Session):
         if start:
             folder = str(start.folder)
             best.take_from(start)
-            if group.rank == 0 and given and given is not True and not start.source:
-                logger.info("The run's own checkpoint takes the place of resume_from_checkpoint.")
+            overridden.announce(self._run, start, given, "resume_from_checkpoint")
         elif is_local:
             folder = given is True or plain_folder.open_it(given, group, best)
         elif group.rank == 0:
@@ -167,6 +167,7 @@ class PreparedSession(Session):
         self.evaluation.batch_ended()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_step_begin(args, state, control)
         self.data.step_began()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -79,7 +79,15 @@ class Session(TrainerCallback):
             loaded = hyperparameters.as_built([self.job.optimizer], [self.job.scheduler])
             self.engine.apply_new_settings(*fingerprint.settings_by_arguments(saved, self.job.manifest, loaded))
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._run.events.history.step_begins(state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if "loss" in (logs := kwargs.get("logs") or {}):
+            self._run.events.history.see_loss(state.global_step, logs["loss"])
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._run.events.history.step_ended(state.global_step)
         self.schedule.step_ended(args, state, control, wanted=self.engine.due())
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -72,8 +72,8 @@ class RayTrainReportCallback(pl.Callback):
             self._session.begin_batch(batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._session and (probe := self._session.engine.probe()):
-            probe.see_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+        if self._session:
+            self._session.see_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         if self._session:

@@ -16,6 +16,7 @@ from ..core import layouts
 from ..core.batching import Split
 from ..core.log import logger
 from ..core.secrets.redaction import redacted
+from ..engine import overridden
 from ..engine.engine import Engine
 from ..engine.objects import Objects
 from ..engine.options import Options
@@ -84,6 +85,7 @@ class Session:
         shards.load(self._run, start.folder if start else None)
         self.position.awaits_resume = bool(start)
         if start:
+            overridden.announce(self._run, start, given, "ckpt_path")
             self._job.saved = self._job.read_record(start, self._group.rank)
             self.resize.meant = Split(*self._job.saved["place"]["meant"])
             self._objects.open(start.folder, start)
@@ -241,7 +243,16 @@ class Session:
 
     # The save.
 
+    def see_loss(self, loss: Any) -> None:
+        if probe := self.engine.probe():
+            probe.see_loss(loss)
+        trainer, history = self._trainer, self._run.events.history
+        history.step_ended(trainer.global_step)
+        if loss is not None and trainer.global_step != self._step:  # Lightning has divided it for the accumulation
+            history.see_loss(trainer.global_step, loss, times=trainer.accumulate_grad_batches)
+
     def begin_batch(self, batch: Any) -> None:
+        self._run.events.history.step_begins(self._trainer.global_step)
         if probe := self.engine.probe():
             probe.see_batch(batch)
         self._optimizer_steps = self._objects.gradients.steps.copy()

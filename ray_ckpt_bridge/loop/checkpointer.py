@@ -15,6 +15,7 @@ from ..core import layouts
 from ..core.errors import ConfigurationError
 from ..core.log import logger
 from ..core.units import Duration
+from ..engine import overridden
 from ..engine.engine import Engine
 from ..engine.options import Options, Staged
 from ..engine.parts import Start
@@ -64,6 +65,7 @@ class Checkpointer:
             engine.before_loading()
             engine.before_training(loaded=False)
             engine.expect_saves()
+            run.events.history.step_begins(0)
 
     @property
     def restored(self) -> str | None:
@@ -81,6 +83,7 @@ class Checkpointer:
                 raise ConfigurationError("resume() comes once, before the first save.")
             self._group.agree(f"resume {self._job.names}")
             if found := engine.resume(start):
+                overridden.announce(self._run, found, start, "resume(start)")
                 engine.load(found, [self._job])
                 engine.check_loaded(found, self._job.objects)
                 engine.go_on_from(found)
@@ -92,6 +95,7 @@ class Checkpointer:
                 logger.info(f"Starting from step 0: {self._run.uri} has no checkpoint yet.")
             shards.load(self._run, found.folder if found else None)
             self._step = found.manifest.step if found else 0
+            self._run.events.history.step_begins(self._step, anew=True)
             return self._step
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -125,8 +129,7 @@ class Checkpointer:
         notice or `save_every` asks for one."""
         with self._using() as engine:
             self._dues, self._job.marks_steps = self._dues + 1, True
-            if step is not None:
-                self._checked(step)
+            self._run.events.history.step_ended(None if step is None else self._checked(step))
             self._job.hooks.has_stepped()
             self._job.step_ended()
             self._is_due |= engine.due()
@@ -151,6 +154,7 @@ class Checkpointer:
                 with tempfile.TemporaryDirectory() as unused:
                     yield Path(unused)
                 return
+            self._run.events.history.see_metrics(step, metrics or {})
             self._batch_ended()
             engine.compare_steps()
             engine.wait_for_commit()

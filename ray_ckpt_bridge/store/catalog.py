@@ -114,9 +114,10 @@ def folders_below(run: Remote, subfolder: str, only: Collection[str] | None = No
     return [join(parent, name) for parent, listing in pairs for name in listing if names.is_checkpoint(name)]
 
 
-def kept(run: Remote, name: str | None = None) -> list[StoredCheckpoint]:
+def kept(run: Remote, name: str | None = None, skip: Collection[str] = ()) -> list[StoredCheckpoint]:
     """The kept copies, oldest first."""
     paths = folders_below(run, names.KEPT, None if name is None else [name])
+    paths = [path for path in paths if names.folder_of(path) not in skip]
     return [*inspect_all(run, sorted(paths, key=lambda path: (names.order(path), path)), ())]
 
 

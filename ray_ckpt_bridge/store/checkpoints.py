@@ -11,13 +11,13 @@ from typing import Any
 from ..core import layouts, names
 from ..core.errors import ConfigurationError
 from ..core.units import Duration, seconds
-from . import arguments, garbage, removal
+from . import arguments, garbage, removal, rollback
 from .backends import location
 from .catalog import StoredCheckpoint
 from .copies import copying, keeping
 from .records import heartbeat
 from .repair import Repair, apply_repair, plan_repair
-from .reports import difference, following, usage
+from .reports import difference, following, report, usage
 from .run_folder import RunFolder, is_run
 from .selection import choice, history, ranking
 from .selection.selector import Selector
@@ -142,6 +142,42 @@ class CheckpointStore(RunFolder):
         if not arguments.switch(dry_run, "dry_run"):
             removal.carry_out(self.owner()[0].remote, plan, force, progress)
         return plan
+
+    def rollback(
+        self,
+        step: int | None = None,
+        *,
+        stage: int | None = None,
+        undo: bool = False,
+        dry_run: bool = False,
+        force: bool = False,
+        progress: Progress = no_progress,
+    ) -> rollback.Rollback:
+        """Make the next resume start at this step. Later checkpoints are set aside, and nothing is deleted.
+
+        `undo` goes back to where the run was before its last rollback. A run that looks live is refused, unless
+        `force`, which ends its job. Called again after an interruption, it finishes the work.
+        """
+        if self.only or self.owner()[1]:
+            raise ConfigurationError(f"{self.uri} is a place within a run. Name the run itself, and the step.")
+        wanted, undo, force = (
+            Selector(step, stage=stage),
+            arguments.switch(undo, "undo"),
+            arguments.switch(force, "force"),
+        )
+        plan = rollback.plan(self, wanted.step, wanted.stage, undo)
+        if not arguments.switch(dry_run, "dry_run"):
+            rollback.stop_the_job(self.remote, force)
+            plan = rollback.plan(self, wanted.step, wanted.stage, undo)  # a job may have saved meanwhile
+            rollback.carry_out(self.remote, plan, progress)
+        return plan
+
+    def report(self) -> report.Report:
+        """The run's attempts, why each ended, and where the time went."""
+        run = self.owner()[0]
+        if not is_run(children := run.remote.children()) and names.HISTORY not in children:
+            raise run.not_found()
+        return report.of(run)
 
     def usage(self) -> usage.Usage:
         """The run's size, split into checkpoints, kept copies, exports and garbage. It lists every file."""

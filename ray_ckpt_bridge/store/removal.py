@@ -74,6 +74,13 @@ def _of_step(run: RunFolder, step: int, stage: int | None) -> list[str]:
     matching = [found for found in live if found.step == step]
     if paths := [found.name for found in matching if found.name in within or found.status == "incomplete"]:
         return paths
+    aside = set(run.set_aside()).intersection(run.remote.children())
+    aside_saves = [found for found in catalog.inspect_all(run.remote, sorted(aside), aside) if found.step == step]
+    if paths := [found.name for found in aside_saves if stage in (None, found.stage)]:
+        raise CheckpointNotFoundError(
+            f"Step {step} of {run.uri} is set aside by a rollback. To delete it, name its folder: "
+            f"{run.remote.uri(paths[-1])}"
+        )
     if not live and not saves:
         raise run.not_found()
     steps = sorted({found.step for found in live if found.name in within and found.step is not None}, reverse=True)
@@ -91,12 +98,16 @@ def _whole_run(run: RunFolder) -> Removal:
     outside = [path for top in names.SUBFOLDERS for path in catalog.folders_below(remote, top)]
     files = [name for name in children if name in (ray_list.FILE, names.HEARTBEAT) or _BACKUP.fullmatch(name)]
     claims = [join(names.ATTEMPTS, name) for name in remote.children(names.ATTEMPTS) if names.parse_claims([name])]
+    files += [join(top, path) for top in names.RECORDS if top in children for path in remote.walk(top)]
     files += claims + [name for name in children if name == names.RAY_MARKER]
     if not (live or claims or ray_list.FILE in files or (children == files and files)):
         raise run.not_found()  # Train V1 puts Ray's marker beside folders of trials
 
     known_paths = {*live, *outside, *files}
-    below = {top: [join(top, path) for path in remote.walk(top)] for top in (*names.SUBFOLDERS, names.ATTEMPTS)}
+    below = {
+        top: [join(top, path) for path in remote.walk(top)]
+        for top in (*names.SUBFOLDERS, *names.RECORDS, names.ATTEMPTS)
+    }
     entries = [path for name in children for path in below.get(name, [name])]
     markers = [path for path in entries if path.endswith(names.OUTRANKED) and _is_marker(path)]
     left = [path for path in entries if not {path, names.folder_holding(path)} & {*known_paths, *markers}]

@@ -18,7 +18,7 @@ from ..core.units import some
 from . import catalog
 from .backends.backend import join
 from .catalog import StoredCheckpoint
-from .records import ray_list
+from .records import ray_list, rollbacks
 from .records.commit import size_problems
 from .transfer import blocks
 from .transfer.remote import Progress, Remote, no_progress
@@ -99,9 +99,18 @@ class RunFolder:
             if not any(self._was_deleted_by_retention(found, listed) for found in checkpoints):
                 return checkpoints[::-1]
 
-    def kept(self) -> builtins.list[StoredCheckpoint]:
-        """The kept copies, usable or not, oldest first. `list` leaves them out."""
-        return [] if self.only or self.is_export else catalog.kept(self.remote)
+    def kept(self, *, skip: Collection[str] = ()) -> builtins.list[StoredCheckpoint]:
+        """The kept copies, usable or not, oldest first. `list` leaves them out. `skip` names their originals."""
+        copies = [] if self.only or self.is_export else catalog.kept(self.remote, skip=skip)
+        aside = rollbacks.set_aside(self.remote) if copies else {}
+        return [found for found in copies if found.folder not in aside]
+
+    def set_aside(self) -> builtins.list[str]:
+        """The folders that a rollback has set aside, oldest first. No other method shows them, or their copies."""
+        if not (aside := rollbacks.set_aside(self.remote)):
+            return []
+        present = {*self.remote.children(), *map(names.folder_of, catalog.folders_below(self.remote, names.KEPT))}
+        return [name for name in aside if name in present]
 
     def exports(self) -> builtins.list[str]:
         return self.remote.children(names.EXPORTS)
@@ -182,7 +191,8 @@ class RunFolder:
                 return iter([catalog.inspect(self.remote, "", None)])  # copied or renamed
             if listed is None and children and not is_run(children) and (report := _report_of(self.remote)):
                 return iter([catalog.inspect(self.remote, "", report)])
-        folders = catalog.newest_first(children, listed)
+        aside = {} if self.only else rollbacks.set_aside(self.remote, children)
+        folders = [name for name in catalog.newest_first(children, listed) if name not in aside]
         folders = [name for name in folders if self.only in (None, name) and name not in skip]
         return catalog.inspect_all(self.remote, folders, listed)
 

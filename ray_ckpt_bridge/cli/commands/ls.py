@@ -13,6 +13,7 @@ from ...core.errors import ConfigurationError, DamagedCheckpointError, Unsupport
 from ...core.manifest import Manifest
 from ...core.units import human_size, some
 from ...store.checkpoints import CheckpointStore
+from ...store.reports import report
 from ...store.run_folder import is_run
 from ...store.selection import choice, history, ranking
 from .. import facts, output, runs
@@ -81,6 +82,9 @@ def _list(store: CheckpointStore, stage: int | None, as_json: bool) -> None:
     for found in checkpoints:
         if found.status == "damaged":
             output.warn(str(found.problem))
+    if aside := store.set_aside():
+        steps = some(ours.step if (ours := names.parse(name)) else name for name in aside)
+        output.note(f"Set aside by a rollback: {steps}. `ray-ckpt rollback RUN --to STEP` brings one back.")
     if exports := store.exports():
         output.note(f"Exports: {some(exports)}. Fetch one with `ray-ckpt pull RUN DIR --export NAME`.")
 
@@ -152,8 +156,17 @@ def _list_runs(stores: dict[str, CheckpointStore], as_json: bool) -> None:
     if as_json:
         output.data(rows)
         return
-    cells = [[row["name"], str(row["checkpoints"]), facts.value(row["step"]), facts.age(row["time"])] for row in rows]
-    output.table(["RUN", "CHECKPOINTS", "LATEST STEP", "AGE"], cells, right=(1, 2, 3))
+    cells: list[list[Cell]] = [
+        [
+            row["name"],
+            str(row["checkpoints"]),
+            facts.value(row["step"]),
+            facts.age(row["time"]),
+            facts.status(row["status"]),
+        ]
+        for row in rows
+    ]
+    output.table(["RUN", "CHECKPOINTS", "LATEST STEP", "AGE", "STATUS"], cells, right=(1, 2, 3))
     for row in rows:
         if row["problem"]:
             output.warn(row["problem"])
@@ -163,9 +176,10 @@ def _run_summary(name: str, run: CheckpointStore) -> dict[str, Any]:
     children = run.remote.children()
     if len(trials := runs.trials_of(run, children)) == 1:
         return _run_summary(name, *trials.values()) | {"uri": run.uri}
-    latest = None
+    latest, status, cause = None, "unknown", None
     problems: list[str] = []
     try:
+        status, cause = report.status(run)
         latest = choice.latest(run, problems.append)
     except (DamagedCheckpointError, UnsupportedFormatError) as error:  # one bad run must not hide the others
         problems.append(str(error))
@@ -176,4 +190,6 @@ def _run_summary(name: str, run: CheckpointStore) -> dict[str, Any]:
         "step": latest.step if latest else None,
         "time": latest.contents.time if latest else None,
         "problem": problems[0] if problems else None,
+        "status": status,
+        "cause": cause,
     }

@@ -27,6 +27,7 @@ class Host(ABC):
     size: int
     neighbours: int  # the ranks on this node
     node: str
+    node_id = ""  # Ray's, which a node that takes its place and its address does not share
     run_name: str
     handle: Any = None  # the host's own object for this start of the workers
     filesystem: Any
@@ -37,6 +38,7 @@ class Host(ABC):
     is_elastic = False  # whether Ray may change the number of workers
     may_be_alone = False  # whether it may go down to one
     goes_on = True  # whether the job may do more under this run once training has returned
+    announces_its_end = False  # whether we hear when the training function has ended
     reports_late = True  # whether a checkpoint may be reported some steps after it was named
     reports_alone = False  # whether a rank may report without the others
     validation: Any = False  # what Ray is to validate each checkpoint by, as in `ray.train.report`
@@ -63,6 +65,10 @@ class Host(ABC):
 
     def notice(self) -> Notice | None:
         return None
+
+    def lost_nodes(self) -> list[str]:
+        """The ids of the cluster's nodes that have died."""
+        return []
 
     def id_columns(self) -> dict[str, str]:
         """Of the datasets that have a `DatasetCheckpointConfig`, by their names."""

@@ -32,12 +32,18 @@ class _Train(Host):
         self.neighbours = context.get_local_world_size()
         self.run_name = context.get_experiment_name()
         self.node = ray.util.get_node_ip_address()
+        self.node_id = ray.get_runtime_context().get_node_id()
+
+    def lost_nodes(self) -> list[str]:
+        return lost_nodes()
 
     def reports(self) -> int:
         return getattr(self.handle, "report_call_index", 0)
 
 
 class _TrainV2(_Train):
+    announces_its_end = True
+
     def __init__(self, handle: Any) -> None:
         super().__init__(handle)
         storage, run = handle.storage_context, handle.train_run_context
@@ -180,6 +186,12 @@ def _report_nothing_new(metrics: dict[str, Any], **options: Any) -> None:
         ray.train.report(metrics, checkpoint=ray.train.Checkpoint.from_directory(empty), **options)
 
 
+def lost_nodes() -> list[str]:
+    with suppress(Exception):
+        return [node["NodeID"] for node in ray.nodes() if not node["Alive"]][-1000:]
+    return []
+
+
 def _plain(identifier: str) -> str:
     return re.sub("[^0-9a-z]", "", identifier.lower())[:12]
 
@@ -236,7 +248,7 @@ def current_host() -> Host | None:
 
 
 def controller_callback(hooks: Any) -> Any:
-    """For `RunConfig(callbacks=)`. It calls `hooks.began(run_id)`, `before_a_resize(workers)` and `ended()`."""
+    """For `RunConfig(callbacks=)`. It calls the methods of a `ControllerHooks`."""
     from ray.train.v2._internal.execution import callback
 
     class Callback(callback.ControllerCallback, callback.WorkerGroupCallback):
@@ -256,14 +268,32 @@ def controller_callback(hooks: Any) -> Any:
 
         def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
             self._is_resize = type(previous_state).__name__ == "ResizingState"  # and no start, nor a restart
-            if type(current_state).__name__ in ("FinishedState", "ErroredState", "AbortedState"):
-                self.bridged_hooks.ended()
+            if state := _STATES.get(type(current_state).__name__):
+                self.bridged_hooks.changed(state, *_failure(getattr(current_state, "training_failed_error", None)))
 
         def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
             if self._is_resize:
                 self.bridged_hooks.before_a_resize(Workers(self._group))
 
     return Callback(hooks)
+
+
+_STATES = {
+    "RestartingState": "restarting",
+    "ResizingState": "resizing",
+    "FinishedState": "finished",
+    "ErroredState": "failed",
+    "AbortedState": "stopped",
+}
+
+
+def _failure(error: Any) -> tuple[str | None, list[BaseException]]:
+    """Whether Ray blames a "notice" or a "lost worker", and the errors that were raised."""
+    if error is None or type(error).__name__ == "PreemptionError":
+        return error and "notice", []
+    errors = [*getattr(error, "worker_failures", {}).values()] or [getattr(error, "controller_failure", error)]
+    raised = [getattr(each, "_base_exc", each) for each in errors if "WorkerHealthCheck" not in type(each).__name__]
+    return "lost worker" if len(raised) < len(errors) else None, raised
 
 
 class Workers:

@@ -81,6 +81,13 @@ def cleaned(value: Any) -> Any:
     return replaced(value) if (found := found_in(value)) else value
 
 
+def cut_from(text: str, settings: Any, *, limit: int) -> str:
+    """The start of a free text, such as an error's, without the credentials in it or in `settings`."""
+    for secret, rest in sorted(found_in(settings).items(), key=lambda pair: -len(pair[0])):
+        text = text.replace(_str(secret), _str(rest or "***"))
+    return _without(text[:limit], [])
+
+
 def cleaned_json(text: Text) -> str | None:
     """None if it holds no credential, or is not JSON."""
     try:

@@ -21,8 +21,9 @@ from ..transfer.upload import in_one_store
 from . import keeping, replica
 
 Plan = dict[str, StoredCheckpoint]  # what goes to each path below the destination, in the order of copying
+_MAX_RECORD = 1 << 30
 _ROUNDS = 3  # tries, if a running job's retention deletes checkpoints during the copy
-_OURS = (names.ATTEMPTS, names.KEPT, names.EXPORTS)
+_OURS = (names.ATTEMPTS, names.KEPT, names.EXPORTS, *names.RECORDS)
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ def copy(run: RunFolder, one: StoredCheckpoint | None, to: RunFolder, quick: boo
     done = {*result.copied, *result.present}
     if done:
         _refuse_another_run(source, target, done)  # a job may have started there meanwhile
+        _copy_history(source, target, is_whole=one is None)
         _copy_records(source, target, done, known)
     else:
         _delete_marks(target, marks)
@@ -143,6 +145,16 @@ def _delete_marks(target: Remote, marks: list[str]) -> None:
 def _missing_claims(source: Remote, target: Remote) -> list[str]:
     missing = set(claims.listed(source)).difference(claims.listed(target))
     return [join(names.ATTEMPTS, str(claim)) for claim in sorted(missing)]
+
+
+def _copy_history(source: Remote, target: Remote, *, is_whole: bool) -> None:
+    """Not the trackers' ids: a copy that is trained on must not log to the original's runs."""
+    for folder in (names.ROLLBACKS, names.HISTORY, names.TENSORBOARD) if is_whole else ():
+        there = target.walk(folder)
+        for path, stat in sorted(source.walk(folder).items()):
+            is_new = path not in there or (there[path].size < stat.size and folder != names.ROLLBACKS)
+            if is_new and names.is_safe_path(path) and (data := source.read(join(folder, path), _MAX_RECORD)):
+                target.write(join(folder, path), data)
 
 
 def _copy_records(source: Remote, target: Remote, done: set[str], known: ray_list.RayList | None) -> None:

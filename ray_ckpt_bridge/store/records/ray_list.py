@@ -42,23 +42,20 @@ class RayList:
     @classmethod
     def of(cls, commits: Sequence[tuple[str, Manifest]]) -> "RayList":
         """The list that Ray would have written, had these been reported in this order."""
-        results = [{"version": 0, _NAME: name, "metrics": scores.for_ray(manifest)} for name, manifest in commits]
-        ranking = commits[-1][1].ranking
+        empty = cls({key: [] for key in (_PENDING, _SPECS, *_NAME_LISTS)})
+        return empty.holding({name: scores.for_ray(manifest) for name, manifest in commits}, commits[-1][1].ranking)
+
+    def holding(self, reports: dict[str, dict[str, Any]], ranking: dict[str, Any]) -> "RayList":
+        """With these reports, oldest first, in the place of its own. They must include those."""
+        results: list[Any] = [{"version": 0, _NAME: name, "metrics": metrics} for name, metrics in reports.items()]
 
         def rank(index: int) -> float:  # Ray keeps the list worst first
-            score = scores.own_score(commits[index][1], str(ranking.get("key")))
-            return -math.inf if score is None else score * (-1 if ranking.get("mode") == "min" else 1)
+            score = results[index]["metrics"].get(str(ranking.get("key")))
+            return score * (-1 if ranking.get("mode") == "min" else 1) if scores.is_score(score) else -math.inf
 
-        indices = sorted(range(len(commits)), key=rank)
-        return cls(
-            {
-                _RESULTS: [results[index] for index in indices],
-                _INDICES: indices,
-                _LATEST: results[-1],
-                "current_report_index": len(commits),
-                **{key: [] for key in (_PENDING, _SPECS, *_NAME_LISTS)},
-            }
-        )
+        indices = sorted(range(len(results)), key=rank)
+        in_order = {_RESULTS: [results[index] for index in indices], _INDICES: indices, _LATEST: results[-1]}
+        return RayList({**self._body, **in_order, "current_report_index": len(results)})
 
     @property
     def names(self) -> list[str]:

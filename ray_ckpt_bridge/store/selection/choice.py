@@ -111,7 +111,7 @@ class Choice:
                 break
             elif self._stage is not None and found.contents.stage > self._stage:
                 has_later = True
-            elif self._to_train and not _can_resume(found):
+            elif self._to_train and not can_resume(found):
                 weights_only.append(found.uri)
             else:
                 if weights_only:
@@ -172,7 +172,7 @@ class Choice:
         return found[::-1]
 
 
-def _can_resume(found: StoredCheckpoint) -> bool:
+def can_resume(found: StoredCheckpoint) -> bool:
     """Weights alone are enough for a run that takes no further step."""
     return found.contents.resumable or (found.contents.finished and layouts.is_replicated(found.contents.layout))
 

@@ -73,7 +73,7 @@ def test_the_runs_own_checkpoint_wins_and_a_finished_run_takes_no_step_unless_ma
     older = begun.store.get(4).uri
     done = begun.run(lambda: train(build(), resume_from_checkpoint=older))
     assert done.steps == [9, 10, 11, 12]
-    assert done.lines("takes the place of resume_from_checkpoint")
+    assert done.lines(f"`ray-ckpt rollback {begun.store.uri} --to 4 --yes`")
 
     begun.cluster.wipe()
     again = begun.run(lambda: train(build(), resume_from_checkpoint=True))

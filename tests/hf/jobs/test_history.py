@@ -1,0 +1,77 @@
+"""The history of jobs whose workers and nodes die."""
+
+import time
+
+import pytest
+import ray
+
+from harness.jobs.cues import die, first_time, node_number, note, wait_for_commit, wait_for_signal
+from harness.jobs.recipes import build
+from harness.jobs.worker import On, train
+
+
+def ends(job):
+    return [(each["outcome"], each["first_step"], each["last_step"]) for each in job.store.report().attempts]
+
+
+def once(step, on_rank, action):
+    def act(control):
+        if first_time(f"at{step}"):
+            wait_for_commit(step // 4 * 4)
+            action()
+
+    return On("step_begin", step, act, on_rank)
+
+
+def fail():
+    raise ValueError("a bad row")
+
+
+def test_the_other_ranks_say_how_far_a_killed_rank_0_came_and_what_they_raised(job):
+    job.run(lambda: train(build(), once(6, 0, die), once(9, 1, fail)), max_failures=2)
+    report = job.store.report()
+    assert ends(job) == [("lost worker", 1, 6), ("error", 5, 9), ("finished", 9, 12)]
+    assert report.attempts[1]["cause"] == "ValueError: a bad row"
+    assert (report.steps_repeated, report.attempts[0]["nodes"]) == (3, ["node1", "node2"])
+
+
+def test_a_lone_worker_that_is_killed_leaves_what_it_had_written(job):
+    def die_later():
+        from ray_ckpt_bridge import CheckpointStore
+
+        while CheckpointStore(uri).report().attempts[0]["last_step"] < 6:
+            time.sleep(0.1)
+        die()
+
+    uri = job.uri
+    job.run(lambda: train(build(), once(6, 0, die_later)), workers=1, max_failures=1)
+    assert ends(job) == [("unknown", 1, 6), ("finished", 5, 12)]
+    assert not job.store.report().attempts[0]["last_step_is_exact"]
+
+
+@pytest.mark.cluster
+def test_ray_tells_of_a_lost_node_and_of_an_error_before_training(job):
+    def wait():
+        note("node", node_number())
+        wait_for_signal("never")
+
+    def work():
+        if ray.train.get_checkpoint() and not first_time("second"):
+            raise OSError("no such data set")
+        train(
+            build(),
+            On("step_begin", 6, lambda control: ray.train.get_all_reported_checkpoints()),
+            once(6, 1, wait),
+            once(9, 0, fail),
+        )
+
+    running = job.submit(work, prepare=True, max_failures=2)
+    running.wait_for(lambda: running.notes("waiting"))
+    assert job.store.report().status == "running"
+    job.cluster.kill(*running.notes("node"))
+    job.cluster.heal()
+    running.failed()
+
+    report = job.store.report()
+    assert [each["cause"] for each in report.attempts] == ["lost node", "ValueError: a bad row"]
+    assert (report.status, report.cause) == ("failed", "OSError: no such data set")
