@@ -9,6 +9,15 @@ from harness.s3 import AWS_ENV, S3Server
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
 os.environ.update(AWS_ENV)
+os.environ.update(  # the trackers call nobody
+    DO_NOT_TRACK="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+    **{f"WANDB_X_DISABLE_{each}": "true" for each in ("STATS", "META", "MACHINE_INFO")},
+)
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and torch's idle threads spin on cores that others need
 
 

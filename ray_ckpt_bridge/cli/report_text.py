@@ -21,7 +21,10 @@ ATTEMPTS = ["ATTEMPT", "BEGAN (UTC)", "LASTED", "WORKERS", "RESUMED", "CHECK", "
 def headline(report: Report) -> str:
     words = [f"{report.status.capitalize()}: {output.count(len(report.attempts), 'attempt')}"]
     words += [f" in {facts.duration(report.wall_time)}"] * bool(report.wall_time)
-    words += [f", {output.count(report.steps_kept, 'step')} kept and {report.steps_repeated} repeated."]
+    words += [f", {output.count(report.steps_kept, 'step')} kept"]
+    words += [
+        f" and {report.steps_repeated} repeated." if any(each["has_history"] for each in report.attempts) else "."
+    ]
     if report.goodput is not None:
         words += [f" Goodput {report.goodput:.0%}."]
     return "".join(words)

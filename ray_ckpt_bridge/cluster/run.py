@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -80,7 +81,7 @@ class Run:
 
     def __init__(self, host: Host, agent: Agent | None = None) -> None:
         self.host, self.agent = host, agent or Agent(None)
-        self.events = Events(host)
+        self.events, self.began = Events(host), time.time()
         self.timeout = DEFAULT_TIMEOUT
         self.stage = 0  # how many train() calls have ended in this start of the function
         self.is_in_use = False  # by a stage that has not ended

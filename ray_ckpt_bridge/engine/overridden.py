@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from pathlib import Path
 from typing import Any
 
 from ..cluster.run import Run
@@ -29,7 +30,7 @@ def announce(run: Run, start: Start, given: Any, argument: str) -> None:
 
 def _older_step(run: Run, start: Start, given: Any) -> int | None:
     """If it names an earlier checkpoint of this stage: in the store, as `restore` fetched it, or in `output_dir`."""
-    place = os.fspath(given) if isinstance(given, os.PathLike) else getattr(given, "uri", getattr(given, "path", given))
+    place = str(given) if isinstance(given, Path) else getattr(given, "uri", getattr(given, "path", given))
     if not isinstance(place, str) or "\0" in place:
         return None
     place = place.strip().partition("?")[0].rstrip("/")

@@ -22,6 +22,7 @@ from .extra_state import part
 from .prepared_session import NothingToTrain, PreparedSession
 from .resume import callback_state, omissions
 from .schedule import is_over
+from .trackers import Trackers
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -53,7 +54,7 @@ def prepare_trainer(trainer: T, state: Mapping[str, Any] | None = None) -> T:
     vars(trainer).setdefault("_named_state", {}).update(named)
     if not isinstance(trainer, PreparedTrainer):
         _put_our_callback_last(trainer)
-        name = type(trainer).__name__
+        name, vars(trainer)["_trackers"] = type(trainer).__name__, Trackers(run)
         rays.prepare_trainer(trainer)
         trainer.__class__ = type(name, (PreparedTrainer, type(trainer)), {})
     return trainer
@@ -106,6 +107,7 @@ class PreparedTrainer(_Base):
 
     _session: PreparedSession | None = None  # set during train()
     _named_state: dict[str, Any]
+    _trackers: Trackers
     _overridden: dict[str, Any]  # the user's values of the arguments that have ours for now
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -121,10 +123,11 @@ class PreparedTrainer(_Base):
         self._overridden = {}
         session.evaluation.ignore_keys = args[1] if args[1:] else kwargs.get("ignore_keys_for_eval")
         self.callback_handler.callbacks[:0] = [session.first, session.resize, session.extra]
-        self.callback_handler.callbacks.append(session)
+        self.callback_handler.callbacks += [self._trackers, session]
         try:
             try:
                 with (
+                    self._trackers.following(self.callback_handler.callbacks, is_training=True),
                     session.data.following(),
                     transformers_api.loading_zero_by(session.load_zero),
                     patched(self, training_step=partial(self._observe, self.training_step)),
@@ -140,10 +143,15 @@ class PreparedTrainer(_Base):
             self._swap_arguments()
             session.resize.close()
             session.extra.close()
-            for ours in (session.first, session.resize, session.extra, session):
+            for ours in (session.first, session.resize, session.extra, self._trackers, session):
                 self.callback_handler.remove_callback(ours)
             callback._session = self._session = None
         return output
+
+    def log(self, *args: Any, **kwargs: Any) -> Any:
+        callbacks = self.callback_handler.callbacks
+        with nullcontext() if self._session else self._trackers.following(callbacks, is_training=False):
+            return super().log(*args, **kwargs)
 
     def _end_without_a_step(self) -> Any:
         """What the Trainer's loop does after its last step."""

@@ -14,6 +14,7 @@ from ..core.units import Duration
 from ..engine.options import Options, Staged
 from ..state import objects
 from ..store.transfer.retry import DEFAULT_TIMEOUT
+from . import trackers
 from .lightning_api import pl
 from .session import Every, Session
 
@@ -118,6 +119,7 @@ def prepare_trainer(trainer: Any, *, state: Mapping[str, Any] | None = None) -> 
             None, getattr(rays, "validation", False), getattr(rays, "checkpoint_frequency", 1)
         )
         trainer.callbacks = [ours, *(each for each in trainer.callbacks if each is not rays)]
+    trackers.prepare(trainer)
     ours._named = ours._named if state is None else named
     return trainer
 

@@ -496,3 +496,27 @@ class Logged:
 
     def _on_device(self, values: dict[str, Any]) -> dict[str, Any]:
         return pl.utilities.move_data_to_device(values, self._trainer.strategy.root_device)
+
+
+# The loggers.
+
+
+def suggest_to_wandb(logger: Any, options: dict[str, str]) -> bool:
+    """Unless it has an id of its own. Returns whether a run has begun already."""
+    import wandb
+
+    if not logger._wandb_init.get("id") and logger._wandb_init.get("resume") != "never":
+        logger._wandb_init.update(options)
+    return logger._experiment is not None or wandb.run is not None
+
+
+def suggest_to_mlflow(logger: Any, run_id: str | None, can_go_on: Callable[[Any, str, str], bool]) -> bool:
+    """As `suggest_to_wandb`."""
+    if run_id and logger._run_id is None and can_go_on(logger._mlflow_client, run_id, logger._experiment_name):
+        logger._run_id = run_id
+    return logger._initialized
+
+
+def next_logged_step(trainer: Any) -> int:
+    """Loggers count the batches that ended a step, from 0."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped

@@ -66,7 +66,14 @@ def test_the_json(cli, night):
     report = cli("report", night.uri, "--json").json
     rows = [[each[key] for key in ("cause", "first_step", "last_step", "check")] for each in report["attempts"]]
     assert rows == [["lost node", 1, 150, None], [f"ValueError: {MARKUP}", 141, 260, "diverged"]]
-    assert report["time"] == dict(kept_steps=200, repeated_steps=70, pauses=10, restores=10, restarts=125, other=30)
+    assert report["time"] == {
+        "kept_steps": 200,
+        "repeated_steps": 70,
+        "pauses": 10,
+        "restores": 10,
+        "restarts": 125,
+        "other": 30,
+    }
     assert (report["status"], report["wall_time"], report["goodput"]) == ("failed", 445, 200 / 445)
     assert (report["steps_kept"], report["steps_repeated"]) == (200, 10)
 
@@ -95,7 +102,7 @@ class Page(HTMLParser):
 
 def in_a_browser(page, profile):
     need_programs("chromium")
-    quiet = "gpu quic background-networking component-update sync".split()
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
     flags = [*(f"--disable-{each}" for each in quiet), "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
     command = ["chromium", "--headless", *flags, f"--user-data-dir={profile}", "--dump-dom", page.as_uri()]
@@ -124,7 +131,7 @@ def test_what_keeps_a_page_from_being_written(cli, night, tmp_path, monkeypatch)
     cli("report", night.uri, "--html", tmp_path / "page.html").fails(2, "pip install matplotlib")
 
 
-@pytest.mark.parametrize("data", [b"", b"junk", gzip.compress(b"[1]"), gzip.compress(b"{}" * 99)[:-9]])
+@pytest.mark.parametrize("data", [b"", b"junk", gzip.compress(b"[1]"), gzip.compress(b"{}" * 99)[:-9]], ids=range(4))
 def test_a_damaged_history_costs_only_itself(cli, night, data, caplog):
     night.remote.write(f"history/{night.claim}.000001.jsonl.gz", data)
     report = cli("report", night.uri, "--json").json
@@ -150,10 +157,14 @@ def test_clocks_that_disagree_leave_the_sum_whole(cli, run):
 @pytest.mark.parametrize("name", ["trainer-ddp", "lightning", "nan-loop"])
 def test_a_run_of_an_older_release_gets_what_can_be_told(cli, tmp_path, name):
     run = shutil.copytree(ROOT / "tests/fixtures/bf25e56/runs" / name, tmp_path / name)
-    steps = cli("ls", run, "--json").steps
+    steps = [each["step"] for each in cli("ls", run, "--json").json if each["status"] == "committed"]
     report = cli("report", run, "--json", "--html", tmp_path / "page.html").json
     assert [save["step"] for attempt in report["attempts"] for save in attempt["saves"]] == steps
-    assert (report["goodput"], report["attempts"][-1]["last_step"]) == (None, steps[-1])
+    assert (report["goodput"], report["attempts"][-1]["last_step"], report["steps_kept"]) == (
+        None,
+        steps[-1],
+        steps[-1],
+    )
     assert "known only by their checkpoints" in cli("report", run).out
 
 

@@ -41,7 +41,8 @@ def test_the_plan_the_rollback_and_its_undoing(cli, any_run):
     assert (resumes_from(run), listed(run)) == (names[0], names[:1])
     assert cli("ls", run.uri, "--json").steps == [10] and "Set aside by a rollback: 20, 30" in cli("ls", run.uri).err
     assert cli("gc", run.uri, "--yes").code == cli("repair", run.uri, "--yes").code == 0
-    assert {path for path, data in before.items() if run.contents().get(path) != data} == {ray_list.FILE}
+    after = run.contents()
+    assert {path for path, data in before.items() if after.get(path) != data} == {ray_list.FILE}
     assert cli("verify", f"{run.uri}/{names[2]}", "--json").json[0]["status"] == "ok"
     assert "newest checkpoint already" in cli("rollback", run.uri, "--to", 10, "--yes").err
 
@@ -58,8 +59,8 @@ def test_each_branch_can_be_had_again_once_training_has_gone_on(run):
     new = saved(run, 20, 25)
 
     def shown():
-        assert listed(run) == (found := [each.name for each in store.list()])
-        return found
+        assert listed(run) == [each.name for each in store.list()]
+        return listed(run)
 
     assert shown() == [old[0], *new]
     assert (store.rollback(undo=True).set_aside, shown()) == (new, old)

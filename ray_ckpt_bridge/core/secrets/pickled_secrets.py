@@ -31,6 +31,18 @@ def copy_without_secrets(value: Any) -> Any:
 
 
 @lru_cache(4)  # the same arguments come with every save
+def found_on(values: list[Any]) -> Replacements:
+    """The credentials within any objects. Of one that cannot be pickled, only those within its plain containers."""
+    found: Replacements = {}
+    for value in values:
+        try:
+            _Writer(file := io.BytesIO()).dump(value)
+            found |= _found_in_pickle(file.getvalue())
+        except Exception:
+            found |= found_in(value if isinstance(value, dict) else getattr(value, "__dict__", None))
+    return found
+
+
 def _found_in_pickle(data: bytes) -> Replacements:
     return found_in(_Reader(data).load())
 

@@ -15,7 +15,7 @@ from .. import transformers_api
 MODEL, TRAINER, OPTIMIZER, SCHEDULER = "model", "trainer", "optimizer", "scheduler"
 # These describe the process: which weights TRL has sent to vLLM.
 _OF_THE_PROCESS = re.compile(r"_last_loaded_step|vllm_generation")
-_OURS = {"_session", "_overridden", "_default_callback", "_named_state", "training_step"}
+_OURS = {"_session", "_overridden", "_default_callback", "_named_state", "_trackers", "training_step"}
 
 
 def holds_the_adapter(trainer: Any) -> bool:

@@ -65,8 +65,9 @@ def of(run: RunFolder) -> Report:
     times = [_times(attempt, after, kept) for attempt, after in zip(timed, [*timed[1:], None], strict=False)]
     total = {part: round(sum(each[part] for each in times), 3) for part in PARTS}
     wall_time = round(sum(total.values()), 3)
-    is_known = wall_time and all(each.has_history for each in timed)
+    is_known = wall_time and all(each.has_history for each in found.attempts if each.spans)
     spans = [span for attempt in found.attempts for span in attempt.spans]
+    trained = [(span.stage, span.steps.start, span.steps.stop) for span in spans if span.steps]
     return Report(
         uri=run.uri,
         status=word,
@@ -76,8 +77,8 @@ def of(run: RunFolder) -> Report:
         wall_time=wall_time,
         time=total,
         goodput=total["kept_steps"] / wall_time if is_known else None,
-        steps_kept=sum(kept[id(span)] - span.steps.start + 1 for span in spans if span.steps),
-        steps_repeated=_count_repeated(spans),
+        steps_kept=_count_once([(span.stage, span.start or 0, kept[id(span)]) for span in spans]),
+        steps_repeated=sum(last - start for _, start, last in trained) - _count_once(trained),
         attempts=[_describe(attempt, kept) for attempt in found.attempts],
         rollbacks=[{"time": each.time, "step": each.step, "stage": each.stage, "undo": each.undo} for each in records],
     )
@@ -109,7 +110,7 @@ def _kept_up_to(run: RunFolder, found: list[Attempt], set_aside: dict[str, Any])
             is_an_ancestor = attempt.claim <= owner.claim if owner else step is None or start < step
             if span.last is not None and is_an_ancestor:
                 kept[id(span)] = max(start, span.last if step is None else min(step, span.last))
-                step, source = span.start, span.source
+                step, source = kept[id(span)] if span.start is None else start, span.source
     return kept
 
 
@@ -117,13 +118,13 @@ def _kept_copies(run: RunFolder) -> Iterator[StoredCheckpoint]:
     yield from run.kept()[::-1]
 
 
-def _count_repeated(spans: list[Span]) -> int:
-    """Every run of a step but its first."""
-    repeated, reached = 0, defaultdict[int, int](int)
-    for span in sorted((span for span in spans if span.steps), key=lambda span: span.steps.start):
-        repeated += len(range(span.steps.start, min(span.steps.stop, reached[span.stage])))
-        reached[span.stage] = max(reached[span.stage], span.steps.stop)
-    return repeated
+def _count_once(ranges: list[tuple[int, int, int]]) -> int:
+    """The steps that are in any of these, each a stage, a start and a stop."""
+    count, reached = 0, defaultdict[int, int](int)
+    for stage, start, stop in sorted(ranges):
+        count += max(0, stop - max(start, reached[stage]))
+        reached[stage] = max(reached[stage], stop)
+    return count
 
 
 def _seconds_up_to(span: Span, step: int, is_whole: bool) -> float:

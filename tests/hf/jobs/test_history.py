@@ -1,5 +1,6 @@
 """The history of jobs whose workers and nodes die."""
 
+import os
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import ray
 from harness.jobs.cues import die, first_time, node_number, note, wait_for_commit, wait_for_signal
 from harness.jobs.recipes import build
 from harness.jobs.worker import On, train
+from tests.engine.test_trackers import curve
 
 
 def ends(job):
@@ -75,3 +77,25 @@ def test_ray_tells_of_a_lost_node_and_of_an_error_before_training(job):
     report = job.store.report()
     assert [each["cause"] for each in report.attempts] == ["lost node", "ValueError: a bad row"]
     assert (report.status, report.cause) == ("failed", "OSError: no such data set")
+
+
+def test_the_trackers_go_on_after_a_kill_on_fewer_workers(job, tmp_path):
+    import mlflow
+
+    database = f"sqlite:///{tmp_path}/mlflow.db"
+
+    def work():
+        os.environ["MLFLOW_TRACKING_URI"] = database
+        train(build(report_to=["mlflow", "tensorboard"], logging_steps=1), once(6, 0, lambda: time.sleep(1) or die()))
+        mlflow.flush_async_logging()
+
+    job.fail(work)
+    job.cluster.wipe()
+    job.run(work, workers=1)
+
+    client = mlflow.MlflowClient(database)
+    [found] = client.search_runs(["0"])
+    assert (found.info.status, found.data.tags["ray_ckpt.now.gradient_accumulation_steps"]) == ("FINISHED", "4")
+    for name in job.store.remote.children("tensorboard"):
+        (tmp_path / name).write_bytes(job.store.remote.read(f"tensorboard/{name}", 1 << 20))
+    assert [step for step, _ in curve(tmp_path, "train/loss")] == [*range(1, 13)]
