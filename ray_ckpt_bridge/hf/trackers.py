@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
@@ -13,6 +14,7 @@ from ..engine.trackers import mlflow_runs
 from ..engine.trackers.run_ids import RunId, wandb_options
 from ..engine.trackers.tensorboard_copy import TensorBoardCopy
 from ..upstream.patching import patched
+from . import transformers_api
 
 
 class Trackers(TrainerCallback):
@@ -22,7 +24,7 @@ class Trackers(TrainerCallback):
         self._run = run
         self._mlflow_run: str | None = None  # that the Trainer's callback has started
         self._boards: list[Any] = []
-        self._copies: list[TensorBoardCopy] = []
+        self._copies: dict[Any, TensorBoardCopy] = {}
 
     @contextmanager
     def following(self, callbacks: list[Any], *, is_training: bool) -> Iterator[None]:
@@ -33,13 +35,13 @@ class Trackers(TrainerCallback):
             for kind, set_up in (("MLflowCallback", self._set_up_mlflow), ("WandbCallback", self._set_up_wandb)):
                 for callback in _of_kind(callbacks, kind):
                     undo.enter_context(patched(callback, setup=partial(set_up, callback.setup)))
-            if _of_kind(callbacks, "MLflowCallback"):
-                undo.enter_context(self._in_the_mlflow_run(is_training))
+            for callback in _of_kind(callbacks, "MLflowCallback"):
+                undo.enter_context(self._in_the_mlflow_run(callback, is_training))
             undo.callback(self._finish_copying)
             yield
 
     @contextmanager
-    def _in_the_mlflow_run(self, is_training: bool) -> Iterator[None]:
+    def _in_the_mlflow_run(self, callback: Any, is_training: bool) -> Iterator[None]:
         """The callback ends its run with training, and a later evaluation would begin another."""
         import mlflow
 
@@ -52,6 +54,8 @@ class Trackers(TrainerCallback):
         finally:
             if (reopens or is_training) and (active := mlflow.active_run()) and active.info.run_id == self._mlflow_run:
                 mlflow.end_run(status)
+            if not mlflow.active_run():
+                transformers_api.disown_the_mlflow_run(callback)
 
     def _set_up_mlflow(self, set_up: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         import mlflow
@@ -87,21 +91,27 @@ class Trackers(TrainerCallback):
             run_id.remember(wandb.run.id, is_the_scripts=was_running)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        folders = [board.tb_writer.get_logdir() for board in self._boards if hasattr(board.tb_writer, "get_logdir")]
         step, settings = state.global_step, [args, getattr(kwargs.get("model"), "config", None)]
-        self._copies = [
-            TensorBoardCopy(self._run, folder, step and step + 1, settings, number)
-            for number, folder in enumerate(map(str, folders))
-            if "://" not in folder
-        ]
+        self._copies = {
+            board: TensorBoardCopy(self._run, folder, step and step + 1, settings, number)
+            for number, board in enumerate(self._boards)
+            if (folder := _local_folder(board))
+        }
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        for copy in self._copies:
+        for copy in self._copies.values():
             copy.writes.soon()
 
     def _finish_copying(self) -> None:
-        for copy in self._copies:
+        for board, copy in self._copies.items():
+            copy.folder = Path(_local_folder(board) or copy.folder).absolute()  # a log after training has a new writer
             copy.writes.stop()
+
+
+def _local_folder(board: Any) -> str | None:
+    writer = board.tb_writer
+    folder = getattr(writer, "log_dir", None) or getattr(writer, "logdir", None)  # torch's, or tensorboardX's
+    return str(folder) if folder and "://" not in str(folder) else None
 
 
 def _of_kind(callbacks: list[Any], name: str) -> list[Any]:

@@ -142,6 +142,11 @@ def logs_no_checkpoints(callback: Any) -> bool:
     return is_stock and getattr(callback, name) != value
 
 
+def disown_the_mlflow_run(callback: Any) -> None:
+    """Or the callback ends whatever run is active when it is collected, such as the next Trainer's."""
+    callback._auto_end_run = False
+
+
 def converts_on_save(model: Any) -> bool:
     """Whether `save_pretrained` renames, splits or transposes this model's weights, which a resume does not undo."""
     if not isinstance(model, transformers.PreTrainedModel) or is_adapted(model):

@@ -30,7 +30,7 @@ from .checkpoint_files import CheckpointFiles
 from .job import LightningJob
 from .position import FitPosition
 from .resize import Resize
-from .trackers import Trackers
+from .trackers import Boards
 
 _EPOCH, _LOADERS = "epoch", "loaders"
 _PATIENCE = 8  # batches that a save waits for another optimizer's step, before it stores that one's gradients
@@ -60,7 +60,7 @@ class Session:
             self._files.following(self.engine.wait_for_commit),
         )
         self._patches.enter_context(lightning_api.follow_loaders(trainer, self))
-        self._trackers = Trackers(run, trainer, self._patches)
+        self._boards = Boards(run, trainer, self._patches)
         for finder, method in lightning_api.finders(trainer):
             self._patches.enter_context(patched(finder, **{method: partial(self._find, getattr(finder, method))}))
         self._optimizer_steps: Counter[str] = Counter()  # before the latest batch
@@ -156,7 +156,7 @@ class Session:
             self.engine.go_on_from(start)
         else:
             self.engine.before_training(loaded=self._step > 0)
-        self._trackers.training_begins()
+        self._boards.training_begins()
         self.engine.expect_saves(lambda is_forced: lightning_api.own_way_of_saving(trainer, is_forced))
         if start and lightning_api.is_finished(trainer) and "validation" in saved:
             lightning_api.end_the_last_epoch(trainer)
@@ -337,7 +337,7 @@ class Session:
         }
 
     def _save(self, epoch: int, *, between_epochs: bool, last: bool = False) -> None:
-        self._trackers.saving()
+        self._boards.saving()
         self._is_due, self._waited, random = False, 0, rank_state.random_state()
         with keeping_random_state(), self.engine.writing(self._trainer.global_step, may_stage=not last) as save:
             self._job.take_metrics(epoch, finished=last)

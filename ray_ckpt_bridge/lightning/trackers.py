@@ -9,7 +9,6 @@ from ..cluster.run import Run, current_run, keeping_random_state
 from ..engine.trackers import mlflow_runs
 from ..engine.trackers.run_ids import RunId, wandb_options
 from ..engine.trackers.tensorboard_copy import TensorBoardCopy
-from ..upstream.patching import patched
 from . import lightning_api
 from .lightning_api import pl
 
@@ -36,18 +35,17 @@ def _start_loggers(trainer: Any, set_up: Callable[[], None]) -> None:
             run_id = RunId(run, "mlflow", number)
             was_running = lightning_api.suggest_to_mlflow(logger, run_id.stored, mlflow_runs.can_go_on)
             run_id.remember(logger.run_id, is_the_scripts=was_running)
-            logger.experiment.update_run(logger.run_id, status="RUNNING")
+            client = logger.experiment
+            client.update_run(logger.run_id, status="RUNNING")
+            client.log_batch = partial(_log_new, client, client.log_batch)  # also `validate` and `test` log parameters
 
 
-class Trackers:
-    """For one `fit()`, until `undo` is closed."""
+class Boards:
+    """The TensorBoard loggers of one `fit()`, until `undo` is closed."""
 
     def __init__(self, run: Run, trainer: Any, undo: ExitStack) -> None:
         self._run, self._trainer, self._undo = run, trainer, undo
         self._copies: list[TensorBoardCopy] = []
-        for logger in _of_kind(trainer, pl.loggers.MLFlowLogger):
-            client = logger.experiment
-            undo.enter_context(patched(client, log_batch=partial(_log_new, client, client.log_batch)))
 
     def training_begins(self) -> None:
         trainer = self._trainer

@@ -199,7 +199,8 @@ def test_tensorboard_shows_one_curve_from_the_store_also_after_a_rollback(run, o
     assert not any(SECRET.encode() in path.read_bytes() for path in stored.iterdir())
 
 
-def test_the_tensorboard_program_shows_one_run_with_the_evaluations_around_training(run):
+def test_the_tensorboard_program_shows_one_run_with_the_evaluations_around_training(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where the Trainer logs an evaluation before training
     trainer(run, "tensorboard", 0.01, 3, evaluates=True)
     trainer(run, "tensorboard", 0.01, evaluates=True)
     port = free_port()

@@ -30,7 +30,6 @@ def copy_without_secrets(value: Any) -> Any:
     return _Copier(_replaced(file.getvalue(), found), writer.shared).load()
 
 
-@lru_cache(4)  # the same arguments come with every save
 def found_on(values: list[Any]) -> Replacements:
     """The credentials within any objects. Of one that cannot be pickled, only those within its plain containers."""
     found: Replacements = {}
@@ -43,6 +42,7 @@ def found_on(values: list[Any]) -> Replacements:
     return found
 
 
+@lru_cache(4)  # the same arguments come with every save
 def _found_in_pickle(data: bytes) -> Replacements:
     return found_in(_Reader(data).load())
 

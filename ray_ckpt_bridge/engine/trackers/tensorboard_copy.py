@@ -30,7 +30,7 @@ class TensorBoardCopy:
         self._remote = Remote(run.store(None).remote.backend, Retrier(0))
         below = [f"stage-{run.stage}" * bool(run.stage), f"logger-{number}" * bool(number)]
         self._prefix = join(names.TENSORBOARD, *below, f"events.out.tfevents.{run.claim.attempt:06d}")
-        self._folder, self._first_step, self._since = Path(folder).absolute(), first_step, run.began
+        self.folder, self._first_step, self._since = Path(folder).absolute(), first_step, run.began
         texts = [
             each if isinstance(each, str) else each.decode("latin-1") for each in pickled_secrets.found_on(settings)
         ]
@@ -42,7 +42,7 @@ class TensorBoardCopy:
     def _write(self) -> None:
         if len(self._data) >= _PER_OBJECT:  # its write has failed: read no more until the store is back
             self._store()
-        for path in sorted(self._folder.glob("*tfevents*")):
+        for path in sorted(self.folder.glob("*tfevents*")):
             if path in _copied or path.stat().st_mtime >= self._since:
                 for record in _new_records(path):
                     self._data += record if self._is_wanted(record) else b""
