@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..core import scores
+from ..core import names, scores
 from ..core.errors import CoordinationError
 from ..core.log import logger
 from ..core.names import Claim
@@ -142,12 +142,12 @@ class Recorder:
             self._counts["not finite"] += not is_due
             self._is_finite = math.isfinite(value)
             self._next_loss = step + 1 + (step - self._first_step) // _LOSSES
-            self._journal.add("loss", step=step, value=value, metric=as_text(metric), trained=self._trained)
+            self._journal.add("loss", step=step, value=value, metric=metric, trained=self._trained)
 
     def see_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         self._advance(step)
         if name := scores.name_of_the_loss(metrics):
-            self.see_loss(step, metrics[name], name)
+            self.see_loss(step, metrics[name], as_text(name))
 
     def stage_ends(self) -> None:
         if self._journal:
@@ -210,4 +210,6 @@ def described(error: BaseException) -> dict[str, Any]:
 
 def as_text(text: str) -> str:
     """Short, and without credentials."""
+    if names.parse(text):
+        return text
     return redacted(credentials.cut_from(text, dict(os.environ), limit=4000))[:1000]

@@ -54,6 +54,7 @@ def current_run() -> "Run | None":
 @contextmanager
 def hosted_by(host: Host) -> Iterator["Run"]:
     """Within it, every adapter, `restore` and `export` work on this host's run. Each block is one attempt."""
+    host.announces_its_end = True
     _hosted.append(run := Run(host))
     try:
         yield run

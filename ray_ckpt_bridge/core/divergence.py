@@ -1,4 +1,4 @@
-"""Compare a repeated step with its first run. docs/resuming.md justifies the tolerances."""
+"""Compare a repeated step with its first run. docs/state.md justifies the tolerances."""
 
 import math
 from statistics import median

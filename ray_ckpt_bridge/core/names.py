@@ -23,6 +23,11 @@ RAY_MARKER = ".validate_storage_marker"  # the first thing that Ray writes into 
 _OURS = re.compile(r"checkpoint_a(\d{1,18})_(\d{1,18})_step(\d{1,18})_([0-9a-z]+)", re.ASCII)
 _RAY_V1 = re.compile(r"checkpoint_\d{6}", re.ASCII)
 _RAY_V2 = re.compile(r"checkpoint_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(\.\d+)?", re.ASCII)
+_RECORD = re.compile(
+    rf"{HISTORY}/[\w-]+\.\d+\.jsonl\.gz|{ROLLBACKS}/\d{{6}}\.json|{TRACKERS}/(mlflow|wandb)(-\d+)+\.json"
+    rf"|{TENSORBOARD}/(stage-\d+/)?(logger-\d+/)?events\.out\.tfevents\.\d{{6}}\.\d{{6}}",
+    re.ASCII,
+)
 _CLAIM = re.compile(r"(\d{1,18})_([0-9a-z]+)", re.ASCII)
 
 
@@ -71,6 +76,11 @@ def folder_holding(path: str) -> str:
 def kept_as(name: str) -> str | None:
     parts = name.split("/")
     return parts[1] if len(parts) == 3 and parts[0] == KEPT else None
+
+
+def is_record(path: str) -> bool:
+    """Whether this path below a run is one of ours in `RECORDS`. A user may have a folder of the same name."""
+    return bool(_RECORD.fullmatch(path))
 
 
 def is_numbered(name: str) -> bool:

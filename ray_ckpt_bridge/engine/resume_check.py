@@ -139,7 +139,7 @@ class ResumeCheck:
             if worst.is_rounding:
                 self._rounding = self._rounding or what
                 return None
-            cause = self._cause_of(worst.kind) or f"{divergence.CAUSES[worst.kind]} docs/resuming.md says more."
+            cause = self._cause_of(worst.kind) or f"{divergence.CAUSES[worst.kind]} docs/state.md says more."
             cause = "What was loaded had differed already." if self._was_loaded_wrongly else cause
             problem = f"The resumed run diverged from the first at {what}. {cause}"
             self._conclude("diverged", problem)

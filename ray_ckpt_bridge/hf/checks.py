@@ -102,7 +102,7 @@ def check_elastic(args: Any, model: Any, optimizer: Any, host: Host, *, prepared
     if not keeps_rows:
         logger.warning(
             "This job is elastic, and a resize may repeat or skip rows. Keeping them needs prepare_trainer, a recent "
-            "Transformers and a loader that docs/elastic.md lists."
+            "Transformers and a loader that docs/data.md lists."
         )
 
 

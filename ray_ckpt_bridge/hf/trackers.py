@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from ..cluster.run import Run, keeping_random_state
 from ..engine.trackers import mlflow_runs
 from ..engine.trackers.run_ids import RunId, wandb_options
-from ..engine.trackers.tensorboard_copy import TensorBoardCopy
+from ..engine.trackers.tensorboard_copy import TensorBoardCopy, is_wanted
 from ..upstream.patching import patched
 from . import transformers_api
 
@@ -95,7 +95,7 @@ class Trackers(TrainerCallback):
         self._copies = {
             board: TensorBoardCopy(self._run, folder, step and step + 1, settings, number)
             for number, board in enumerate(self._boards)
-            if (folder := _local_folder(board))
+            if is_wanted(self._run, folder := _folder_of(board))
         }
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -104,14 +104,14 @@ class Trackers(TrainerCallback):
 
     def _finish_copying(self) -> None:
         for board, copy in self._copies.items():
-            copy.folder = Path(_local_folder(board) or copy.folder).absolute()  # a log after training has a new writer
+            if is_wanted(self._run, folder := _folder_of(board)):  # a log after training has a new writer
+                copy.folder = Path(folder).absolute()
             copy.writes.stop()
 
 
-def _local_folder(board: Any) -> str | None:
+def _folder_of(board: Any) -> str:
     writer = board.tb_writer
-    folder = getattr(writer, "log_dir", None) or getattr(writer, "logdir", None)  # torch's, or tensorboardX's
-    return str(folder) if folder and "://" not in str(folder) else None
+    return str(getattr(writer, "log_dir", None) or getattr(writer, "logdir", ""))  # torch's, or tensorboardX's
 
 
 def _of_kind(callbacks: list[Any], name: str) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from ..cluster.run import Run, current_run, keeping_random_state
 from ..engine.trackers import mlflow_runs
 from ..engine.trackers.run_ids import RunId, wandb_options
-from ..engine.trackers.tensorboard_copy import TensorBoardCopy
+from ..engine.trackers.tensorboard_copy import TensorBoardCopy, is_wanted
 from . import lightning_api
 from .lightning_api import pl
 
@@ -51,7 +51,7 @@ class Boards:
         trainer = self._trainer
         settings = [dict(each.hparams) for each in (trainer.lightning_module, trainer.datamodule) if each is not None]
         for number, logger in enumerate(_of_kind(trainer, pl.loggers.TensorBoardLogger)):
-            if "://" not in logger.log_dir:
+            if is_wanted(self._run, logger.log_dir):
                 step = lightning_api.next_logged_step(trainer)
                 copy = TensorBoardCopy(self._run, logger.log_dir, step, [*settings, logger.hparams], number)
                 self._copies.append(copy)

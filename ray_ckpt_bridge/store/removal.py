@@ -98,7 +98,7 @@ def _whole_run(run: RunFolder) -> Removal:
     outside = [path for top in names.SUBFOLDERS for path in catalog.folders_below(remote, top)]
     files = [name for name in children if name in (ray_list.FILE, names.HEARTBEAT) or _BACKUP.fullmatch(name)]
     claims = [join(names.ATTEMPTS, name) for name in remote.children(names.ATTEMPTS) if names.parse_claims([name])]
-    files += [join(top, path) for top in names.RECORDS if top in children for path in remote.walk(top)]
+    files += filter(names.is_record, (join(top, path) for top in names.RECORDS for path in remote.walk(top)))
     files += claims + [name for name in children if name == names.RAY_MARKER]
     if not (live or claims or ray_list.FILE in files or (children == files and files)):
         raise run.not_found()  # Train V1 puts Ray's marker beside folders of trials
@@ -167,7 +167,8 @@ def carry_out(run: Remote, removal: Removal, force: bool, progress: Progress) ->
     if not removal.files and any("/" not in path for path in waiting):
         repair.unlist_deleted(run)
     parents = {posixpath.dirname(path) for path in [*removal.folders, *removal.files]}
-    for folder in sorted({*parents, *map(posixpath.dirname, parents)}, reverse=True):
+    tops = {parent.partition("/")[0] for parent in parents}
+    for folder in sorted({*parents, *map(posixpath.dirname, parents), *tops}, reverse=True):
         if folder or removal.files:
             run.drop_if_empty(folder)
 

@@ -215,7 +215,11 @@ def test_ls_says_how_each_run_stands(cli, tmp_path):
     ]
 
 
-def test_a_copy_has_the_history_and_rm_leaves_none(cli, night, tmp_path):
-    assert cli("cp", night.uri, tmp_path / "copy", "--json").json["left"] == []
+def test_a_copy_has_the_history_and_rm_leaves_only_the_users_files(cli, night, tmp_path):
+    ours, mine = "tensorboard/stage-1/events.out.tfevents.000001.000001", "tensorboard/events.out.tfevents.1800000000.a"
+    for path in (ours, mine, "trackers/mlflow-0.json"):
+        night.remote.write(path, b"data")
+    assert cli("cp", night.uri, tmp_path / "copy", "--json").json["left"] == ["tensorboard"]
+    assert (tmp_path / "copy" / ours).exists() and not (tmp_path / "copy/trackers").exists()
     assert cli("report", tmp_path / "copy", "--json").json["time"]["kept_steps"] == 200
-    assert cli("rm", night.uri, "--all", "--yes", "--json").json["left"] == [] and night.contents() == {}
+    assert cli("rm", night.uri, "--all", "--yes", "--json").json["left"] == [*night.contents()] == [mine]

@@ -82,6 +82,20 @@ def test_a_step_that_only_a_kept_copy_holds(cli, run):
     assert store.get(kept="late").step == 30
 
 
+def test_a_kept_name_and_following_go_by_the_branch_that_the_run_is_on(run):
+    store, names = CheckpointStore(run.uri), saved(run, 10, 20)
+    store.keep(store.get(20))
+    store.rollback(10)
+    run.restart()
+    saved(run, 20)
+    store.keep(store.get(20))
+    store.rollback(undo=True)
+    with living(run):
+        pass
+    assert store.get(kept="step-20").folder == names[1]
+    assert [found.folder for found in store.follow()] == names
+
+
 def test_rays_list_stays_ranked(run):
     ranking = {"key": "score", "mode": "min"}
     scores = {10: 2.0, 20: 1.0, 30: 3.0}

@@ -199,6 +199,12 @@ def test_tensorboard_shows_one_curve_from_the_store_also_after_a_rollback(run, o
     assert not any(SECRET.encode() in path.read_bytes() for path in stored.iterdir())
 
 
+def test_events_that_are_logged_into_the_runs_folder_are_not_copied(run, monkeypatch):
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(run.folder / "tensorboard"))
+    trainer(run, "tensorboard", 0.01)
+    assert len([*(run.folder / "tensorboard").iterdir()]) == 1
+
+
 def test_the_tensorboard_program_shows_one_run_with_the_evaluations_around_training(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where the Trainer logs an evaluation before training
     trainer(run, "tensorboard", 0.01, 3, evaluates=True)

@@ -45,12 +45,12 @@ class TensorBoardCopy:
         for path in sorted(self.folder.glob("*tfevents*")):
             if path in _copied or path.stat().st_mtime >= self._since:
                 for record in _new_records(path):
-                    self._data += record if self._is_wanted(record) else b""
+                    self._data += record if self._may_copy(record) else b""
                     if len(self._data) >= _PER_OBJECT:
                         self._store()
         self._store()
 
-    def _is_wanted(self, record: bytes) -> bool:
+    def _may_copy(self, record: bytes) -> bool:
         """After a resume, an event of step 0, as from an evaluation before training, would hide its whole curve."""
         has_a_step = record[_HEAD + 9 : _HEAD + 10] == b"\x10"  # the field after the time
         return (has_a_step or not self._first_step) and not any(secret in record for secret in self._secrets)
@@ -61,6 +61,13 @@ class TensorBoardCopy:
             if len(self._data) >= _PER_OBJECT:
                 self._number, self._data = self._number + 1, bytearray()
             self._stored = len(self._data)
+
+
+def is_wanted(run: Run, folder: object) -> bool:
+    """Not for a folder that is in a bucket, or in the run's own folder, and so outlives its node."""
+    if not folder or "://" in str(folder):
+        return False
+    return not Path(str(folder)).resolve().is_relative_to(Path(run.uri).resolve())
 
 
 def _new_records(path: Path) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Continue the same training on another number of workers, or with another batch. docs/elastic.md has the rules."""
+"""Continue the same training on another number of workers, or with another batch. docs/data.md has the rules."""
 
 import math
 from collections.abc import Callable

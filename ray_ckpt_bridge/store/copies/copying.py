@@ -111,7 +111,10 @@ def copy(run: RunFolder, one: StoredCheckpoint | None, to: RunFolder, quick: boo
             f"The job in {run.uri} deletes its checkpoints faster than they are copied. Keep one with `ray-ckpt "
             "keep --quick`, and copy that."
         )
-    return result if one else replace(result, left=_unknown_entries(source.children(), done))
+    if one:
+        return result
+    foreign = [top for top in names.RECORDS if not all(names.is_record(join(top, path)) for path in source.walk(top))]
+    return replace(result, left=_unknown_entries(source.children(), done) + foreign)
 
 
 def _claim_destination(source: Remote, target: Remote, todo: Plan) -> list[str]:
@@ -153,7 +156,11 @@ def _copy_history(source: Remote, target: Remote, *, is_whole: bool) -> None:
         there = target.walk(folder)
         for path, stat in sorted(source.walk(folder).items()):
             is_new = path not in there or (there[path].size < stat.size and folder != names.ROLLBACKS)
-            if is_new and names.is_safe_path(path) and (data := source.read(join(folder, path), _MAX_RECORD)):
+            if (
+                is_new
+                and names.is_record(join(folder, path))
+                and (data := source.read(join(folder, path), _MAX_RECORD))
+            ):
                 target.write(join(folder, path), data)
 
 

@@ -53,6 +53,7 @@ class _Watch:
         kept_names = [name for name in remote.children(names.KEPT) if f"{names.KEPT}/{name}" not in self._seen]
         kept = catalog.inspect_all(remote, catalog.folders_below(remote, names.KEPT, kept_names), ())
         copies = [found for found in kept if found.usable]
+        self._seen.update(self._run.set_aside() if copies else ())
         new = {found.folder: found for found in [*copies, *live] if found.usable and found.folder not in self._seen}
         for found in live:
             if found.status == "damaged" and found.name not in self._warned:

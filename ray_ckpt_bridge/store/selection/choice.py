@@ -208,7 +208,8 @@ def get(store: RunFolder, selector: Selector, warn: Warn = logger.warning) -> St
     assert selector.export is None or store.is_export
     step, best, stage, kept = selector.step, selector.best, selector.stage, selector.kept
     if kept is not None:
-        copies = kept_as(store, kept)
+        copies, aside = kept_as(store, kept), store.set_aside()
+        copies = [found for found in copies if found.folder not in aside] or copies
         return next((found for found in copies[::-1] if found.status != "incomplete"), copies[-1])
     if step is None and not best and stage is None and (found := latest(store, warn)):
         return found

@@ -1,15 +1,19 @@
-"""The examples and the README's code, as a user runs them."""
+"""The examples, the README's code and the tutorial, as a user runs them."""
 
 import json
+import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from harness.cluster import ROOT, WARM
+from ray_ckpt_bridge import CheckpointStore, cli
 from tests.needs import need_programs
 
 pytestmark = pytest.mark.cluster
@@ -126,3 +130,31 @@ def test_the_readmes_code_trains_and_the_model_loads(job, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["load_model.py", job.uri])
     runpy.run_path(str(EXAMPLES / "load_model.py"), run_name="__main__")
     assert "Loaded GPT2LMHeadModel" in capsys.readouterr().out
+
+
+def test_the_tutorial(job, tmp_path, monkeypatch):
+    text = (ROOT / "docs/tutorial.md").read_text()
+    script, loading = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    (tmp_path / "train.py").write_text(script)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_CKPT_CACHE", str(tmp_path / "cache"))
+
+    def launch(arguments, make_trainer):
+        os.chdir(tmp_path)
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
+
+    for line in "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).splitlines():
+        program, *arguments = shlex.split(line)
+        if program == "python":
+            job.run(None, launch=partial(launch, arguments))
+        else:
+            with pytest.raises(SystemExit, match=r"^0$"):
+                cli.main(arguments)
+    exec(loading, names := {})
+
+    crashed, resumed, rolled_back = CheckpointStore("runs/tutorial").report().attempts
+    assert (crashed["cause"], resumed["cause"], resumed["last_step"]) == ("lost worker", "finished", 120)
+    assert resumed["first_step"] in (41, 61) and rolled_back["first_step"] == 41
+    assert rolled_back["stages"][0]["losses"][-1]["value"] < resumed["stages"][0]["losses"][-1]["value"]
+    assert "lost worker" in (tmp_path / "report.html").read_text() and names["model"].config.n_embd == 32
