@@ -53,7 +53,7 @@ th {{ font-size: 11px; color: #5d6877 }} td:last-child {{ white-space: pre-wrap;
 
 
 def render(report: Report) -> str:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with matplotlib.rc_context(_STYLE):
         sections = {
             "Where the time went": _shares(report),
             "Timeline": _timeline(report),

@@ -86,7 +86,7 @@ def _mark_of_a_restart(step: int) -> bytes:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        from tensorboardX import SummaryWriter  # type: ignore[no-redef]
+        from tensorboardX import SummaryWriter
 
     with tempfile.TemporaryDirectory() as folder:
         SummaryWriter(folder, purge_step=step).close()

@@ -94,7 +94,7 @@ def _replay(attempt: Attempt) -> None:
     span = Span(0, 0)  # for what comes before the first stage
     for each in attempt.events:
         kind, step = each["event"], each.get("step")
-        attempt.began = min(float(each.get("began", each["time"])), attempt.began or math.inf)
+        attempt.began = min(each.get("began") or each["time"], attempt.began or math.inf)
         attempt.ended = max(each["time"], attempt.ended or 0)
         if kind == "start":
             attempt.start = each
