@@ -126,7 +126,7 @@ def _timeline(report: Report) -> str:
             bars["restores"].append((row, began - stage["restoring"] / length, began))
             bars["kept_steps"].append((row, began, cut))
             bars["repeated_steps"].append((row, cut, at(stage["training_ended"])))
-        saves = attempt["saves"]
+        saves = [save for save in attempt["saves"] if save["time"]]
         marks["Save"] += [(at(save["time"]), row) for save in saves[:: 1 + len(saves) // _MAX_MARKS]]
         if attempt["outcome"] in ("notice", "resize"):
             marks["Notice or resize"].append((ended, row))

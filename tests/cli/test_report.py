@@ -14,6 +14,7 @@ import pytest
 
 from ray_ckpt_bridge import cli as package
 from ray_ckpt_bridge.store.records.heartbeat import Heartbeat
+from ray_ckpt_bridge.store.reports import report as reports
 from tests.cli.runs import ROOT, Run
 from tests.needs import need_programs
 
@@ -174,6 +175,15 @@ def test_a_report_reads_no_manifest_that_the_history_knows(cli, s3, s3_run, pref
     [attempt] = cli("report", s3.uri(prefix, proxy.port), "--json").json["attempts"]
     assert [save["checkpoint"] for save in attempt["saves"]] == names
     assert all(names[-1] in request.path for request in proxy.requests("GET", "manifest.json"))
+
+
+def test_of_an_older_releases_many_checkpoints_a_sample_is_read(cli, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(reports, "_MAX_READ", 3)
+    names = [run.save(step, stage=stage, metrics={"loss": 1.0}) for stage in (0, 1) for step in range(1, 9)]
+    run.tell_ray(*names)
+    [attempt] = cli("report", run.uri, "--json", "--html", tmp_path / "page.html").json["attempts"]
+    assert [save["checkpoint"] for save in attempt["saves"]] == names
+    assert [[loss["step"] for loss in stage["losses"]] for stage in attempt["stages"]] == [[1, 2, 8], [1, 6, 8]]
 
 
 def test_ls_says_how_each_run_stands(cli, tmp_path):

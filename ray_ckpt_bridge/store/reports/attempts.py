@@ -131,7 +131,7 @@ def _number(value: Any) -> float | None:
 
 
 def add_checkpoints(history: History, checkpoints: Sequence[StoredCheckpoint], claimed: dict[str, float]) -> None:
-    """Commits, oldest first, that the history lacks: an older release's, and those that were not lived to be reported.
+    """Commits, oldest first, that the history lacks: an older release's, and those that a kill kept out of it.
 
     `claimed` is when each claim's object was written, which is of no use once the run has been copied.
     """
@@ -161,11 +161,20 @@ def add_checkpoints(history: History, checkpoints: Sequence[StoredCheckpoint], c
             if (name := scores.name_of_the_loss(saved.metrics)) and (value := _number(saved.metrics[name])) is not None:
                 span.losses.append(Loss(saved.metric_steps.get(name, saved.step), value, name))
     for index, attempt in enumerate(history.attempts):
-        attempt.saves.sort(key=lambda save: (save["stage"], save["step"]))
         if not attempt.has_history and (time := claimed.get(str(attempt.claim), 0)):
             later = [each.began for each in history.attempts[index:] if each.began]
             attempt.began = time if time <= min(later, default=0) else attempt.began
             attempt.ended = attempt.ended or attempt.began
+
+
+def add_names(history: History, folders: Sequence[str]) -> None:
+    """Commits of which only the name is known. It also puts each attempt's saves in order."""
+    by_claim = {attempt.claim: attempt for attempt in history.attempts}
+    for folder in folders:
+        if (ours := names.parse(folder)) and ours.claim in by_claim:
+            by_claim[ours.claim].saves.append({"step": ours.step, "checkpoint": folder})
+    for attempt in history.attempts:
+        attempt.saves.sort(key=lambda save: names.order(save.get("checkpoint", "")))
 
 
 def conclude(history: History) -> tuple[str, str]:

@@ -17,6 +17,7 @@ from . import attempts
 from .attempts import Attempt, Span
 
 PARTS = ("kept_steps", "repeated_steps", "pauses", "restores", "restarts", "other")
+_MAX_READ = 200  # manifests
 _CHECKS = ("diverged", "unchecked", "close", "exact")
 _SHOWN = ("notice", "resize", "fallback", "exported")
 
@@ -52,11 +53,14 @@ def status(run: RunFolder) -> tuple[str, str | None]:
 def of(run: RunFolder) -> Report:
     found = attempts.read(run.remote)
     reported = {save.get("checkpoint", "") for attempt in found.attempts for save in attempt.saves}
-    commits = history.merged([*run.newest_first(skip=reported)][::-1], run.kept(skip=reported))
+    unread = _left_unread(run, reported)
+    skip = reported.union(unread)
+    commits = history.merged([*run.newest_first(skip=skip)][::-1], run.kept(skip=skip))
     claimed = {
         name: stat.modified.timestamp() for name, stat in run.remote.walk(names.ATTEMPTS).items() if stat.modified
     }
     attempts.add_checkpoints(found, [each for each in commits if each.status == "committed"], claimed)
+    attempts.add_names(found, unread)
     word, cause = attempts.conclude(found)
     records = rollbacks.read_all(run.remote)
     kept = _kept_up_to(run, found.attempts, records[-1].set_aside if records else {})
@@ -84,6 +88,18 @@ def of(run: RunFolder) -> Report:
     )
 
 
+def _left_unread(run: RunFolder, reported: set[str]) -> list[str]:
+    """Of many commits that the history lacks, a sample is read, with the first and last of each attempt and stage."""
+    listed = set(run.listed_by_ray() or ()) - reported
+    saves = sorted(filter(None, map(names.parse, listed)))
+    stride = 1 + len(saves) // _MAX_READ
+    return [
+        str(save)
+        for index, (before, save, after) in enumerate(zip(saves, saves[1:], saves[2:], strict=False))
+        if index % stride and before.claim == after.claim and before.step < save.step < after.step
+    ]
+
+
 def _kept_up_to(run: RunFolder, found: list[Attempt], set_aside: dict[str, Any]) -> dict[int, int]:
     """By each span's `id`, its last step that the run's present state descends from. It goes back from resume to
     resume, and begins at the checkpoint that a resume would take, unless training goes on or came to its end.
@@ -97,7 +113,7 @@ def _kept_up_to(run: RunFolder, found: list[Attempt], set_aside: dict[str, Any])
         step: int | None = None
         source: str | None = None
         attempt, span = next((each for each in spans[::-1] if each[1].last is not None), spans[-1])
-        saves = [span.source, *(save.get("checkpoint") for save in attempt.saves if save["stage"] == stage)]
+        saves = [span.source, *(save.get("checkpoint") for save in attempt.saves if save.get("stage") == stage)]
         if not (span.has_ended or attempt.outcome in ("running", "finished")) or not set_aside.keys().isdisjoint(saves):
             stored = chain(run.newest_first(), _kept_copies(run))
             newest = next((each for each in stored if each.usable and (each.stage or 0) <= stage), None)
@@ -196,7 +212,7 @@ def _describe(attempt: Attempt, kept: dict[int, int]) -> dict[str, Any]:
         "has_history": attempt.has_history,
         "snapshots": max((each.get("snapshots", 0) for each in attempt.events), default=0),
         "saves": [
-            {"time": _iso(save["time"])}
+            {"time": _iso(save.get("time"))}
             | {key: save.get(key) for key in ("stage", "step", "checkpoint", "size", "paused", "uploading")}
             for save in attempt.saves
         ],
