@@ -79,6 +79,18 @@ def test_the_json(cli, night):
     assert (report["steps_kept"], report["steps_repeated"]) == (200, 10)
 
 
+@pytest.mark.parametrize("is_cut_short", [False, True])
+def test_a_resume_from_the_nodes_proves_how_far_a_killed_attempt_came(cli, run, is_cut_short):
+    run.restart()
+    write(run, run.claim, *begun(0), came_to("progress", 50, 30, 30))
+    run.restart()
+    name = run.save(40) if is_cut_short else "a snapshot"
+    write(run, run.claim, *begun(100, 40, checkpoint=name), came_to("stage_end", 130, 50, 10), ("end", 131, {}))
+    report = cli("report", run.uri, "--json").json
+    assert [(each["first_step"], each["last_step"]) for each in report["attempts"]] == [(1, 40), (41, 50)]
+    assert (report["steps_kept"], report["steps_repeated"], report["time"]["kept_steps"]) == (50, 0, 40)
+
+
 def test_the_text(cli, night):
     out = cli("report", night.uri).out
     assert "Failed: 2 attempts in 7min 25s, 200 steps kept and 10 repeated. Goodput 45%." in out

@@ -120,13 +120,15 @@ def _kept_up_to(run: RunFolder, found: list[Attempt], set_aside: dict[str, Any])
             step, source = (newest.step, newest.folder) if newest and newest.stage == stage else (0, None)
         for attempt, span in spans[::-1]:
             owner, start = names.parse(source or ""), span.start or 0
-            if owner and owner.claim == attempt.claim:
-                span.reach(step)
             kept[id(span)] = start
-            is_an_ancestor = attempt.claim <= owner.claim if owner else step is None or start < step
-            if span.last is not None and is_an_ancestor:
-                kept[id(span)] = max(start, span.last if step is None else min(step, span.last))
+            if span.last is None or (owner and attempt.claim > owner.claim):
+                continue
+            if step is None or start < step:
+                span.reach(step)  # a resume proves that it came so far, whatever it lived to write
+                kept[id(span)] = span.last if step is None else step
                 step, source = kept[id(span)] if span.start is None else start, span.source
+            elif owner and attempt.claim == owner.claim:  # it has only committed an earlier attempt's step anew
+                source = span.source
     return kept
 
 
