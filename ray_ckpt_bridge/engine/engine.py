@@ -62,6 +62,7 @@ class Engine:
         with keeping_random_state():
             run.join(group)
             run.write_heartbeat("running")
+            run.events.history.stage_begins(run.stage)
             self._disk = Disk(group, folder, run.uri, run.stage, run.host.neighbours)
             self._background = Background(run, group, self._disk)
         self._tier = StoreTier(run, group, self._disk, job, keep_every=options.keep_every)
@@ -146,6 +147,7 @@ class Engine:
             disk.prune(self._keep, keep)
 
         background.start(name, upload, then=clean_up, paused_since=self._paused_since)
+        run.events.emit("saving", step, paused=time.monotonic() - self._paused_since)
         self._tier.newest, run.step = name, step
         if self._snapshots:
             self._snapshots.interval.saved(time.monotonic())
@@ -436,7 +438,7 @@ class Engine:
         self._ended.set()
         self._run.is_in_use = False
         try:
-            self._background.abandon(error)
+            self._run.events.history.end(error, partial(self._background.abandon, error))
         finally:
             self._tier.close(has_failed=True)
             self._release()

@@ -14,6 +14,7 @@ from ..core.units import Duration
 from ..engine.options import Options, Staged
 from ..state import objects
 from ..store.transfer.retry import DEFAULT_TIMEOUT
+from . import trackers
 from .lightning_api import pl
 from .session import Every, Session
 
@@ -73,8 +74,8 @@ class RayTrainReportCallback(pl.Callback):
             self._session.begin_batch(batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._session and (probe := self._session.engine.probe()):
-            probe.see_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+        if self._session:
+            self._session.see_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         if self._session:
@@ -119,6 +120,7 @@ def prepare_trainer(trainer: Any, *, state: Mapping[str, Any] | None = None) -> 
             None, getattr(rays, "validation", False), getattr(rays, "checkpoint_frequency", 1)
         )
         trainer.callbacks = [ours, *(each for each in trainer.callbacks if each is not rays)]
+    trackers.prepare(trainer)
     ours._named = ours._named if state is None else named
     return trainer
 

@@ -16,6 +16,7 @@ from ..core import layouts
 from ..core.batching import Split
 from ..core.log import logger
 from ..core.secrets.redaction import redacted
+from ..engine import overridden
 from ..engine.engine import Engine
 from ..engine.objects import Objects
 from ..engine.options import Options
@@ -29,6 +30,7 @@ from .checkpoint_files import CheckpointFiles
 from .job import LightningJob
 from .position import FitPosition
 from .resize import Resize
+from .trackers import Boards
 
 _EPOCH, _LOADERS = "epoch", "loaders"
 _PATIENCE = 8  # batches that a save waits for another optimizer's step, before it stores that one's gradients
@@ -58,6 +60,7 @@ class Session:
             self._files.following(self.engine.wait_for_commit),
         )
         self._patches.enter_context(lightning_api.follow_loaders(trainer, self))
+        self._boards = Boards(run, trainer, self._patches)
         for finder, method in lightning_api.finders(trainer):
             self._patches.enter_context(patched(finder, **{method: partial(self._find, getattr(finder, method))}))
         self._optimizer_steps: Counter[str] = Counter()  # before the latest batch
@@ -84,6 +87,7 @@ class Session:
         shards.load(self._run, start.folder if start else None)
         self.position.awaits_resume = bool(start)
         if start:
+            overridden.announce(self._run, start, given, "ckpt_path")
             self._job.saved = self._job.read_record(start, self._group.rank)
             self.resize.meant = Split(*self._job.saved["place"]["meant"])
             self._objects.open(start.folder, start)
@@ -152,6 +156,7 @@ class Session:
             self.engine.go_on_from(start)
         else:
             self.engine.before_training(loaded=self._step > 0)
+        self._boards.training_begins()
         self.engine.expect_saves(lambda is_forced: lightning_api.own_way_of_saving(trainer, is_forced))
         if start and lightning_api.is_finished(trainer) and "validation" in saved:
             lightning_api.end_the_last_epoch(trainer)
@@ -241,7 +246,16 @@ class Session:
 
     # The save.
 
+    def see_loss(self, loss: Any) -> None:
+        if probe := self.engine.probe():
+            probe.see_loss(loss)
+        trainer, history = self._trainer, self._run.events.history
+        history.step_ended(trainer.global_step)
+        if loss is not None and trainer.global_step != self._step:  # Lightning has divided it for the accumulation
+            history.see_loss(trainer.global_step, loss, times=trainer.accumulate_grad_batches)
+
     def begin_batch(self, batch: Any) -> None:
+        self._run.events.history.step_begins(self._trainer.global_step)
         if probe := self.engine.probe():
             probe.see_batch(batch)
         self._optimizer_steps = self._objects.gradients.steps.copy()
@@ -338,6 +352,7 @@ class Session:
         self.engine.snapshot(self._trainer.global_step, write, self._job.snapshot_obstacle)
 
     def _save(self, epoch: int, *, between_epochs: bool, last: bool = False) -> None:
+        self._boards.saving()
         self._is_due, self._waited, random = False, 0, rank_state.random_state()
         with keeping_random_state(), self.engine.writing(self._trainer.global_step, may_stage=not last) as save:
             self._write(save, epoch=epoch, between_epochs=between_epochs, last=last)

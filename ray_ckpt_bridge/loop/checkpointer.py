@@ -16,6 +16,7 @@ from ..core import layouts
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
 from ..core.units import Duration
+from ..engine import overridden
 from ..engine.engine import Engine
 from ..engine.options import ASK_FOR_SNAPSHOTS, Options, Staged
 from ..engine.parts import Save, Start
@@ -68,6 +69,7 @@ class Checkpointer:
             engine.before_loading()
             engine.before_training(loaded=False)
             engine.expect_saves()
+            run.events.history.step_begins(0)
 
     @property
     def restored(self) -> str | None:
@@ -95,6 +97,7 @@ class Checkpointer:
                 raise ConfigurationError("resume() comes once, before the first save.")
             self._group.agree(f"resume {self._job.names}")
             if found := engine.resume(start):
+                overridden.announce(self._run, found, start, "resume(start)")
                 engine.load(found, [self._job])
                 engine.check_loaded(found, self._job.objects)
                 engine.go_on_from(found)
@@ -106,6 +109,7 @@ class Checkpointer:
                 logger.info(f"Starting from step 0: {self._run.uri} has no checkpoint yet.")
             shards.load(self._run, found.folder if found else None)
             self._step = found.manifest.step if found else 0
+            self._run.events.history.step_begins(self._step, anew=True)
             return self._step
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -144,6 +148,7 @@ class Checkpointer:
             self._dues, self._job.marks_steps = self._dues + 1, True
             if step is not None:
                 step = self._checked(step)
+            self._run.events.history.step_ended(step)
             self._job.hooks.has_stepped()
             self._job.step_ended()
             self._is_due |= engine.due()
@@ -178,6 +183,7 @@ class Checkpointer:
                 with tempfile.TemporaryDirectory() as unused:
                     yield Path(unused)
                 return
+            self._run.events.history.see_metrics(step, metrics or {})
             self._batch_ended()
             engine.compare_steps()
             engine.wait_for_commit()

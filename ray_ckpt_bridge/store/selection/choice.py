@@ -111,7 +111,7 @@ class Choice:
                 break
             elif self._stage is not None and found.contents.stage > self._stage:
                 has_later = True
-            elif self._to_train and not _can_resume(found):
+            elif self._to_train and not can_resume(found):
                 weights_only.append(found.uri)
             else:
                 if weights_only:
@@ -172,7 +172,7 @@ class Choice:
         return found[::-1]
 
 
-def _can_resume(found: StoredCheckpoint) -> bool:
+def can_resume(found: StoredCheckpoint) -> bool:
     """Weights alone are enough for a run that takes no further step."""
     return found.contents.resumable or (found.contents.finished and layouts.is_replicated(found.contents.layout))
 
@@ -208,7 +208,8 @@ def get(store: RunFolder, selector: Selector, warn: Warn = logger.warning) -> St
     assert selector.export is None or store.is_export
     step, best, stage, kept = selector.step, selector.best, selector.stage, selector.kept
     if kept is not None:
-        copies = kept_as(store, kept)
+        copies, aside = kept_as(store, kept), store.set_aside()
+        copies = [found for found in copies if found.folder not in aside] or copies
         return next((found for found in copies[::-1] if found.status != "incomplete"), copies[-1])
     if step is None and not best and stage is None and (found := latest(store, warn)):
         return found
