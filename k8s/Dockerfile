@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f k8s/Dockerfile -t ray-ckpt-bridge:0.1.0 .
+# From the repository's root: docker build -f k8s/Dockerfile -t ray-ckpt-bridge:0.2.0 .
 FROM python:3.11-slim
 
 # torch.compile, Triton and DeepSpeed build code at run time. Before Ray 2.53, KubeRay's health probes call wget.

@@ -55,7 +55,7 @@ spec:
         runAsUser: 1000
       containers:
         - name: submitter
-          image: ray-ckpt-bridge:0.1.0
+          image: ray-ckpt-bridge:0.2.0
           resources:
             requests: { cpu: 100m, memory: 256Mi }
   rayClusterSpec:
@@ -76,7 +76,7 @@ spec:
           containers:
             # No command: the operator then runs `ray start --block` as the process that gets SIGTERM.
             - name: ray
-              image: ray-ckpt-bridge:0.1.0
+              image: ray-ckpt-bridge:0.2.0
               envFrom:
                 - configMapRef: { name: finetune }
               env:
@@ -114,7 +114,7 @@ spec:
               fsGroup: 1000
             containers:
               - name: ray
-                image: ray-ckpt-bridge:0.1.0
+                image: ray-ckpt-bridge:0.2.0
                 envFrom:
                   - configMapRef: { name: finetune }
                 env:

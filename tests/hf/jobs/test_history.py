@@ -69,7 +69,7 @@ def test_ray_tells_of_a_lost_node_and_of_an_error_before_training(job):
         wait_for_signal("never")
 
     def work():
-        if ray.train.get_checkpoint() and not first_time("second"):
+        if any(each.step == 8 for each in CheckpointStore(uri).list()):
             raise OSError("no such data set")
         train(
             build(),
@@ -78,6 +78,7 @@ def test_ray_tells_of_a_lost_node_and_of_an_error_before_training(job):
             once(9, 0, fail),
         )
 
+    uri = job.uri
     running = job.submit(work, prepare=True, max_failures=2)
     running.wait_for(lambda: running.notes("waiting"))
     assert job.store.report().status == "running"
