@@ -162,14 +162,12 @@ def _loss(report: Report) -> str:
     figure = Figure(figsize=(10, 2.7), layout="constrained")
     for axes, number in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
         kept: list[dict[str, Any]] = []
+        branch: list[dict[str, Any]] = []  # the losses that led to the latest attempt's end
         for stage in stages[number]:
+            branch = [each for each in branch if each["step"] < stage["losses"][0]["step"]] + stage["losses"]
             kept += [each for each in stage["losses"] if each["step"] <= stage["last_kept_step"]]
             if given_up := [each for each in stage["losses"] if each["step"] > stage["last_kept_step"]]:
-                _curve(
-                    axes,
-                    [each for each in kept[-1:] if each["step"] < given_up[0]["step"]] + given_up,
-                    "repeated_steps",
-                )
+                _curve(axes, branch[-len(given_up) - 1 :], "repeated_steps")
         _curve(axes, kept, "kept_steps")
         losses = [each for stage in stages[number] for each in stage["losses"]]
         if steps := [each["step"] for each in losses if not math.isfinite(each["value"])]:

@@ -5,6 +5,7 @@ from statistics import median, median_low
 
 SHARE = 0.008  # of training time, with a margin below the 1% that is promised
 FIRST = 5.0  # seconds of training before the first, which gives the first measure
+_LASTING = 0.5  # of the first one's cost, as it also pays for imports, connections and fresh memory
 _USUAL_STEPS = 3  # that are needed to compare with
 _SETTLED = 3  # snapshots
 
@@ -24,7 +25,10 @@ class Interval:
 
     @property
     def seconds(self) -> float:
-        return self._fixed or (median_low(self._costs) / SHARE if self._costs else FIRST)
+        if self._fixed or not self._costs:
+            return self._fixed or FIRST
+        lasting = _LASTING if len(self._costs) == 1 else 1
+        return lasting * median_low(self._costs) / SHARE
 
     @property
     def is_settled(self) -> bool:

@@ -1,5 +1,7 @@
 """`ray-ckpt rollback`, on runs that no job is needed for. tests/engine/test_rollback.py trains on from one."""
 
+import json
+
 import pytest
 
 from ray_ckpt_bridge import CheckpointStore, SupersededError
@@ -222,3 +224,13 @@ def test_a_copy_follows_the_rollback_and_rm_takes_what_is_set_aside(cli, run, tm
     assert CheckpointStore(run.uri).set_aside() == names[1:2]
     cli("rollback", run.uri, "--undo").fails(3, "was deleted")
     assert cli("rm", run.uri, "--all", "--yes").code == 0 and run.contents() == {}
+
+
+def test_a_record_as_release_0_2_0_wrote_it_still_counts(run):
+    first, second = run.save(1), run.save(2)
+    record = {"time": "2026-12-31T10:44:50+00:00", "attempt": 1, "step": 1, "stage": 0, "checkpoint": first}
+    record |= {"before": second, "undo": False, "set_aside": {second: {"loss": 2.1}}}
+    run.remote.write("rollbacks/000001.json", json.dumps(record).encode())
+    store = CheckpointStore(run.uri)
+    assert (store.latest().step, store.set_aside()) == (1, [second])
+    assert store.rollback(undo=True).checkpoint.step == store.latest().step == 2

@@ -155,6 +155,6 @@ def test_the_tutorial(job, tmp_path, monkeypatch):
 
     crashed, resumed, rolled_back = CheckpointStore("runs/tutorial").report().attempts
     assert (crashed["cause"], resumed["cause"], resumed["last_step"]) == ("lost worker", "finished", 120)
-    assert resumed["first_step"] in (41, 61) and rolled_back["first_step"] == 41
+    assert 41 <= resumed["first_step"] <= 75 and rolled_back["first_step"] == 41
     assert rolled_back["stages"][0]["losses"][-1]["value"] < resumed["stages"][0]["losses"][-1]["value"]
     assert "lost worker" in (tmp_path / "report.html").read_text() and names["model"].config.n_embd == 32
