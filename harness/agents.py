@@ -28,14 +28,14 @@ def local_agent(name, secret="the job's secret", is_first=True, *, driver=None, 
     return agent
 
 
-def with_agents(node=None, zone=""):
+def with_agents(node=None, zone="", job=None):
     """In a worker of a job without Ray: give each node an agent, and let it move files of any size."""
     from ray_ckpt_bridge.cluster.run import current_run
 
     run, client.LARGE = current_run(), 1
     host, is_first = run.host, os.environ["LOCAL_RANK"] == "0"
-    node = node or host.node
-    file = Path(os.environ["JOB_FOLDER"], f"controller-{host.run_id}.json")
+    node, job = node or host.node, job or host.run_id
+    file = Path(os.environ["JOB_FOLDER"], f"controller-{job}.json")
 
     def notes(new):
         with open(file, "a") as lines:
@@ -43,7 +43,7 @@ def with_agents(node=None, zone=""):
         return {key: each for line in file.read_text().splitlines() for key, each in json.loads(line).items()}
 
     options = {"driver": os.getppid(), "node": node, "zone": zone, "notes": notes}
-    run.agent = local_agent(f"{host.run_id}-{node}", is_first=is_first, **options)
+    run.agent = local_agent(f"{job}-{node}", is_first=is_first, **options)
 
 
 def process_of(agent):

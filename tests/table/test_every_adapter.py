@@ -3,12 +3,18 @@
 import logging
 import os
 import traceback
+from contextlib import contextmanager, nullcontext
 from itertools import cycle
 from pathlib import Path
+from unittest.mock import patch
 
+import psutil
 import pytest
 
+from harness.agents import with_agents
+from harness.jobs import snapshots
 from harness.jobs.cues import die, first_time, note, rank
+from ray_ckpt_bridge.engine.engine import Engine
 from tests.job_fixtures import job, jobs  # noqa: F401
 from tests.local_runs import LocalRun, Stopped
 from tests.table.adapters import ADAPTERS
@@ -32,7 +38,15 @@ def rows_for(adapter):
     return [*zip(kinds, cycle(loaders[turn:] + loaders[:turn]), strict=False)]
 
 
-def stopped_and_resumed(adapter, kind, loader, folder):
+@contextmanager
+def snapshot_at(step, folder):
+    with patch.object(Engine, "snapshot", Engine.snapshot):
+        with_agents(f"node{rank()}", job=f"{os.getppid()}-{folder.name}")
+        snapshots.only_at([step])
+        yield
+
+
+def stopped_and_resumed(adapter, kind, loader, folder, from_snapshots=False):
     """Returns what is wrong, if anything. Each attempt builds all objects anew, on an empty disk."""
     run, train, warnings = LocalRun(folder, Path("disk").absolute()), ADAPTERS[adapter], []
     handler, said = logging.Handler(), []
@@ -48,8 +62,8 @@ def stopped_and_resumed(adapter, kind, loader, folder):
                 steps.append(done)
 
             try:
-                with run.attempt():
-                    found = train(KINDS[kind], LOADERS[loader], str(run.disk), save_at, stop)
+                with run.attempt(), snapshot_at(save_at, folder) if from_snapshots else nullcontext():
+                    found = train(KINDS[kind], LOADERS[loader], str(run.disk), 12 if from_snapshots else save_at, stop)
             except Stopped:
                 continue
     except Exception as error:
@@ -58,22 +72,35 @@ def stopped_and_resumed(adapter, kind, loader, folder):
         logging.getLogger("ray_ckpt_bridge").removeHandler(handler)
     if steps != sorted([*range(12), *SAVES]):
         return f"it took the steps {steps}"
-    if rank() == 0 and sum("repeated exactly" in each for each in said) != len(SAVES) and not warnings:
+    if rank() == 0 and from_snapshots and sum("a snapshot, which" in each for each in said) != len(SAVES):
+        return f"not every resume was from a snapshot: {said}"
+    if (
+        rank() == 0
+        and not from_snapshots
+        and sum("repeated exactly" in each for each in said) != len(SAVES)
+        and not warnings
+    ):
         return f"not every resume was compared: {said}"
     warnings = [each for each in warnings if "save_steps" not in each]
     return warnings or (None if found == expected else "it ended with other weights")
 
 
+@pytest.mark.parametrize("from_snapshots", [False, True], ids=["checkpoints", "snapshots"])
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_each_job_ends_as_without_this_package(job, adapter):  # noqa: F811
+def test_each_job_ends_as_without_this_package(job, adapter, from_snapshots):  # noqa: F811
+    rows = rows_for(adapter)[[*ADAPTERS].index(adapter) :: len(ADAPTERS)] if from_snapshots else rows_for(adapter)
+
     def work():
-        for at, (kind, loader) in enumerate(rows_for(adapter)):
-            problem = stopped_and_resumed(adapter, kind, loader, Path(os.environ["JOB_FOLDER"], str(at)))
-            note("row", [kind, loader, problem])
+        for at, (kind, loader) in enumerate(rows):
+            folder = Path(os.environ["JOB_FOLDER"], str(at))
+            note("row", [kind, loader, stopped_and_resumed(adapter, kind, loader, folder, from_snapshots)])
+            for agent in filter(lambda each: "listen(" in " ".join(each.cmdline()), psutil.Process().children()):
+                agent.kill()
+                agent.wait()
 
     found = job.submit(work).succeeded(quietly=True).notes("row")
 
-    assert len(found) == 2 * len(rows_for(adapter))
+    assert len(found) == 2 * len(rows)
     if wrong := {f"{kind} with {loader}: {problem}" for kind, loader, problem in found if problem}:
         pytest.fail("\n".join(sorted(wrong)), pytrace=False)
 

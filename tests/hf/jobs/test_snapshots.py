@@ -109,6 +109,18 @@ def test_one_node_alone_survives_a_crash_of_its_workers(job, uninterrupted):
     assert (done.steps, done.weights, job.steps()) == ([*range(1, 13)], uninterrupted, [4, 8, 12])
 
 
+def test_a_later_stages_snapshot_outlasts_the_stage_before_and_the_report_counts_its_steps(job, uninterrupted):
+    def work():
+        start(7)
+        train(build(max_steps=2, output_dir="first"))
+        train(build(), once_at(7, snapshots.lose_this_node, 0))
+
+    done = job.run(work, max_failures=1)
+    assert resumed(done)[-1] == ["Resuming from step 7", "a snapshot"] and done.notes("weights")[-1] == uninterrupted
+    report = job.store.report()
+    assert (report.steps_kept, report.steps_repeated) == (14, 0)
+
+
 def test_a_snapshot_goes_on_with_another_number_of_workers(jobs):
     def work(ours):
         workers = dist.get_world_size()
