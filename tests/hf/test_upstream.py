@@ -20,6 +20,7 @@ OUR_OWN = {
     "_sharing_prompts",
     "_override",
     "_swap_arguments",
+    "_write_checkpoint",
     "train",
 }
 WRAPPED = [name for name, value in vars(PreparedTrainer).items() if callable(value)]
