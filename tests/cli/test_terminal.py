@@ -36,7 +36,7 @@ def test_help_names_every_command(cli):
     code, out, _ = cli()
     assert code == 0
     assert re.findall(r"^  (\w+) ", out.partition("Commands:")[2].partition("Exit")[0], re.MULTILINE) == [
-        *("ls", "show", "verify", "pull", "keep", "cp", "diff", "rm", "gc", "repair", "doctor")
+        *("ls", "show", "verify", "pull", "keep", "cp", "diff", "rm", "gc", "repair", "report", "rollback", "doctor")
     ]
 
 
