@@ -30,7 +30,7 @@ class Holding:
     def __init__(self, agent: Agent, timeout: float) -> None:
         assert agent.site
         self._agent, self.site, self._timeout = agent, agent.site, timeout
-        self.draining: set[str] = set()
+        self.draining = frozenset[str]()
         self._addresses: dict[str, str] = {}  # by node, of all agents that may hold something
         self._zones: dict[str, str] = {}  # of the nodes that have workers
         self._copying = threading.Lock()

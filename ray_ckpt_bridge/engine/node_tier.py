@@ -30,6 +30,7 @@ from .resume_check import STEPS
 
 FIRST_NAME = "first_name"  # in the state of a checkpoint that a later attempt has committed
 _FAILURES = "failures "  # in the job's notes, before a save's name
+_READ_EVERY = 0.5  # seconds
 
 
 class Uncommitted(NamedTuple):
@@ -91,9 +92,26 @@ class NodeTier:
 
     def drain(self, nodes: Sequence[str]) -> None:
         """On a notice. A checkpoint that is being uploaded leaves those nodes at once."""
-        self.holding.draining.update(nodes)
+        self.holding.draining = self.holding.draining.union(nodes)
         if self._group.rank == 0 and (name := self.pending):
             threading.Thread(target=self.evacuate, args=[name], name="ray-ckpt-evacuate", daemon=True).start()
+
+    @contextmanager
+    def reading_notices(self) -> Iterator[None]:
+        """For an upload. Training reads none while it waits for one, as it does for the last."""
+        ended = threading.Event()
+
+        def read() -> None:
+            while not ended.wait(_READ_EVERY):
+                if (notice := self._run.host.notice()) and not self.holding.draining.issuperset(notice.nodes):
+                    self.drain(notice.nodes)
+
+        if self._group.rank == 0:
+            threading.Thread(target=read, name="ray-ckpt-notices", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     def evacuate(self, name: str, keep_alive: Callable[[], None] = lambda: None) -> None:
         """On rank 0."""
@@ -197,7 +215,8 @@ class Hold:
     @contextmanager
     def uploading(self) -> Iterator[None]:
         try:
-            yield
+            with self._tier.reading_notices():
+                yield
         except IncompleteCheckpointError:
             self._tier.holding.drop(self._name)
             raise

@@ -345,27 +345,32 @@ def test_by_default_a_lost_node_costs_seconds_and_the_agents_end_with_the_job(jo
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("save_steps", [100, 2], ids=["alone", "behind another upload"])
-def test_a_notice_that_is_shorter_than_the_upload_repeats_no_step(job, proxy, save_steps):
+@pytest.mark.parametrize("case", ["alone", "behind another upload", "during the last upload"])
+def test_a_notice_that_is_shorter_than_the_upload_repeats_no_step(job, proxy, case):
+    save_steps, is_last = 2 if case == "behind another upload" else 100, case == "during the last upload"
+
     def work():
         import ray
 
         note_uninterrupted(lambda: build(max_steps=8, save_strategy="no"))
         note("node", [ray.get_runtime_context().get_node_id(), node_number()])
-        slow = On("step_begin", 2, lambda control: (wait_for_signal("notice"), time.sleep(0.6)))
-        train(build(max_steps=8, save_steps=save_steps), slow)
+        slow = On("step_begin", None, lambda control: time.sleep(0.3))  # so that each step reads notices
+        wait = On("step_begin", 2, lambda control: is_last or wait_for_signal("notice"))
+        train(build(max_steps=8, save_steps=save_steps), slow, wait)
 
-    proxy.hold("PUT", lambda path: "checkpoint_a000001" in path and "optimizer.pt" in path)
+    upload = proxy.hold("PUT", lambda path: "checkpoint_a000001" in path and "optimizer.pt" in path)
     running = job.submit(work, max_failures=1, snapshots=True)
-    running.wait_for(lambda: len(running.notes("waiting")) == 2)
+    upload.wait() if is_last else running.wait_for(lambda: len(running.notes("waiting")) == 2)
     node_id, node = running.notes("node", 0)[0]
-    job.cluster.drain(node_id, 120)
-    time.sleep(1)
-    job.signal("notice")
-    running.wait_for(lambda: running.lines("has reached nodes that are not draining"))
-    time.sleep(1.5 * (save_steps == 2))
-    job.cluster.kill(node)
-    job.cluster.heal()
+    try:
+        job.cluster.drain(node_id, 120)
+        time.sleep(1)
+        job.signal("notice")
+        running.wait_for(lambda: running.lines("has reached nodes that are not draining"))
+        time.sleep(1.5 * (save_steps == 2))
+    finally:
+        job.cluster.kill(node)
+        job.cluster.heal()
     done = running.succeeded()
     assert (done.steps, done.weights, job.damage()) == ([*range(1, 9)], done.expected, [])
     assert job.steps()[0] == (2 if save_steps == 2 else int(resumed(done)[0][0].split()[-1]))
