@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import signal
 import statistics
 import sys
@@ -132,7 +133,8 @@ def main(path, *only):
             finally:
                 job.close()
             print(name, results[name], flush=True)
-            machines.wipe()
+            for node in machines.nodes:
+                shutil.rmtree(machines.disk(node) / "out", ignore_errors=True)
     Path(path).write_text(json.dumps(results))
 
 

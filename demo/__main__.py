@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 from harness.cluster import ROOT, Cluster, kill_tree
@@ -25,7 +25,7 @@ def say(text):
 def finetune(cluster, storage, name, model, save_steps, on_line=lambda line: None):
     command = [sys.executable, ROOT / "examples/finetune.py", f"--storage-path={storage}", f"--name={name}"]
     command += [f"--model={model}", f"--steps={STEPS}", f"--save-steps={save_steps}", "--cpus-per-worker=4"]
-    command += ["--logging-steps=1", "--snapshot-every=1s"]  # on two cores, 1% of the time allows one in minutes
+    command += ["--logging-steps=1", "--snapshot-every=0.01s"]  # on two cores, 1% allows only one in minutes
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     job = subprocess.Popen(command, cwd=cluster.disk(0), env=cluster.env, **options)
     log = []
@@ -46,15 +46,16 @@ def finetune_and_kill_a_node(cluster, s3, model):
         # Ray forwards a worker's log late, and a small model would finish before the kill.
         last_save = proxy.hold("PUT", f"step{STEPS:08d}")
 
-        steps, said = Counter(), []
+        losses, said = defaultdict(set), []  # by process. Ray may forward a line twice.
 
         def kill_between_two_saves(line):
             if "[ray-ckpt] " in line:
                 said.append(line.partition("[ray-ckpt] ")[2].strip())
                 say(f"  {said[-1]}")
-            steps.update(re.findall(r"pid=(\d+).*'loss'", line))
+            for process, logged in re.findall(r"pid=(\d+).*?({'loss'.*?})", line):
+                losses[process].add(logged)
             is_saved = any(each.startswith(f"Saved step {SAVE_STEPS}:") for each in said)
-            if is_saved and max(steps.values()) >= KILLED_AFTER and "killed" not in said:
+            if is_saved and max(map(len, losses.values()), default=0) >= KILLED_AFTER and "killed" not in said:
                 said.append("killed")
                 cluster.kill(1)
                 last_save.release()
@@ -64,7 +65,7 @@ def finetune_and_kill_a_node(cluster, s3, model):
         log = finetune(cluster, s3.uri("runs", proxy.port), "disturbed", model, SAVE_STEPS, kill_between_two_saves)
     if not (resumed := re.search(r"Resuming from step (\d+),", log)):
         sys.exit("FAILED: the run did not resume.")
-    reached = max(int(resumed[1]), *[*steps.values()][:2])
+    reached = max(int(resumed[1]), *map(len, [*losses.values()][:2]))
     say(
         f"The node went after step {reached}, and cost {reached - int(resumed[1])} step(s). With checkpoints alone "
         f"it would have cost {reached - SAVE_STEPS}"

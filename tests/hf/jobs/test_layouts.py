@@ -97,7 +97,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", some_on_ray(LAYOUTS, "fsdp2-sharded", "zero3"))
+@pytest.mark.parametrize("name", some_on_ray(LAYOUTS, "fsdp2-sharded"))
 def test_a_killed_job_resumes_exactly(job, proxy, name):
     make, wrapper, layout, stored = LAYOUTS[name]
     has_plain_weights = layout not in ("zero3", "fsdp-sharded")

@@ -25,8 +25,8 @@ def note_plain(strategy="ddp", **settings):
     [
         pytest.param("ddp", "lightning-ddp", 3, marks=pytest.mark.cluster),  # where the order of DDP's sums matters
         ("fsdp-full", "lightning-fsdp-full", 2),
-        pytest.param("fsdp-sharded", "lightning-fsdp-sharded", 2, marks=pytest.mark.cluster),
-        pytest.param("deepspeed", "lightning-zero3", 2, marks=pytest.mark.cluster),
+        ("fsdp-sharded", "lightning-fsdp-sharded", 2),
+        ("deepspeed", "lightning-zero3", 2),
     ],
 )
 def test_a_killed_job_resumes_exactly_within_an_epoch_and_at_its_end(job, tmp_path, strategy, layout, workers):

@@ -72,7 +72,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", some_on_ray(WAYS, "ddp", "fsdp2"))
+@pytest.mark.parametrize("way", some_on_ray(WAYS, "ddp"))
 def test_a_killed_loop_resumes_exactly_within_an_epoch_and_on_its_last_batch(job, way):
     workers = WAYS[way][1]
     epoch = {2: 4, 3: 3}[workers]
