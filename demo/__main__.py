@@ -25,7 +25,7 @@ def say(text):
 def finetune(cluster, storage, name, model, save_steps, on_line=lambda line: None):
     command = [sys.executable, ROOT / "examples/finetune.py", f"--storage-path={storage}", f"--name={name}"]
     command += [f"--model={model}", f"--steps={STEPS}", f"--save-steps={save_steps}", "--cpus-per-worker=4"]
-    command += ["--logging-steps=1", "--snapshot-every=0.01s"]  # on two cores, 1% allows only one in minutes
+    command += ["--logging-steps=1", "--snapshot-every=1s"]  # on two cores, 1% allows only one in minutes
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     job = subprocess.Popen(command, cwd=cluster.disk(0), env=cluster.env, **options)
     log = []
@@ -52,7 +52,7 @@ def finetune_and_kill_a_node(cluster, s3, model):
             if "[ray-ckpt] " in line:
                 said.append(line.partition("[ray-ckpt] ")[2].strip())
                 say(f"  {said[-1]}")
-            for process, logged in re.findall(r"pid=(\d+).*?({'loss'.*?})", line):
+            for process, logged in re.findall(r"pid=(\d+).* ({'loss'.*?})", line):  # not a report's metrics
                 losses[process].add(logged)
             is_saved = any(each.startswith(f"Saved step {SAVE_STEPS}:") for each in said)
             if is_saved and max(map(len, losses.values()), default=0) >= KILLED_AFTER and "killed" not in said:

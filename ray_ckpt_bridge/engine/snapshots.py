@@ -83,6 +83,7 @@ class Snapshots:
         self._running: _Running | None = None
         self._problems: list[str] = []  # of the latest ones, since one was whole
         self._size = self._sent = 0  # of the latest: this rank's bytes, and on rank 0 those that passed between nodes
+        self._took = 0.0  # on rank 0: seconds for the latest, before which no other begins
         self._has_told = False
         self._forbidden: str | None = None
 
@@ -98,7 +99,7 @@ class Snapshots:
     def step_ended(self, *, is_uploading: bool) -> None:
         self.interval.step_ended(time.monotonic(), is_running=self._is_running, is_uploading=is_uploading)
         if self.interval.is_settled and self.is_on and not (self._has_told or self._group.rank):
-            self._has_told, every = True, self.interval.seconds
+            self._has_told, every = True, max(self.interval.seconds, self._took)
             logger.info(
                 f"Taking a snapshot every {every:.3g} s, for which {human_size(self._sent * 3600 / every)} an hour "
                 "pass between nodes. snapshot_every=None turns them off."
@@ -264,6 +265,7 @@ class Snapshots:
             self._sent = holding.spread(name, 2, group.keep_alive)
             holding.drop_up_to(running.label, keep=[name, pending])
             paused, stored = running.paused, time.monotonic() - running.began
+            self._took = paused + stored
             logger.debug(f"Snapshot of step {draft.step}: paused {paused:.3f} s, kept in {stored:.3f} s")
             self._run.events.emit("snapshot", step=draft.step, paused=paused, stored=stored, size=manifest.size)
             keepers = holding.keepers()
