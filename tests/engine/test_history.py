@@ -212,7 +212,7 @@ def test_a_months_events_stay_small_and_few_are_written_by_themselves(run, monke
 
 
 @pytest.mark.parametrize("fault", ["hangs", "refuses"])
-def test_training_goes_on_if_the_history_cannot_be_written(run, monkeypatch, caplog, fault):
+def test_training_goes_on_if_the_history_cannot_be_written(run, monkeypatch, caplog, tmp_path, fault):
     released, put = threading.Event(), FilesystemBackend.put
 
     def failing(self, key, body):
@@ -220,13 +220,14 @@ def test_training_goes_on_if_the_history_cannot_be_written(run, monkeypatch, cap
             return put(self, key, body)
         if fault == "hangs":
             released.wait()
-        raise StorageError("No.", code="access-denied")
+        raise StorageError(self.uri(key), code="access-denied")
 
     monkeypatch.setattr(FilesystemBackend, "put", failing)
     monkeypatch.setattr(periodic, "PATIENCE", 0.1 if fault == "hangs" else 30)
     try:
         loop(run)
-        assert caplog.text.count("Could not store the run's history") == (fault == "refuses")
+        own = [each for each in caplog.messages if str(tmp_path) in each]  # an earlier test's writer may still run
+        assert sum("Could not store the run's history" in each for each in own) == (fault == "refuses")
     finally:
         released.set()
     assert brief(run.store.report(), "has_history", "last_step") == [(False, 12)]
