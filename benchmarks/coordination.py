@@ -61,7 +61,7 @@ class Rank(Host):
 
 class Shards(Job):
     reader, how_to_resume = layouts.UNKNOWN, ""
-    modules = optimizers = schedulers = probe = dict
+    modules = optimizers = schedulers = probe = walk = reload = dict
 
     def __init__(self, size):
         self.manifest = Manifest(0, world_size=size, layout="fsdp-sharded", resumable=True)
