@@ -92,8 +92,8 @@ class Counted:
         return call
 
 
-def as_if_uploaded(group, run, to, source, share, reuse, early):
-    entries = [FileEntry(path, size, group.rank, block_size_for(size), None) for path, (size, _) in share.items()]
+def as_if_uploaded(group, run, to, reuse, folder, sizes):
+    entries = [FileEntry(path, size, group.rank, block_size_for(size), None) for path, size in sizes.items()]
     return [replace(entry, blocks=HASHES[: len(entry.ranges())]) for entry in entries]
 
 
@@ -113,7 +113,8 @@ def play(ranks, size, port, disks, across):
     def read(remote, name, listed):
         if threading.current_thread().name == str(PER_NODE):
             return inspect(remote, name, listed)
-        return StoredCheckpoint(name, "", "committed", names.parse(name).step, Manifest(names.parse(name).step))
+        brief = replace(Shards(size).manifest, step=names.parse(name).step)
+        return StoredCheckpoint(name, "", "committed", brief.step, brief)
 
     def rank(number):
         threading.current_thread().name = str(number)
@@ -135,7 +136,8 @@ def play(ranks, size, port, disks, across):
         engine.close()
 
     tcpstore_api.connect = lambda size: Counted(port)
-    uploading._upload = as_if_uploaded
+    assert uploading._send, "without it, terabytes would really be written"
+    uploading._send = as_if_uploaded
     commit.size_problems = lambda *arguments: []
     CheckpointStore.fetch = lambda *arguments, **options: 0
     fetch.catalog = SimpleNamespace(inspect=read)
