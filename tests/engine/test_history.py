@@ -193,6 +193,7 @@ def test_no_credential_is_stored(run, monkeypatch):
 
 def test_a_months_events_stay_small_and_few_are_written_by_themselves(run, monkeypatch):
     """A million steps, nearly 3,000 saves, and 20,000 snapshots and unknown events."""
+    monkeypatch.setattr("ray_ckpt_bridge.store.records.journal._MAX_WAITING", 10**5)  # a month passes between writes
     puts, put = [], FilesystemBackend.put
     monkeypatch.setattr(FilesystemBackend, "put", lambda self, key, body: puts.append(key) or put(self, key, body))
     with run.attempt(), Checkpointer(run.disk):
