@@ -50,12 +50,16 @@ class Holding:
         text = base64.b64encode(data).decode()
         return len(holders.ask_all(self._at(addresses), "put", name, join(name, file), text))
 
-    def publish(self, name: str, manifest: Manifest, nodes: Sequence[Node], *, is_checkpoint: bool) -> None:
-        """Once every rank has handed its files over. The save exists from here on."""
+    def use(self, nodes: Sequence[Node]) -> None:
+        """These have the workers, and take copies."""
         self._zones = {node: zone for node, zone, _ in nodes}
         if new := {node: address for node, _, address in nodes if self._addresses.get(node) != address}:
             self.site.notes({_AGENT + node: address for node, address in new.items()})
             self._addresses = self._addresses | new
+
+    def publish(self, name: str, manifest: Manifest, nodes: Sequence[Node], *, is_checkpoint: bool) -> None:
+        """Once every rank has handed its files over. The save exists from here on."""
+        self.use(nodes)
         addresses = [*dict.fromkeys(address for *_, address in nodes)]
         if not self.put(addresses[:1], name, names.MANIFEST, manifests.dumps(manifest)):
             raise BridgeError("The agent on rank 0's node did not take the manifest.")

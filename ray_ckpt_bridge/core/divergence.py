@@ -1,4 +1,4 @@
-"""Compare a repeated step with its first run. docs/state.md justifies the tolerances."""
+"""Compare a repeated step with its first run. docs/state.md gives the tolerances."""
 
 import math
 from statistics import median
@@ -12,6 +12,7 @@ CAUSES = {
     "update": "The data and the loss were the same, so an optimizer, a hook or a callback has state that is not saved.",
 }
 # Relative tolerances for the loss and for the mean update, by whether any arithmetic has fewer bits than float32.
+# 1e-4 is about 800 of float32's last bits, and 2e-2 is under 3 of bfloat16's.
 _LOSS = {False: 1e-4, True: 2e-2}
 _UPDATE = {False: 1e-2, True: 0.25}
 _SCHEDULED = 1e-12  # for a rate that a schedule works out, which only another libm could change

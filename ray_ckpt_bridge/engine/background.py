@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent import futures
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from ..cluster import ending
@@ -43,6 +43,7 @@ class Background:
         self._cleanup: futures.Future[None] | None = None
         self._stored: futures.Future[Manifest | None]
         self.duration: float | None = None  # of the last save, from its first write to its commit
+        self.during_uploads: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @property
     def pending(self) -> bool:
@@ -74,7 +75,8 @@ class Background:
 
         def timed_upload() -> Manifest | None:
             try:
-                return upload(self.group)
+                with self.during_uploads():
+                    return upload(self.group)
             finally:
                 save.ended = time.monotonic()
 

@@ -72,6 +72,7 @@ class Engine:
         self._snapshots: Snapshots | None = None
         if every and run.agent.site:
             self._nodes, seconds = NodeTier(run, group, self._disk), None if every == "auto" else every
+            self._background.during_uploads = self._nodes.reading_notices
             with keeping_random_state():
                 self._snapshots = Snapshots(run, group, self._disk, self._staging, self._nodes, seconds)
         self._triggers = Triggers(run, group, self._background, options.save_every, self._snapshots)

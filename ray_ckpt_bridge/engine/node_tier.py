@@ -151,6 +151,8 @@ class NodeTier:
             parent = group.decide("find the last commit", lambda: holders.whole_manifest(nodes, first).parent)
             uncommitted = Uncommitted(nodes, first, run.next_name(old.step), parent, saves[first].label)
             self._after = self.pending = first
+            node = Hold(self, first, uncommitted.label).hand_over("", [], None)  # so that a notice can move it here
+            group.agree("find the agents", node, lambda nodes: self.holding.use([*filter(None, nodes)]))
         saved = renamed(saved, uncommitted.new_name if uncommitted else head, with_parent=not label.is_checkpoint)
         name = uncommitted.new_name if uncommitted and label.is_checkpoint else found.name
         self._resumed, ending.has_a_fallback, run.step = (found.name, search.failures), True, saved.step
@@ -187,7 +189,7 @@ class Hold:
     def __init__(self, tier: NodeTier, name: str, label: Label) -> None:
         self._tier, self._name, self._label = tier, name, label
 
-    def hand_over(self, folder: str, files: Sequence[tuple[FileEntry, Path]], run: Remote) -> Node | None:
+    def hand_over(self, folder: str, files: Sequence[tuple[FileEntry, Path]], run: Remote | None) -> Node | None:
         try:
             return self._tier.holding.hand_over(self._name, self._label, folder, files, run)
         except (BridgeError, OSError, AttributeError):
@@ -215,8 +217,7 @@ class Hold:
     @contextmanager
     def uploading(self) -> Iterator[None]:
         try:
-            with self._tier.reading_notices():
-                yield
+            yield
         except IncompleteCheckpointError:
             self._tier.holding.drop(self._name)
             raise

@@ -50,6 +50,7 @@ def restore(
     base comes with that base, where this machine lacks it.
     Other files in `to` that are in the way are replaced only under `overwrite`. With no `to`, the folder is in
     `$RAY_CKPT_CACHE` or `~/.cache/ray-ckpt`, and stays as it is while this process lives.
+    In workers, the n-th call with a `source` since the last step, save or report gives every rank the same checkpoint.
     """
     wanted = Selector(step, best, export, kept, stage)
     weights_only, overwrite = arguments.switch(weights_only, "weights_only"), arguments.switch(overwrite, "overwrite")

@@ -40,9 +40,8 @@ from .staging import Staging
 
 _STUCK = 60.0  # seconds
 _FAILURES = 3  # in a row, after which no more are tried
-_ON_DISK = (
-    256 * MIB
-)  # of a node's files that cannot be staged. The disk has room for one save, which is a checkpoint's.
+# Of a node's files that cannot be staged. The disk has room for one save, which is a checkpoint's.
+_ON_DISK = 256 * MIB
 
 
 class Captured(NamedTuple):
@@ -101,8 +100,9 @@ class Snapshots:
         if self.interval.is_settled and self.is_on and not (self._has_told or self._group.rank):
             self._has_told, every = True, max(self.interval.seconds, self._took)
             logger.info(
-                f"Taking a snapshot every {every:.3g} s, for which {human_size(self._sent * 3600 / every)} an hour "
-                "pass between nodes. snapshot_every=None turns them off."
+                f"Taking a snapshot every {every:.{0 if every >= 10 else 1}f} s, for which "
+                f"{human_size(self._sent * 3600 / every)} an hour pass between nodes. "
+                "snapshot_every=None turns them off."
             )
 
     def drain(self, nodes: list[str]) -> None:

@@ -29,8 +29,8 @@ class LowestStep:
         if step < self._step:
             raise ResumeError(
                 f"This job would save step {step}, though {self._run.uri} has a checkpoint of step "
-                f"{self._step}. The new saves would take its place. To resume, {self._remedy}. To start over or roll "
-                "back, use a new run name."
+                f"{self._step}. The new saves would take its place. To resume, {self._remedy}. To start over, use "
+                "a new run name; to go back, use `ray-ckpt rollback`."
             )
 
     def _find(self) -> int:

@@ -12,7 +12,7 @@ from .background import Background
 from .snapshots import Snapshots
 
 _ASK_EVERY = 0.5  # seconds, while no save is pending
-_MAX_STRIDE = 32
+_MAX_STRIDE = 32  # steps. If they suddenly slow down, a notice waits for at most so many.
 _LONG_EVALUATION = 1.0  # seconds. After a shorter one, the end of the step is soon enough.
 
 

@@ -113,7 +113,8 @@ class Checkpointer:
             return self._step
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The epochs that are left of `count`. One that was saved within its loop over batches comes again."""
+        """The epochs that are left of `count`. One that was saved within its loop over batches comes again.
+        After a loop that was left by `break`, a resume gives none, unless `count` has changed."""
         if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
             raise ConfigurationError(f"count={count!r:.100} is not a number of epochs. Pass one, such as 10.")
         return self._job.epochs.epochs(operator.index(count))
@@ -140,8 +141,8 @@ class Checkpointer:
 
     def due(self, step: int | None = None) -> bool:
         """Call it once in each step. It reports a finished save, and is true on all ranks alike when a preemption
-        notice or `save_every` asks for one. Passing the step says that `state` holds all that the loop needs here,
-        so a snapshot may be taken."""
+        notice, a resize or `save_every` asks for one. Passing the step says that `state` holds all that the loop
+        needs here, so a snapshot may be taken."""
         if not self._dues and self._engine and {"writing", "restored"} & {*sys._getframe(1).f_code.co_names}:
             self._engine.stop_snapshots(_OWN_FILES)
         with self._using() as engine:

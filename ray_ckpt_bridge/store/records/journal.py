@@ -1,4 +1,8 @@
-"""The objects below `history/`: each writer's events, as gzipped lines of JSON. docs/format.md describes them."""
+"""The objects below `history/`: each writer's events, as gzipped lines of JSON.
+
+A writer is `<claim>` (rank 0), `<claim>-error` (another rank that raised), `<claim>-witness` (the last rank, when it
+lost a peer) or `job-<run id>` (Ray's controller). A reader ignores the events and fields that it does not know.
+"""
 
 import gzip
 import json

@@ -1,6 +1,7 @@
 """Snapshots under a Trainer. Most jobs here have real agents and no Ray, and take their snapshots at known steps."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from harness.jobs.recipes import build, gpt2, scored
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 from harness.s3 import wait_until
 from ray_ckpt_bridge import RayTrainReportCallback
+from ray_ckpt_bridge.cluster.hosts.host import Notice
 from ray_ckpt_bridge.cluster.run import current_run
 from ray_ckpt_bridge.state import memory
 from tests.hf.jobs.test_agents import fetched, wait_for_their_end
@@ -315,6 +317,43 @@ def test_the_next_attempt_commits_a_checkpoint_that_was_cut_short_with_its_best(
     assert done.lines("damaged or lost") == []
 
 
+@pytest.mark.parametrize("attempt", [1, 2], ids=["the last upload", "a recovered upload"])
+def test_a_notice_moves_a_checkpoint_while_training_waits_for_its_upload(job, proxy, attempt):
+    """Only rank 0's node has the weights, until it is warned."""
+
+    def work():
+        start()
+        host, signal = current_run().host, Path(os.environ["JOB_FOLDER"], "signal-notice")
+        host.notice = lambda: Notice(["node1"], None) if signal.exists() else None
+        if attempt == 1:
+            train(build(max_steps=4))
+        elif first_time("cut short"):
+            train(build(), when_held(5, die))
+        else:
+            train(build(), RayTrainReportCallback(background=False))
+
+    uploads = [
+        proxy.hold("PUT", lambda path, each=each: f"checkpoint_a00000{each}" in path and "optimizer.pt" in path)
+        for each in range(1, attempt + 1)
+    ]
+    running = job.submit(work, max_failures=1)
+    uploads[-1].wait()
+    job.signal("notice")
+    running.wait_for(lambda: running.lines("has reached nodes that are not draining"))
+    uploads[-1].release()
+    assert running.succeeded() and job.steps()[0] == 4 and job.damage() == []
+
+
+def test_the_log_gives_the_interval_and_the_traffic_between_nodes(job):
+    def work():
+        start(2)
+        train(build(max_steps=5, save_steps=5), RayTrainReportCallback(snapshot_every="1h"))
+
+    [line] = job.run(work).lines("Taking a snapshot every")
+    every, kilobytes = re.match(r"Taking a snapshot every (\d+) s, for which ([\d.]+) kB an hour", line).groups()
+    assert (int(every), float(kilobytes)) == (3600, pytest.approx(job.store.latest().size / 1000, rel=0.02))
+
+
 @pytest.mark.cluster
 def test_by_default_a_lost_node_costs_seconds_and_the_agents_end_with_the_job(job, proxy):
     def work():
@@ -345,9 +384,9 @@ def test_by_default_a_lost_node_costs_seconds_and_the_agents_end_with_the_job(jo
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("case", ["alone", "behind another upload", "during the last upload"])
+@pytest.mark.parametrize("case", ["alone", "behind another upload"])
 def test_a_notice_that_is_shorter_than_the_upload_repeats_no_step(job, proxy, case):
-    save_steps, is_last = 2 if case == "behind another upload" else 100, case == "during the last upload"
+    save_steps = 100 if case == "alone" else 2
 
     def work():
         import ray
@@ -355,12 +394,12 @@ def test_a_notice_that_is_shorter_than_the_upload_repeats_no_step(job, proxy, ca
         note_uninterrupted(lambda: build(max_steps=8, save_strategy="no"))
         note("node", [ray.get_runtime_context().get_node_id(), node_number()])
         slow = On("step_begin", None, lambda control: time.sleep(0.3))  # so that each step reads notices
-        wait = On("step_begin", 2, lambda control: is_last or wait_for_signal("notice"))
+        wait = On("step_begin", 2, lambda control: wait_for_signal("notice"))
         train(build(max_steps=8, save_steps=save_steps), slow, wait)
 
-    upload = proxy.hold("PUT", lambda path: "checkpoint_a000001" in path and "optimizer.pt" in path)
+    proxy.hold("PUT", lambda path: "checkpoint_a000001" in path and "optimizer.pt" in path)
     running = job.submit(work, max_failures=1, snapshots=True)
-    upload.wait() if is_last else running.wait_for(lambda: len(running.notes("waiting")) == 2)
+    running.wait_for(lambda: len(running.notes("waiting")) == 2)
     node_id, node = running.notes("node", 0)[0]
     try:
         job.cluster.drain(node_id, 120)
