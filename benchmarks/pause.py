@@ -107,7 +107,7 @@ def real_model(size, layout, **changes):
     """A Trainer of a GPT-2 whose weights and AdamW moments have about that size. 600 MB are 4 layers of width 1,024."""
     model = gpt2(1024, round(size / 151 / MB)) if size >= 151 * MB else gpt2(2 * round(math.sqrt(size / 2304)), 4)
     settings = {"use_cpu": not torch.cuda.is_available(), "gradient_accumulation_steps": 1, "learning_rate": 1e-4}
-    return build(model, **LAYOUTS[layout](), **settings, **changes)
+    return build(model, **LAYOUTS[layout](), **{**settings, **changes})
 
 
 def slow_down_the_writes():
@@ -248,8 +248,7 @@ def main(path, *only):
     with store() as s3, Machines(polling) as machines, tempfile.TemporaryDirectory() as folder:
 
         def run(work, **settings):
-            for node in machines.nodes:
-                shutil.rmtree(machines.disk(node) / "out", ignore_errors=True)
+            machines.remove_outputs()
             job = Job(machines, s3, tempfile.mkdtemp(dir=folder))
             with redirect_stdout(None):
                 return job.submit(work, retention={"num_to_keep": 1}, snapshots=True, **settings).succeeded(timeout=900)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -34,8 +33,7 @@ def main(path, *only):
     with store() as s3, Machines(nodes=3) as machines, tempfile.TemporaryDirectory() as folder:
 
         def resume(job, layout, empty):
-            for node in empty:
-                shutil.rmtree(machines.disk(node) / "out", ignore_errors=True)
+            machines.remove_outputs(*empty)
             before = sent_by_the_store()
             with redirect_stdout(None):
                 done = job.submit(partial(one_step, layout), workers=3).succeeded(timeout=900)

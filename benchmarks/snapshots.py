@@ -4,12 +4,11 @@ import json
 import logging
 import os
 import re
-import shutil
 import signal
-import statistics
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,13 +23,15 @@ from harness.machines import Machines, store
 from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer
 
 from .ballast import ballast_of, stir, weigh_down
+from .pause import Enough, real_model
 from .report import summary
 from .resume import LINK, sent_by_the_store
 
 MB = 1_000_000
 STEP = 1.0  # seconds
-UNDISTURBED = {0: 60, 600 * MB: 180}  # steps before the first failure, by the size
+UNDISTURBED = {0: 180, 600 * MB: 400}  # steps before the first failure, by the size; or 100 without snapshots
 BETWEEN = 20  # steps before the second
+SETTLING = 3  # snapshots, which come closer as they tune the interval
 
 
 class Accelerated(TrainerCallback):
@@ -61,12 +62,53 @@ def endless(mode, size):
     (rays.prepare_trainer if mode == "ray" else prepare_trainer)(trainer).train()
 
 
+def real_steps(mode, size, seconds):
+    """For a GPU: steps of 32,768 tokens in bf16, and no checkpoint."""
+
+    class Timed(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            note("step", [state.global_step, time.time()])
+            if time.time() > deadline:
+                raise Enough
+
+    logging.getLogger("ray_ckpt_bridge").setLevel(logging.DEBUG)
+    batch = {"per_device_train_batch_size": 1024, "gradient_accumulation_steps": 4, "bf16": True}
+    length = {"data": rows(1 << 16), "max_steps": 10**6, "save_steps": 10**6, "logging_steps": 10}
+    trainer, deadline = real_model(size, "ddp", **batch, **length), time.time() + seconds
+    trainer.add_callback(Timed())
+    trainer.add_callback(RayTrainReportCallback(snapshot_every="auto" if mode == "ours" else None))
+    with suppress(Enough):
+        prepare_trainer(trainer).train()
+
+
 def train_for(running, steps):
-    """Of the latest attempt. Returns their ends."""
-    before = len(running.steps)
-    while len(running.steps) < before + steps:
-        running.wait_for(lambda count=len(running.steps): len(running.steps) > count)  # noqa: B008
-    return [end for _, end in running.steps[before:]]
+    """Of the latest attempt."""
+    wanted = len(running.steps) + steps
+    while (count := len(running.steps)) < wanted:
+        running.wait_for(lambda count=count: len(running.steps) > count)
+        time.sleep(0.9)  # looking costs CPU time too
+
+
+def step_times(submission):
+    """The mean step from the fourth on; and with snapshots, over the whole intervals after those that settle them."""
+    ends = dict(submission.steps)
+
+    def mean(first, last):
+        return round((ends[last] - ends[first]) / (last - first), 5)
+
+    found = {"s for a step": mean(3, max(ends))}
+    if taken := re.findall(r"Snapshot of step (\d+): paused ([\d.]+) s, kept in ([\d.]+) s", submission.log):
+        at, paused, kept = ([float(each) for each in column] for column in zip(*taken, strict=True))
+        found |= {"snapshots at": [*map(int, at)], "pause": summary(paused), "transfer": summary(kept)}
+        if at[SETTLING + 1 :]:
+            found["s for a step, settled"] = mean(at[SETTLING], at[-1])
+    return found
+
+
+def cost(ours, none):
+    """From two results of `step_times`."""
+    steps = {"all": ours["s for a step"], "settled": ours.get("s for a step, settled")}
+    return {name: f"{each / none['s for a step'] - 1:.2%}" for name, each in steps.items() if each}
 
 
 def fail(running, fault):
@@ -87,14 +129,8 @@ def fail(running, fault):
 
 
 def failures(running, mode, size):
-    cluster, steps = running.job.cluster, UNDISTURBED[size] if mode == "ours" else 30
-    ends = train_for(running, steps)[1:]
-    found = {"s for a step": round((ends[-1] - ends[0]) / (len(ends) - 1), 4)}
-    if taken := re.findall(r"Snapshot of step (\d+): paused ([\d.]+) s, kept in ([\d.]+) s", running.log):
-        at, paused, kept = ([float(each) for each in column] for column in zip(*taken, strict=True))
-        times = [after - before for before, after in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
-        found |= {"snapshots at": at, "pause": summary(paused), "transfer": summary(kept)}
-        found["share of time above the median step"] = round(1 - statistics.median(times) / statistics.mean(times), 4)
+    train_for(running, {"ours": UNDISTURBED[size], "none": 100, "ray": 30}[mode])
+    cluster, found = running.job.cluster, step_times(running)
     found["crash"] = fail(running, lambda process, *_: os.kill(process, signal.SIGKILL))
     train_for(running, BETWEEN if mode == "ours" else 5)
     return found | {"lost node": fail(running, lambda _, node, __: cluster.kill(node))}
@@ -133,8 +169,10 @@ def main(path, *only):
             finally:
                 job.close()
             print(name, results[name], flush=True)
-            for node in machines.nodes:
-                shutil.rmtree(machines.disk(node) / "out", ignore_errors=True)
+            machines.remove_outputs()
+    for size in UNDISTURBED:
+        if all(pair := [results.get(f"failures-{mode}-{size // MB}") for mode in ("ours", "none")]):
+            print(f"cost-{size // MB}", results.setdefault(f"cost-{size // MB}", cost(*pair)), flush=True)
     Path(path).write_text(json.dumps(results))
 
 

@@ -1,6 +1,7 @@
 """Ray and S3 on the machines that the `namespaces` script makes. Only for a program that runs under that script."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,11 @@ class Machines(Cluster):
 
     def disk(self, node):
         return Path(os.environ["DISKS"], str(node))
+
+    def remove_outputs(self, *nodes):
+        """`wipe` would take Ray's session folder too."""
+        for node in nodes or self.nodes:
+            shutil.rmtree(self.disk(node) / "out", ignore_errors=True)
 
     def on(self, node, command):
         return ["on-node", str(node), *command]
