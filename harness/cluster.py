@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from . import device
 from .s3 import AWS_ENV, free_port, wait_until
 
 ROOT = Path(__file__).parents[1]
@@ -56,15 +57,15 @@ class Nodes:
             "HOME": str(self.folder),
             "PYTHONDONTWRITEBYTECODE": "",
             "HF_HUB_OFFLINE": "1",
-            "CUDA_VISIBLE_DEVICES": "",
-            "DS_ACCELERATOR": "cpu",
+            **device.ENV,
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             **self._ray_env(),
             **(env or {}),
         }
         if warm:
-            self.env.update(PYTHONPATH=f"{WARM}{os.pathsep}{ROOT}", WARM_SOCKET=str(self.folder / "warm"))
+            path = os.pathsep.join(map(str, filter(None, [WARM, ROOT, os.environ.get("PYTHONPATH")])))
+            self.env.update(PYTHONPATH=path, WARM_SOCKET=str(self.folder / "warm"))
 
     def _ray_env(self):
         return {"RAY_ENABLE_AUTO_CONNECT": "0"}  # or a stray call would start a cluster

@@ -5,6 +5,7 @@ cases on the CPU.
 """
 
 import argparse
+import os
 import sys
 import time
 from importlib.util import find_spec
@@ -36,6 +37,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=lambda text: text.strip().lower(), choices=["gpu", "cpu"], default="gpu")
     on_gpu, began = parser.parse_args().device == "gpu", time.monotonic()
+    os.environ["TEST_DEVICE"] = "gpu" if on_gpu else "cpu"
     if missing := [name for name in LIBRARIES if not find_spec(name)]:
         refuse(missing)
     device = find_card() if on_gpu else "the CPU"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import pause
+from benchmarks import pause, snapshots
 from harness import gpu_devices
 from harness.cluster import ROOT, Cluster
 from harness.jobs.cues import note, wipe
@@ -20,7 +20,7 @@ from harness.jobs.job import Job
 from harness.jobs.recipes import build, fsdp, in_fp16, lora
 from harness.jobs.worker import On, crash_at, note_uninterrupted, train
 
-PATIENCE = 240  # seconds for one job
+PATIENCE = 300  # seconds for one job
 
 
 def compiled(**settings):
@@ -101,6 +101,15 @@ def time_pause(mode, megabytes, run):
     return f"for a save of {megabytes} MB: {medians}"
 
 
+def time_snapshots(megabytes, run):
+    ours, none = (
+        snapshots.step_times(run(partial(snapshots.real_steps, mode, megabytes * pause.MB, seconds), snapshots=True))
+        for mode, seconds in [("ours", 180), ("none", 40)]
+    )
+    assert "snapshots at" in ours, "it took no snapshot"
+    return f"for {megabytes} MB they cost {snapshots.cost(ours, none)}: {ours}, and without them {none}"
+
+
 class LocalStorage:
     """Takes an S3 server's place in a `Job`."""
 
@@ -119,10 +128,6 @@ def two_nodes(on_gpu):
     if not on_gpu:
         return Cluster()
     env = {
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
-        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-        "TORCHINDUCTOR_DETERMINISTIC": "1",  # or it picks kernels by timing them
-        "NCCL_SOCKET_IFNAME": "lo",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONUSERBASE": site.getuserbase(),  # the nodes have another HOME
     }
@@ -156,4 +161,6 @@ def run_all(on_gpu):
         for mode, megabytes in [("floor", 4000), ("ours", 4000)] if on_gpu else [("ours", 6)]:
             cluster.wipe()
             failed.append(failure(f"pause-{mode}", partial(time_pause, mode, megabytes)))
+        if on_gpu:
+            failed.append(failure("snapshots", partial(time_snapshots, 4000)))
     return list(filter(None, failed))

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
+from harness.device import ACCELERATOR
 from harness.jobs.cues import digest
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.cluster.hosts.host import Notice
@@ -66,7 +67,7 @@ class LocalRun:
         settings = {"default_root_dir": self.disk, "limit_val_batches": None if validation else 0, **quiet, **settings}
         pl.seed_everything(0, verbose=False)
         with self.attempt():
-            self.trainer = pl.Trainer(accelerator="cpu", callbacks=[*callbacks], **settings)
+            self.trainer = pl.Trainer(accelerator=ACCELERATOR, callbacks=[*callbacks], **settings)
             self.trainer.fit(model := module(), (data or shuffled)(), validation and validation())
         return digest(model)
 

@@ -10,6 +10,7 @@ import ray.train.lightning as rays
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from harness.device import ACCELERATOR, DEVICE, ON_GPU
 from harness.jobs import cues
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
 from ray_ckpt_bridge.lightning.lightning_api import pl
@@ -75,15 +76,17 @@ class LocalEnvironment(rays.RayLightningEnvironment):
 
 
 class LocalDDP(rays.RayDDPStrategy):
-    root_device = torch.device("cpu")
+    root_device = torch.device(DEVICE)
 
 
 class CpuFSDP(rays.RayFSDPStrategy):
     """Lightning names a device by its index, which a CPU lacks."""
 
-    root_device = torch.device("cpu")
+    root_device = torch.device(DEVICE)
 
     def _setup_model(self, model):
+        if ON_GPU:
+            return super()._setup_model(model)
         from torch.distributed.fsdp import FullyShardedDataParallel, _optim_utils
         from torch.distributed.fsdp._flat_param import FlatParamHandle
 
@@ -103,14 +106,14 @@ class CpuFSDP(rays.RayFSDPStrategy):
 class CpuDeepSpeed(rays.RayDeepSpeedStrategy):
     """Lightning insists on CUDA, though DeepSpeed does not."""
 
-    root_device = torch.device("cpu")
+    root_device = torch.device(DEVICE)
 
     def setup_environment(self):
         with patch.object(pl.strategies.deepspeed, "_validate_device_index_selection"):
             pl.strategies.DDPStrategy.setup_environment(self)
 
     def _setup_model_and_optimizer(self, *args):
-        with patch.object(CpuDeepSpeed, "root_device", torch.device("cpu", 0)):
+        with patch.object(CpuDeepSpeed, "root_device", torch.device(ACCELERATOR, 0)):
             return super()._setup_model_and_optimizer(*args)
 
 
@@ -151,7 +154,7 @@ def build(strategy, *callbacks, **settings):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     usual = {"accumulate_grad_batches": 2, "default_root_dir": "out", "enable_model_summary": False, **quiet}
     return pl.Trainer(
-        accelerator="cpu",
+        accelerator=ACCELERATOR,
         strategy=STRATEGIES[strategy]() if strategy else "auto",
         plugins=[rays.RayLightningEnvironment() if ray.is_initialized() else LocalEnvironment()] if strategy else None,
         callbacks=list(callbacks),

@@ -22,6 +22,7 @@ from pathlib import Path
 import torch.distributed as dist
 from pyarrow import fs as arrow
 
+from harness.device import BACKEND, DEVICE
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from ray_ckpt_bridge.cluster.run import hosted_by
@@ -69,11 +70,11 @@ def join_the_group(spec, rank, ports):
         "LOCAL_WORLD_SIZE": min(per_node, size - node * per_node),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": store.port,
-        "ACCELERATE_TORCH_DEVICE": "cpu",
+        "ACCELERATE_TORCH_DEVICE": DEVICE,
         "RAY_CKPT_CACHE": Path.cwd() / "cache",
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    dist.init_process_group(BACKEND, store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
 
 def be_a_rank(spec, rank, ports, outcome):

@@ -6,24 +6,26 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from harness.device import ACCELERATOR, DEVICE
+
 
 def network(width=16):
     torch.manual_seed(0)
     layers = [torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.2), torch.nn.Linear(width, 1)]
-    return torch.nn.Sequential(*layers)
+    return torch.nn.Sequential(*layers).to(DEVICE)
 
 
 def fsdp2(model):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    return fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    return fully_shard(model, mesh=init_device_mesh(ACCELERATOR, (dist.get_world_size(),)))
 
 
 def fsdp1(model):
     from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
-    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    model = FullyShardedDataParallel(model, device_id=torch.device(DEVICE), use_orig_params=True)
     FullyShardedDataParallel.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
     return model
 
@@ -75,7 +77,7 @@ def steps_of(state, step=0, epochs=3, after_epoch=lambda step: None):
         if hasattr(loader.sampler, "set_epoch"):
             loader.sampler.set_epoch(progress["epoch"])
         for batch in loader:
-            loss = (model(batch[:, :4]) - batch[:, 4:]).square().mean()
+            loss = (model(batch[:, :4].to(DEVICE)) - batch[:, 4:].to(DEVICE)).square().mean()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -9,6 +9,8 @@ import torch
 import transformers
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
+from harness.device import ON_GPU
+
 VOCABULARY, LENGTH = 64, 8
 
 
@@ -37,7 +39,7 @@ def arguments(kind=TrainingArguments, **changes):
         "gradient_accumulation_steps": 2,
         "learning_rate": 1e-2,
         "optim": "adamw_torch",
-        "use_cpu": True,
+        "use_cpu": not ON_GPU,
         "report_to": [],
         "disable_tqdm": True,
         **changes,

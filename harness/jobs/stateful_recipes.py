@@ -12,6 +12,7 @@ import numpy
 import torch
 from transformers import Trainer, TrainerCallback
 
+from harness.device import DEVICE
 from harness.jobs import recipes
 from harness.jobs.recipes import build, gpt2
 
@@ -80,7 +81,7 @@ class Anchor(TrainerCallback):
     """Pulls towards the first weights. A resume's on_train_begin sees other ones."""
 
     def __init__(self):
-        self.anchor = gpt2()
+        self.anchor = gpt2().to(DEVICE)
 
     def on_train_begin(self, args, state, control, model, **kwargs):
         self.anchor.load_state_dict(model.state_dict())
@@ -148,8 +149,8 @@ class LearnedLoss(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.scale = torch.nn.Parameter(torch.ones(()))
-        self.register_buffer("mean", torch.zeros(recipes.VOCABULARY))
+        self.scale = torch.nn.Parameter(torch.ones((), device=DEVICE))
+        self.register_buffer("mean", torch.zeros(recipes.VOCABULARY, device=DEVICE))
         self.optimizer = torch.optim.Adam([self.scale], lr=0.1)
 
     def forward(self, outputs, labels, num_items_in_batch=None):
@@ -176,7 +177,7 @@ class LateOptimizer(TrainerCallback):
 
 class Projector:
     def __init__(self, shape):
-        self.mask = torch.rand(shape) > 0.3
+        self.mask = torch.rand(shape, device=DEVICE) > 0.3
 
 
 class Projecting(torch.optim.SGD):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.device import DEVICE, ON_GPU
 from ray_ckpt_bridge import Checkpointer
 from tests.table.kinds import rank
 
@@ -21,7 +22,7 @@ def build(kind, loader):
     import lightning
 
     lightning.seed_everything(0, verbose=False)
-    model = kind(outside := {})
+    model = kind(outside := {}).to(DEVICE)
     data = loader()
     torch.manual_seed(rank())
     return model, data, outside
@@ -134,7 +135,13 @@ def trainer(kind, loader, folder, save_at=None, stop=lambda done: None):
     saving = {"save_steps": save_at} if save_at else {"save_strategy": "no"}
     quiet = {"report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
     args = TrainingArguments(
-        folder, max_steps=STEPS, use_cpu=True, max_grad_norm=0, ddp_find_unused_parameters=False, **saving, **quiet
+        folder,
+        max_steps=STEPS,
+        use_cpu=not ON_GPU,
+        max_grad_norm=0,
+        ddp_find_unused_parameters=False,
+        **saving,
+        **quiet,
     )
     optimizers = (optimizer := model.make_optimizer()), model.make_schedule(optimizer)
     callbacks = [Hooks(), *([RayTrainReportCallback(background=False)] if save_at else [])]

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from harness.device import DEVICE
+
 KINDS = {}
 
 
@@ -33,6 +35,7 @@ class Plain(nn.Module):
         pass
 
     def forward(self, rows):
+        rows = rows.to(DEVICE)
         hidden = self.change(self.body(rows[:, :4]))
         return {"loss": (self.head(hidden) - rows[:, 4:]).float().square().mean()}
 
@@ -100,9 +103,9 @@ class Growing(Plain):
 
     def before_step(self, done, optimizer):
         if done in (1, 5):
-            self.extra.append(nn.Linear(8, 8))
+            self.extra.append(nn.Linear(8, 8, device=DEVICE))
             optimizer.add_param_group({"params": list(self.extra[-1].parameters())})
-            self.table.data = torch.cat([self.table.data, torch.randn(1, 8)])
+            self.table.data = torch.cat([self.table.data, torch.randn(1, 8, device=DEVICE)])
         if done == 3:
             del self.doomed
 
@@ -141,8 +144,8 @@ class Attributes(Plain):
 
     def change(self, hidden):
         self.count += 1
-        self.means += hidden.detach().float().mean(0).numpy() / 9
-        return hidden * (1 + self.count / 50 + self.noise.random() / 9) - torch.tensor(self.means)
+        self.means += hidden.detach().float().mean(0).cpu().numpy() / 9
+        return hidden * (1 + self.count / 50 + self.noise.random() / 9) - hidden.new_tensor(self.means)
 
 
 class Nested(Plain):
@@ -159,14 +162,14 @@ class Nested(Plain):
         total += 0.01
         counts["calls"] += 1
         space.level += 0.02
-        return hidden + shift + total.item() + counts["calls"] / 99 + space.level
+        return hidden + shift.to(DEVICE) + total.item() + counts["calls"] / 99 + space.level
 
 
 class LearnedScale(Plain):
     """The optimizer trains a weight that no module holds."""
 
     def build(self, outside):
-        scale = nn.Parameter(torch.ones(()))
+        scale = nn.Parameter(torch.ones((), device=DEVICE))
         self.scale = lambda: scale
 
     def make_optimizer(self):
@@ -261,7 +264,7 @@ class EpochSetUp(Plain):
 
     def before_epoch(self, epoch, optimizer):
         self.epochs.append(epoch)
-        self.untracked()["shift"] = torch.rand(8) * len(self.epochs)
+        self.untracked()["shift"] = torch.rand(8, device=DEVICE) * len(self.epochs)
         optimizer.param_groups[0]["lr"] *= 0.5
         self.head.weight.data *= 0.9
 
@@ -279,7 +282,7 @@ class Sparse(Plain):
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, foreach=False)
 
     def change(self, hidden):
-        return hidden + self.words(torch.randint(5, (1,)))
+        return hidden + self.words(torch.randint(5, (1,), device=DEVICE))
 
 
 class Lazy(Plain):
