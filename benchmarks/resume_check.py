@@ -19,7 +19,7 @@ def measure():
     """A step's time varies by more than the cost, so the clock runs around the hooks and `due()` alone."""
     torch.set_num_threads(1)
     logging.getLogger("ray_ckpt_bridge").setLevel(logging.WARNING)
-    model, batch = gpt2(256), torch.stack([row["input_ids"] for row in rows(64)])
+    model, batch = gpt2(256, 2), torch.stack([row["input_ids"] for row in rows(64)])
     optimizer, marks = torch.optim.AdamW(model.parameters()), {}
     forward = model.forward
 

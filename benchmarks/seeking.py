@@ -30,7 +30,7 @@ class FirstStep(TrainerCallback):
 def trainer(folder, steps, on_read=None):
     data = stream(10 * ROWS_A_STEP * max(POSITIONS), shard_rows=1000, on_read=on_read)
     sizes = {"per_device_train_batch_size": ROWS_A_STEP, "gradient_accumulation_steps": 1}
-    made = build(gpt2(layers=1), data, output_dir=str(folder / "out"), max_steps=steps, save_steps=10**6, **sizes)
+    made = build(gpt2(), data, output_dir=str(folder / "out"), max_steps=steps, save_steps=10**6, **sizes)
     made.remove_callback(PrinterCallback)
     return made
 

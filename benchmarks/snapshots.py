@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 
 from harness.jobs.cues import node_number, note
 from harness.jobs.job import Job
-from harness.jobs.recipes import build, rows
+from harness.jobs.recipes import build, gpt2, rows
 from harness.machines import Machines, store
 from ray_ckpt_bridge import RayTrainReportCallback, prepare_trainer
 
@@ -57,7 +57,12 @@ def endless(mode, size):
     ours = RayTrainReportCallback(snapshot_every="auto" if mode == "ours" else None)
     callbacks = [Accelerated(size), rays.RayTrainReportCallback() if mode == "ray" else ours]
     trainer = build(
-        data=rows(8000), max_steps=10**6, save_steps=10**6, logging_steps=100, extras={"callbacks": callbacks}
+        gpt2(layers=2),
+        rows(8000),
+        max_steps=10**6,
+        save_steps=10**6,
+        logging_steps=100,
+        extras={"callbacks": callbacks},
     )
     (rays.prepare_trainer if mode == "ray" else prepare_trainer)(trainer).train()
 

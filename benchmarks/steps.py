@@ -80,7 +80,7 @@ def step_job(core):
 
     hook, PreparedSession.on_step_end = PreparedSession.on_step_end, timed_hook
     never = dict.fromkeys(["max_steps", "save_steps", "logging_steps"], 10**6)
-    trainer = build(gpt2(256), rows(4096), per_device_train_batch_size=32, **never)
+    trainer = build(gpt2(256, 2), rows(4096), per_device_train_batch_size=32, **never)
     trainer.add_callback(Phases(trainer, core))
     with suppress(Enough):
         prepare_trainer(trainer).train()

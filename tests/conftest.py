@@ -23,7 +23,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and torch's idle thr
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+    with S3Server(tmp_path_factory.mktemp("s3"), env={"MINIO_SCANNER_SPEED": "slowest"}) as server:
         yield server
 
 

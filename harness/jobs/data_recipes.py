@@ -7,7 +7,7 @@ import numpy
 import torch
 from transformers import DataCollatorForLanguageModeling
 
-from harness.jobs.recipes import LENGTH, VOCABULARY, build, gpt2, rows, tokenizer
+from harness.jobs.recipes import LENGTH, VOCABULARY, build, rows, tokenizer
 
 WORKERS = {"dataloader_num_workers": 2}
 PERSISTENT = {**WORKERS, "dataloader_persistent_workers": True}
@@ -58,7 +58,7 @@ def stream(count=43, shard_rows=12, on_read=None):
 def recipe(data=rows, extras=dict, **settings):
     def make(max_steps=12, save_steps=4, **changes):
         steps = {"max_steps": max_steps, "save_steps": save_steps}
-        return build(data=data(), extras=extras(), model=gpt2(layers=1), **steps, **settings | changes)
+        return build(data=data(), extras=extras(), **steps, **settings | changes)
 
     return make
 

@@ -19,7 +19,7 @@ def rows(count=48, seed=0):
     return [{"input_ids": row, "labels": row} for row in ids]
 
 
-def gpt2(width=16, layers=2, dropout=0.1):
+def gpt2(width=16, layers=1, dropout=0.1):
     transformers.set_seed(0)
     sizes = {"vocab_size": VOCABULARY, "n_positions": 32, "n_embd": width, "n_layer": layers, "n_head": 2}
     sizes |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)

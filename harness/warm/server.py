@@ -28,11 +28,11 @@ MODULES = [
     "ray.train.torch", "ray.train.huggingface.transformers", "ray.data", "ray.tune", "transformers.trainer",
     "transformers.models.gpt2.modeling_gpt2", "torch.distributed.checkpoint", "torch._dynamo", "boto3", "pytest",
     "boto3.s3.inject", "deepspeed", "peft", "trl.trainer.sft_trainer", "torchdata.stateful_dataloader",
-    "deepspeed.runtime.zero.muon.muon_optimizer", "cpuinfo",
+    "deepspeed.runtime.zero.muon.muon_optimizer", "cpuinfo", "pydantic.v1",
 ]  # fmt: skip
 TORCH_ONLY = [
     "ray.train.torch", "torch.distributed.checkpoint.state_dict", "torch._dynamo", "boto3", "pytest",
-    "torchdata.stateful_dataloader",
+    "torchdata.stateful_dataloader", "pydantic.v1",
 ]  # fmt: skip
 LIGHTNING = ["ray.train.lightning", "lightning.pytorch", "deepspeed"]  # with WARM_LIGHTNING=1
 PACKAGE = "ray_ckpt_bridge"
@@ -49,6 +49,8 @@ def fill_caches(with_transformers, with_the_package):
         with suppress(KeyError, AttributeError):
             setattr(sys.modules[module], name, cache(getattr(sys.modules[module], name)))
 
+    with suppress(KeyError):  # or DeepSpeed compiles, for a minute, collectives that only inference on CPUs uses
+        sys.modules["deepspeed.ops"].__compatible_ops__["deepspeed_shm_comm"] = False
     if with_transformers:
         remember("accelerate.utils.imports", "_is_package_available")  # it reads metadata at every step
         remember("cpuinfo", "get_cpu_info")  # DeepSpeed asks it, and it starts two interpreters

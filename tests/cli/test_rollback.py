@@ -139,7 +139,7 @@ def test_interrupted_at_any_write_the_run_is_as_before_or_as_after(run, tmp_path
         left = iter(range(allowed))
 
         def failing(self, key, data, left=left):
-            if next(left, None) is None:
+            if self.uri() == run.remote.uri() and next(left, None) is None:  # earlier tests' threads write too
                 raise KeyboardInterrupt
             write(self, key, data)
 

@@ -15,7 +15,7 @@ PRECISIONS = ["float32", "autocast", "bfloat16"]
 
 def three_steps(precision, *, other_sums=False, lose_the_optimizer=False):
     """With `other_sums`, each batch goes in two halves in another order, as another kernel might add it up."""
-    model = gpt2(32).eval().to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    model = gpt2(32, 2).eval().to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     probe, steps = None, []
     for number, batch in enumerate(torch.stack([row["input_ids"] for row in rows(64)]).split(8)):

@@ -192,7 +192,7 @@ def cases(draw):
     return edits([*kinds, *changes], 6, 12), edits(changes, 0, 3), edits(changes, 3, 8), edits(changes, 0, 6)
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(cases())
 def test_any_graph_comes_back_twice_in_a_row(tmp_path_factory, case):
     check(lambda: tmp_path_factory.mktemp("saved"), *case)

@@ -43,6 +43,7 @@ def beside_a_trainer(critic):
 
 
 def main(folder):
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # only inference uses it, and it must be compiled
     said = {}
     for name in CONFIGS:
         engine = initialize(name, *(parts := fresh()))

@@ -35,6 +35,8 @@ def rows_for(adapter):
     turn = 3 * [*ADAPTERS].index(adapter)
     kinds = [name for name in KINDS if name not in ON_ONE_RANK]
     kinds = [name for name in kinds if (adapter, name) not in UNFIT]
+    if adapter == "named_loader":  # it saves state as "loop" does
+        kinds = kinds[-len(loaders) :]
     return [*zip(kinds, cycle(loaders[turn:] + loaders[:turn]), strict=False)]
 
 

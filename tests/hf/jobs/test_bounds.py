@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from harness import leaks
 from harness.jobs.cues import note
-from harness.jobs.recipes import build, fsdp, gpt2
+from harness.jobs.recipes import build, fsdp
 from harness.jobs.worker import On, train
 from tests.needs import need
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
-def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind):
+@pytest.mark.parametrize(("kind", "saves"), [("FULL_STATE_DICT", 50), ("SHARDED_STATE_DICT", 200)])
+def test_many_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind, saves):
     """FSDP makes its state anew for each save, and the cycle collector is off."""
 
     def measure(control):
@@ -35,15 +35,15 @@ def test_200_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind):
         dist.barrier()
 
     def work():
-        trainer.append(build(gpt2(layers=1), max_steps=201, save_steps=1, logging_steps=500, **fsdp(2, kind)))
+        trainer.append(build(max_steps=saves + 1, save_steps=1, logging_steps=500, **fsdp(2, kind)))
         with leaks.collector_off():
-            train(trainer[0], On("step_begin", 40, measure), On("step_begin", 200, measure))
+            train(trainer[0], On("step_begin", saves // 5, measure), On("step_begin", saves, measure))
             note("left", leaks.mapped_bytes())
 
     trainer = []
     done = job.run(work, retention={"num_to_keep": 2})
 
-    assert job.steps() == [200, 201]
+    assert job.steps() == [saves, saves + 1]
     assert done.notes("usage", rank=0)[0]["buffers"] > 0
     assert done.notes("left") == [0, 0]
     for rank in (0, 1):

@@ -50,7 +50,7 @@ def test_a_zero_resize_is_exact_and_brings_each_shard_to_one_node(job, proxy, st
 
 @pytest.mark.cluster
 def test_another_model_is_an_error(begun):
-    failed = begun.fail(lambda: train(build(gpt2(layers=1))), max_failures=-1)
+    failed = begun.fail(lambda: train(build(gpt2(layers=2))), max_failures=-1)
     assert "checkpoint of another model" in failed.error
     assert failed.steps == []
 

@@ -75,7 +75,7 @@ def compiled_around(trainer):
 
 def test_three_compiled_ranks_sum_their_gradients_in_the_same_order(job):
     def make():
-        return build(gpt2(width=64, layers=1), ddp_find_unused_parameters=False, **COMPILED)
+        return build(gpt2(width=64), ddp_find_unused_parameters=False, **COMPILED)
 
     assert resumed_exactly(job, make, compiled_around, workers=3, per_node=2) == ["DistributedDataParallel"] * 3
 
@@ -86,7 +86,7 @@ def trace_nothing():
 
 
 def compiled_fsdp(version, state_dict_type, **changes):
-    return {"model": gpt2(layers=1), **fsdp(version, state_dict_type), **COMPILED, **changes}
+    return {"model": gpt2(), **fsdp(version, state_dict_type), **COMPILED, **changes}
 
 
 def test_compiled_fsdp1_saves_whole_shards_and_gets_its_optimizer_back(job):

@@ -7,7 +7,7 @@ import torch
 from transformers import Trainer
 
 from harness.jobs.cues import digest, note
-from harness.jobs.recipes import build, gpt2
+from harness.jobs.recipes import build
 from harness.jobs.worker import On, train, train_alone
 from ray_ckpt_bridge import restore
 
@@ -50,7 +50,7 @@ def test_every_shuffle_comes_back_within_and_between_epochs(job, workers):
 
             def trainer(order=order, **changes):
                 sizes = {"per_device_train_batch_size": 8 // workers, "max_steps": 9}
-                return build(gpt2(layers=1), **sizes, **order(), **changes)
+                return build(**sizes, **order(), **changes)
 
             plain = trainer(save_strategy="no")
             plain.train()

@@ -75,14 +75,9 @@ def lengthy():
     return datasets.Dataset.from_dict({"input_ids": ids, "labels": ids, "length": [row[0] for row in ids]})
 
 
-def shallow(**changes):
-    """For a case that is about its data."""
-    return steady(gpt2(layers=1, dropout=0.0), **changes)
-
-
 def eight(**changes):
     """No accumulation gives 3 workers a batch of 8."""
-    return shallow(gradient_accumulation_steps=2, **changes)
+    return steady(gradient_accumulation_steps=2, **changes)
 
 
 FAMILIES = {
@@ -90,19 +85,19 @@ FAMILIES = {
         "ddp": lambda workers: steady(**BEST),
         "ddp, lora": lambda workers: steady(adapted(), **BEST),
         "lost optimizer": lambda workers: losing_the_optimizer(),
-        "epochs with a short last step": lambda workers: shallow(data=rows(52), max_steps=-1, num_train_epochs=2.4),
-        "drop_last": lambda workers: shallow(data=rows(50), dataloader_drop_last=True),
-        "grouped by length": lambda workers: shallow(
+        "epochs with a short last step": lambda workers: steady(data=rows(52), max_steps=-1, num_train_epochs=2.4),
+        "drop_last": lambda workers: steady(data=rows(50), dataloader_drop_last=True),
+        "grouped by length": lambda workers: steady(
             data=lengthy(), train_sampling_strategy="group_by_length", remove_unused_columns=False, max_steps=24
         ),
-        "stream": lambda workers: shallow(data=data_recipes.stream(60)),
-        "shuffled stream": lambda workers: shallow(data=data_recipes.stream(60).shuffle(seed=0, buffer_size=8)),
-        "stream with a length": lambda workers: shallow(data=Counted()),
+        "stream": lambda workers: steady(data=data_recipes.stream(60)),
+        "shuffled stream": lambda workers: steady(data=data_recipes.stream(60).shuffle(seed=0, buffer_size=8)),
+        "stream with a length": lambda workers: steady(data=Counted()),
         "no divisor": lambda workers: eight(max_steps=-1, num_train_epochs=3),
         "no divisor, by steps": lambda workers: eight(max_steps=18),
         "no divisor, stream": lambda workers: eight(max_steps=18, data=data_recipes.stream(400)),
-        "on purpose": lambda workers: shallow(per_device_train_batch_size=3 if workers == 3 else 2),
-        "on purpose, stream": lambda workers: shallow(
+        "on purpose": lambda workers: steady(per_device_train_batch_size=3 if workers == 3 else 2),
+        "on purpose, stream": lambda workers: steady(
             per_device_train_batch_size=5 if workers == 1 else 2, data=data_recipes.stream(400)
         ),
     },

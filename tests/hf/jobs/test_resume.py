@@ -58,7 +58,7 @@ def test_ray_restarts_the_workers_and_files_still_on_disk_are_not_downloaded(job
 
 def test_three_ranks_sum_their_gradients_in_the_same_order_after_a_resume(job, jobs):
     def trainer():
-        return build(model=gpt2(width=64), ddp_find_unused_parameters=False, max_steps=8, save_steps=3)
+        return build(model=gpt2(width=64, layers=2), ddp_find_unused_parameters=False, max_steps=8, save_steps=3)
 
     three = {"workers": 3, "per_node": 2}
     expected = jobs().run(lambda: train(trainer(), prepare=None), **three).weights

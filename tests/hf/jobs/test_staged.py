@@ -172,11 +172,15 @@ def test_always_stages_in_spite_of_a_callback_and_a_node_decides_for_all_of_its_
     def work():
         def staged(*callbacks, **options):
             saves.clear()
-            train(build(gpt2(width=128), max_steps=2, save_steps=1), *callbacks, RayTrainReportCallback(**options))
+            train(
+                build(gpt2(width=128, layers=2), max_steps=2, save_steps=1),
+                *callbacks,
+                RayTrainReportCallback(**options),
+            )
             note("staged", len(saves))
 
         def sharded():
-            train(build(gpt2(width=128), max_steps=2, save_steps=1, **fsdp(2, "SHARDED_STATE_DICT")))
+            train(build(gpt2(width=128, layers=2), max_steps=2, save_steps=1, **fsdp(2, "SHARDED_STATE_DICT")))
             note("staged", len(saves))
 
         write_staged, saves = engine.write_staged, []

@@ -18,7 +18,7 @@ def test_it_resumes_only_on_its_own_base_and_stores_none_of_that(tmp_path, bits)
         model = type(base).from_pretrained(tmp_path / name, quantization_config=config, device_map="cpu")
         return build(lora(model), max_steps=steps, **arguments)
 
-    run, base = LocalRun(tmp_path), gpt2(width=256)
+    run, base = LocalRun(tmp_path), gpt2(width=256, layers=2)
     base.save_pretrained(tmp_path / "base")
     torch.nn.init.normal_(base.transformer.h[0].mlp.c_fc.weight)
     base.save_pretrained(tmp_path / "other")
