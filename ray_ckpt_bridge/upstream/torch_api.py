@@ -141,6 +141,7 @@ def is_autocasting() -> bool:
 
 
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {"_non_persistent_buffers_set"}
+_COMPOSABLE_STATE = "__composable_api_state_key"  # of `fully_shard`; the names end otherwise in each process
 _OPTIMIZER_INTERNALS = re.compile(
     r"defaults|state|param_groups|step|_optimizer_\w+|_zero_grad_profile_name|_warned_\w+|_opt_called|_step_count"
 )
@@ -159,7 +160,8 @@ def module_members(module: Any) -> dict[Any, Any]:
     tables = ("_parameters", "_buffers", "_modules")
     found: dict[Any, Any] = {(table, name): each for table in tables for name, each in dict.items(own[table])}
     if not _is_a_wrapper(module):
-        return found | {name: each for name, each in own.items() if name not in _MODULE_INTERNALS}
+        names = (name for name in own if name not in _MODULE_INTERNALS and not name.startswith(_COMPOSABLE_STATE))
+        return found | {name: own[name] for name in names}
     flat = getattr(own.get("_handle"), "flat_param", None)
     return found if flat is None else {"flat_param": flat, **found}
 

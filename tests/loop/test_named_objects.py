@@ -109,3 +109,8 @@ def test_what_an_accelerator_prepares_later_is_refused(tmp_path):
     with refusal, Checkpointer(tmp_path, {"accelerator": (accelerator := Accelerator(cpu=True))}) as checkpoints:
         accelerator.prepare(torch.nn.Linear(1, 1))
         checkpoints.save(1)
+
+
+def test_a_loader_is_not_said_to_be_left_out(tmp_path, caplog):
+    saved(tmp_path, {"model": torch.nn.Linear(1, 1), "loader": torch.utils.data.DataLoader(range(4))})
+    assert "Saved step 1" in caplog.text and "Left out" not in caplog.text

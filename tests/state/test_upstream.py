@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate.data_loader import prepare_data_loader
+from torch.distributed._composable import contract
 from torch.utils.data import DataLoader
 
 from harness.cluster import ROOT
@@ -75,10 +76,10 @@ def test_torch_can_be_reseeded_without_changing_its_initial_seed():
 
 
 def test_a_new_module_has_no_members_but_its_own():
-    assert [*torch_api.module_members(torch.nn.Sequential(torch.nn.ReLU()))] == [
-        ("_modules", "0"),
-        "_non_persistent_buffers_set",
-    ]
+    module = torch.nn.Sequential(torch.nn.ReLU())
+    assert [*torch_api.module_members(module)] == [("_modules", "0"), "_non_persistent_buffers_set"]
+    contract()(lambda module: None)(module)  # as fully_shard does
+    assert [*torch_api.module_members(module)] == [("_modules", "0"), "_non_persistent_buffers_set"]
 
 
 def test_a_thread_pool_still_takes_work_in_our_exit_hook():

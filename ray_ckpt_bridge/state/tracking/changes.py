@@ -168,7 +168,7 @@ class ChangeTracker:
         if node.kind == Kind.OPAQUE:
             if graph.is_a_credential(path, node.value):
                 record.leave_out(path, CREDENTIALS)
-            elif not (isinstance(node.value, torch.Tensor) or in_state_dict(path)):
+            elif not (isinstance(node.value, torch.Tensor) or in_state_dict(path) or node.detail == Kind.ALIAS):
                 record.leave_out(path, OBJECTS)
             return {"kind": Kind.OPAQUE} if in_state_dict(path) else None
         if node.kind == Kind.PLAIN and not node.is_exact and (timestamp := self.watcher.timestamp(path, node.value)):
@@ -324,7 +324,7 @@ def _can_be_created(node: Node) -> bool:
 
 
 def _type_of(node: Node) -> tuple[str, type | None]:
-    if node.kind == Kind.OPAQUE and node.detail:  # its `state_dict` does not work yet
+    if node.kind == Kind.OPAQUE and node.detail == Kind.STATEFUL:  # its `state_dict` does not work yet
         return Kind.STATEFUL, type(node.value)
     if isinstance(node.value, torch.nn.Parameter) and node.kind in (Kind.WEIGHT, Kind.TENSOR):
         return Kind.TENSOR, torch.nn.Parameter

@@ -50,7 +50,8 @@ class Node(NamedTuple):
     value: Any
     keys: tuple[Any, ...] | None = None  # of its children, whose paths are its own and one of these
     # A table's `Table`, a view's place, an alias's object or a pickle.
-    # STATEFUL if `state_dict` failed, and WEIGHT for a model whose weights another file holds.
+    # STATEFUL if `state_dict` failed, WEIGHT for a model whose weights another file holds, and ALIAS for a reserved
+    # object, which is saved by other means.
     detail: Any = None
     is_exact: bool = False  # it is stored as it is or refused, and never taken for a clock or a cache
 
@@ -121,7 +122,8 @@ class Walk:
             if each is not None and id(each) not in self._seen:
                 self._reserved.add(id(each))
                 path = (f"{name}.wrapper{depth}" if depth else name,)
-                self.nodes[path], self._seen[id(each)], self._referable[id(each)] = Node(Kind.OPAQUE, each), path, path
+                self.nodes[path] = Node(Kind.OPAQUE, each, None, Kind.ALIAS)
+                self._seen[id(each)] = self._referable[id(each)] = path
 
     def reserve_optimizer(self, name: str, optimizer: Any) -> None:
         self.reserve(name, *reversed(optimizer_loading.layers(optimizer)))
