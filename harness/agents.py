@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from harness.cluster import ROOT
 from ray_ckpt_bridge.cluster.agent import calls, client
 from ray_ckpt_bridge.store.transfer.peers import Offers
 
@@ -20,7 +19,7 @@ def local_agent(name, secret="the job's secret", is_first=True, *, driver=None, 
     def start():
         where = f"'starting' if {driver} and is_running({driver}) else 'ended'"
         program = f"from {calls.__name__} import *; listen({address!r}, {os.getpid()}, lambda: {where})"
-        env = {**os.environ, "PYTHONPATH": str(ROOT)}
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         started.append(subprocess.Popen([sys.executable, "-c", program], env=env, start_new_session=True))
 
     agent = client.Agent(client.Site("127.0.0.1", address, is_first, lambda: secret, start, node, zone, notes))

@@ -3,6 +3,7 @@
 Each rank works in its node's folder, and has the variables that Ray Train or torchrun would set.
 """
 
+import faulthandler
 import gc
 import json
 import multiprocessing
@@ -19,10 +20,11 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from pyarrow import fs as arrow
 
-from harness.device import BACKEND, DEVICE
+from harness.device import BACKEND, DEVICE, ON_GPU
 from ray_ckpt_bridge import CheckpointStore
 from ray_ckpt_bridge.cluster.hosts.local import LocalHost
 from ray_ckpt_bridge.cluster.run import hosted_by
@@ -77,12 +79,27 @@ def join_the_group(spec, rank, ports):
     dist.init_process_group(BACKEND, store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
 
+def share_the_gpu():
+    """gloo crashes in DTensor's kind of all-gather on a GPU (pytorch#152645), and not in the ordinary kind."""
+
+    def gather(tensor, size, group):
+        whole = tensor.new_empty(size * len(tensor), *tensor.shape[1:])
+        group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+        dist.all_gather_into_tensor(whole, tensor.contiguous(), group)
+        return whole
+
+    torch.library.impl("_c10d_functional::all_gather_into_tensor", "CUDA", gather)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def be_a_rank(spec, rank, ports, outcome):
     """Send None or the error, and then stay, as a Ray worker does: the others may still need this one's sockets."""
 
     def work():
         try:
             join_the_group(spec, rank, ports)
+            if ON_GPU:
+                share_the_gpu()
             host = JobHost(*open_run(spec))
             host.run_id, host.node = spec["run_id"], Path.cwd().name
             with hosted_by(host):
@@ -92,6 +109,7 @@ def be_a_rank(spec, rank, ports, outcome):
         else:
             outcome.send(None)
 
+    faulthandler.enable()
     multiprocessing.current_process().name = "MainProcess"  # or a collator takes it for a loader's worker
     os.setpgid(0, 0)  # a loader's workers end with their rank
     threading.Thread(target=work, daemon=True).start()  # Ray does not train in the main thread either

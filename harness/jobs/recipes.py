@@ -45,6 +45,8 @@ def arguments(kind=TrainingArguments, **changes):
         **changes,
     }
     known = inspect.signature(kind).parameters
+    if "pad_to_multiple_of" in known:  # on some GPUs TRL would pad past the model's positions
+        settings.setdefault("pad_to_multiple_of", None)
     if "eval_strategy" in settings and "eval_strategy" not in known:
         settings["evaluation_strategy"] = settings.pop("eval_strategy")
     if "use_cpu" not in known:

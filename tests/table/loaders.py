@@ -16,6 +16,7 @@ from torch.utils.data import (
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from harness.device import ON_GPU
 from tests.table.kinds import rank
 
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -89,7 +90,7 @@ def accelerated(**options):
     from accelerate import Accelerator
     from accelerate.data_loader import prepare_data_loader
 
-    Accelerator(cpu=True)
+    Accelerator(cpu=not ON_GPU)
     loader = DataLoader(Rows(12 * size()), 3, shuffle=True)
     return prepare_data_loader(loader, torch.device("cpu"), size(), rank(), rng_types=["generator"], **options)
 

@@ -128,7 +128,8 @@ def test_a_killed_job_resumes_exactly(job, proxy, name):
         merged = transformers.AutoModelForCausalLM.from_pretrained(
             restore(job.uri, job.folder / "w", weights_only=True)
         )
-        torch.testing.assert_close(dict(merged.named_parameters()), torch.load(job.folder / "final.pt"), rtol=0, atol=0)
+        final = torch.load(job.folder / "final.pt", map_location="cpu")
+        torch.testing.assert_close(dict(merged.named_parameters()), final, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("make", [lambda: build(recipes.Wrapper(gpt2())), private], ids=["plain", "opacus"])

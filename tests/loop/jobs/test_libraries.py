@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
+from harness.device import ON_GPU
 from harness.jobs import loops
 from harness.jobs.cues import digest, note, rank, whole_state
 from ray_ckpt_bridge import Checkpointer, ConfigurationError, restore
@@ -39,7 +40,7 @@ def network():
 def accelerated(*, whole=True, accumulation=1, **options):
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulation, **options)
+    accelerator = Accelerator(cpu=not ON_GPU, gradient_accumulation_steps=accumulation, **options)
     optimizer = torch.optim.AdamW((model := network()).parameters(), lr=0.05)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
     prepared = model, optimizer, schedule, loader = accelerator.prepare(
