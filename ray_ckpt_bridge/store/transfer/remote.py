@@ -104,22 +104,29 @@ class Remote:
 def in_parallel(call: Callable[[T], None], items: Iterable[T], workers: int, stop: Event) -> None:
     """Call for each item, taking items as threads come free. The first failure sets `stop` and is raised."""
     running: set[Future[None]] = set()
+    failures: list[BaseException] = []
+
+    def call_or_stop(item: T) -> None:
+        try:
+            call(item)
+        except BaseException as error:
+            failures.append(error)  # the later ones may only say that they were stopped
+            stop.set()
+
+    def reap() -> None:
+        running.difference_update(wait(running, return_when=FIRST_COMPLETED).done)
+        if failures:
+            raise failures[0]
+
     with ThreadPoolExecutor(workers, thread_name_prefix="ray-ckpt-transfer") as pool:
         try:
             for item in items:
                 if len(running) >= 2 * workers:
-                    running = _reap(running)
-                running.add(pool.submit(call, item))
+                    reap()
+                running.add(pool.submit(call_or_stop, item))
             while running:
-                running = _reap(running)
+                reap()
         except BaseException:
             stop.set()
             pool.shutdown(cancel_futures=True)
             raise
-
-
-def _reap(running: set[Future[None]]) -> set[Future[None]]:
-    done, running = wait(running, return_when=FIRST_COMPLETED)
-    for future in done:
-        future.result()
-    return running
