@@ -21,7 +21,7 @@ from ..core.manifest import Manifest
 from ..core.units import some
 from ..state import optimizer_loading, replicas, round_trip
 from ..state.gradients import Gradients
-from ..state.tracking import changes, files, graph, records, structure
+from ..state.tracking import changes, files, graph, paths, records, structure
 from ..state.tracking.graph import Kind
 from ..state.tracking.records import Entries, Nodes, Record
 from ..state.tracking.restorer import Restorer
@@ -53,7 +53,7 @@ class Objects(Part):
         self.is_set_up = self._has_files = self._has_structure = self._lost_groups = False
         self._constants: dict[str, str] = {}
         self._places: files.Locations = {}  # of the tensors that the framework's files hold too
-        self._unfit: list[graph.Path] = []
+        self._unfit: list[paths.Path] = []
 
     def walk(self) -> Nodes:
         """With the paths that the resumed checkpoint has."""
@@ -132,17 +132,17 @@ class Objects(Part):
         for path, node in nodes.items():
             if node.kind == Kind.PICKLED:
                 require = round_trip.require if self._may_unpickle else round_trip.require_weights_only
-                require(node.value, graph.text(path))
+                require(node.value, paths.text(path))
         return self._changes.record(nodes, self._is_wanted, agree)
 
-    def _is_wanted(self, path: graph.Path, node: graph.Node) -> bool:
+    def _is_wanted(self, path: paths.Path, node: graph.Node) -> bool:
         """Whether it is stored even if it has not changed."""
         return path[0].startswith("state[") and not self._is_models(path[0]) and not self._is_optimizers(path)
 
     def _is_models(self, name: str) -> bool:
         return any(name == root or name.startswith(f"{root}.") for root in self._job.modules())
 
-    def _is_optimizers(self, path: graph.Path) -> bool:
+    def _is_optimizers(self, path: paths.Path) -> bool:
         return path[0].removesuffix(graph.GROUPS) in self._job.loaded_optimizers()
 
     def hold(self, is_held: bool) -> None:
@@ -172,7 +172,7 @@ class Objects(Part):
                 "optimizer's groups, and would do so again to the loaded ones. Give the optimizer those groups when "
                 "you build it, or add them at a step or an epoch."
             )
-        tied = {graph.text(path[:2]) for path, entry in record.entries.items() if entry.get("shard") == "other"}
+        tied = {paths.text(path[:2]) for path, entry in record.entries.items() if entry.get("shard") == "other"}
         if tied and self._is_elastic:
             raise ConfigurationError(
                 f"{some(sorted(tied))} changes in training and lies in shards that no other number of workers "
@@ -296,7 +296,7 @@ class Objects(Part):
     def _restore(self, saved: files.SavedRecords) -> None:
         self._unfit = self._put_back(self.walk(), self._rest(saved))
         self.gradients.load(saved.own.get("gradients", {}))
-        self._warn_of_unfit([*map(graph.text, self._unfit)])
+        self._warn_of_unfit([*map(paths.text, self._unfit)])
 
     def _warn_of_unfit(self, names: list[str]) -> None:
         if names:
@@ -304,7 +304,7 @@ class Objects(Part):
 
     def _put_back(
         self, nodes: Nodes, entries: Entries, *, creates_weights: bool = False, kept: Nodes | None = None
-    ) -> list[graph.Path]:
+    ) -> list[paths.Path]:
         """Some of the saved entries. Returns the paths for which the job has no place."""
         assert self.saved
         restorer = self._restorer(nodes, entries, self.saved.read)
@@ -313,7 +313,7 @@ class Objects(Part):
         self._changes.restored(entries, restorer.done)
         return restorer.unfit
 
-    def _restorer(self, nodes: Nodes, entries: Entries, read: Callable[[graph.Path, Any], torch.Tensor]) -> Restorer:
+    def _restorer(self, nodes: Nodes, entries: Entries, read: Callable[[paths.Path, Any], torch.Tensor]) -> Restorer:
         restorer = Restorer(nodes, entries, read, self._job.device(), may_unpickle=self._may_unpickle)
         restorer.place = self.saved.place if self.saved else restorer.place
         return restorer
@@ -339,7 +339,7 @@ class Objects(Part):
         names = {
             path[0]: f"the other state of {path[0]}" if path[0] in self._job.modules() else path[0] for path in entries
         }
-        return dict.fromkeys(names.values()) | {names[path[0]]: graph.text(path) for path in reversed(found)}
+        return dict.fromkeys(names.values()) | {names[path[0]]: paths.text(path) for path in reversed(found)}
 
     def resumed(self) -> None:
         """Training goes on."""
@@ -359,7 +359,7 @@ class Objects(Part):
             path: entry if self.is_set_up else {key: each for key, each in entry.items() if key != "deleted"}
             for path, entry in earlier.items()
             if (self._is_same_job(saved) or not entry.get("setting"))
-            and (self.is_set_up or not (self._is_optimizers(path) or graph.is_structure(path[:2])))
+            and (self.is_set_up or not (self._is_optimizers(path) or paths.is_structure(path[:2])))
         }
         self._run(self._restorer(self.walk(), entries, lambda path, _: saved.by_key(entries[path]["key"])))
         return random

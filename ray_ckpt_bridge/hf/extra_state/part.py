@@ -16,7 +16,7 @@ from ...core.units import some
 from ...engine.objects import DIFFERS, Objects
 from ...engine.parts import Job, Save, Start
 from ...state import models, optimizer_loading
-from ...state.tracking import files, graph, slices, tensors
+from ...state.tracking import files, graph, paths, slices, tensors
 from ...state.tracking.records import Record
 from ...state.tracking.restorer import Restorer
 from ...upstream import fsdp_api
@@ -95,7 +95,7 @@ class ExtraState(TrainerCallback, Objects):
             self._warn_of_an_older_start(record)
         return record
 
-    def _is_wanted(self, path: graph.Path, node: graph.Node) -> bool:
+    def _is_wanted(self, path: paths.Path, node: graph.Node) -> bool:
         if path[0] != roots.MODEL or node.kind != graph.Kind.TENSOR or not roots.holds_the_adapter(self._trainer):
             return super()._is_wanted(path, node)
         local = fsdp_api.own_shard(node.value)
@@ -115,7 +115,7 @@ class ExtraState(TrainerCallback, Objects):
         kept = [path for path, entry in record.entries.items() if "key" in entry and entry["key"] not in self._places]
         if self._lacked_state and kept:
             logger.warning(
-                f"{some(sorted({graph.text(path[:2]) for path in kept}))} is saved from now on, but the checkpoint "
+                f"{some(sorted({paths.text(path[:2]) for path in kept}))} is saved from now on, but the checkpoint "
                 f"that this run resumed from did not hold it, {DIFFERS}"
             )
 
@@ -137,7 +137,7 @@ class ExtraState(TrainerCallback, Objects):
         weights = [path for path, node in nodes.items() if path[0] == roots.MODEL and node.kind == graph.Kind.TENSOR]
         entries = {path: saved.entries[path] for path in weights if path in saved.entries}
         missed = [path for path in weights if nodes[path].value.requires_grad and path not in entries]
-        _require(folder, [graph.text(path[1:]) for path in missed])
+        _require(folder, [paths.text(path[1:]) for path in missed])
         # Which weights are trained comes back later: the optimizer must first be built over the same ones.
         entries = {path: {**entry, "trained": nodes[path].value.requires_grad} for path, entry in entries.items()}
         Restorer(nodes, entries, saved.read, self._trainer.args.device).run()

@@ -12,8 +12,9 @@ import xxhash
 
 from ...upstream import fsdp_api, torch_api
 from .. import classes, generators, objects
-from . import arrays, clocks, graph, pickled, tensors
-from .graph import Kind, Node, Path, below, in_state_dict
+from . import arrays, clocks, graph, paths, pickled, tensors
+from .graph import Kind, Node, below
+from .paths import Path, in_state_dict
 from .records import Entries, Nodes, Record, entry_of, fingerprint_of, option_of, pack_tables
 from .structure import Structure
 from .watcher import AttributeWatcher
@@ -106,9 +107,9 @@ class ChangeTracker:
                 changed.update(() if isinstance(node.detail, torch.nn.Module) else below(nodes, node.value))
         # If one shard is stored, all are, as another number of workers splits them anew.
         shards = [path for path, node in _of_kind(nodes, Kind.TENSOR) if fsdp_api.shard_kind(node.value)]
-        mine = [graph.text(path) for path in shards if path in changed]
+        mine = [paths.text(path) for path in shards if path in changed]
         on_any_rank = set(agree("what changed", mine, lambda each: [*set().union(*each)]))
-        changed.update(path for path in shards if graph.text(path) in on_any_rank)
+        changed.update(path for path in shards if paths.text(path) in on_any_rank)
         _add_dependents(changed, nodes)
         record = Record()
         record.constants = _constants({path: fingerprints[path] for path in nodes if path not in changed}, nodes)
@@ -159,7 +160,7 @@ class ChangeTracker:
                 self._opaque_fingerprints.get(path) == fingerprint,
             )
             if node.kind == Kind.OPAQUE and not is_text:
-                record.refused.append(graph.text(path))
+                record.refused.append(paths.text(path))
             elif not is_as_set_up:  # whatever its name, as no resumed job could bring it
                 return entry_of(Node(Kind.PLAIN, node.value) if is_text else node, fingerprint, record)
             elif is_text or pickled.holds_a_credential(node.value):
@@ -213,7 +214,7 @@ class ChangeTracker:
             elif path not in new or can_be_created(path) or is_in_a_copied_module(path):
                 continue
             if in_state_dict(path) and nodes[path[: path.index("")]].kind == Kind.STATEFUL:
-                record.refused.append(graph.text(path))
+                record.refused.append(paths.text(path))
                 continue
             # Drop the whole holder: a list cannot have a gap, and a new object would lack this attribute for good.
             while len(path) > 2 and (path[:-1] in new or isinstance(nodes[path[:-1]].value, list | tuple | deque)):
@@ -225,9 +226,9 @@ class ChangeTracker:
             if nodes[top[:-1]].is_exact or any(
                 node.kind == Kind.OBJECT and _has_own_state(node.value) for node in held
             ):
-                record.refused.append(graph.text(top))
+                record.refused.append(paths.text(top))
             elif any(node.kind in (Kind.TENSOR, Kind.ARRAY, Kind.STATEFUL) for node in held):
-                record.lost.append(graph.text(top))
+                record.lost.append(paths.text(top))
             elif not isinstance(nodes[top].value, torch.Tensor):
                 record.leave_out(top, CREDENTIALS if graph.is_a_credential(top, held[0].value) else OBJECTS)
             for flag in ((*top[:-1], key) for key in nodes[top[:-1]].keys or ()):
@@ -279,7 +280,7 @@ def _constants(fingerprints: dict[Path, Any], nodes: Nodes) -> dict[str, str]:
     digests: dict[str, Any] = {}
     for path, fingerprint in fingerprints.items():
         if nodes[path].kind == Kind.TENSOR:
-            digests.setdefault(graph.text(path[:2]), xxhash.xxh3_64()).update(fingerprint[0].encode())
+            digests.setdefault(paths.text(path[:2]), xxhash.xxh3_64()).update(fingerprint[0].encode())
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 

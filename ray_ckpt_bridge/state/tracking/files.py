@@ -13,7 +13,7 @@ from ...core import layouts
 from ...core.errors import ResumeError
 from ...upstream import fsdp_api, serialization_api
 from .. import devices
-from . import graph, tensors
+from . import paths, tensors
 from .records import Entries, Record
 
 Locations = dict[str, tuple[str, str]]  # a file and a name in it, by the key of the contents
@@ -81,13 +81,13 @@ class SavedRecords:
     def by_key(self, key: str) -> torch.Tensor:
         return self._by_key(self._source, key)
 
-    def read(self, path: graph.Path, now: Any) -> torch.Tensor:
+    def read(self, path: paths.Path, now: Any) -> torch.Tensor:
         entry, before = self.entries[path], self.facts["world_size"]
         if not entry.get("shard") or before == self._size:
             return self._tensor(self._source, path)
         if entry["shard"] != "rows" or fsdp_api.shard_kind(now) != "rows":
             raise ResumeError(
-                f"{self.folder} holds {graph.text(path)} in shards for {before} workers, which cannot be split for "
+                f"{self.folder} holds {paths.text(path)} in shards for {before} workers, which cannot be split for "
                 f"{self._size}. Run it with num_workers={before}."
             )
         return _rows(lambda rank: self._tensor(rank, path), before, self._rank, self._size)
@@ -105,7 +105,7 @@ class SavedRecords:
                 pieces[first] = piece
         return torch.cat([pieces[first] for first in sorted(pieces)])
 
-    def _tensor(self, rank: int, path: graph.Path) -> torch.Tensor:
+    def _tensor(self, rank: int, path: paths.Path) -> torch.Tensor:
         return self._by_key(rank, self._file(rank)["entries"][path]["key"])
 
     def _by_key(self, rank: int, key: str) -> torch.Tensor:
@@ -127,7 +127,7 @@ class SavedRecords:
         return sorted(
             replicas
             | {
-                graph.text(path[:2])
+                paths.text(path[:2])
                 for other in others
                 for path, entry in other["entries"].items()
                 if repr(entry) != repr(first.get(path)) and not any(map(entry.get, ("shard", "setting", "clock")))

@@ -18,11 +18,10 @@ from ...core.secrets import credentials
 from ...upstream import deepspeed_api, fsdp_api, torch_api
 from .. import classes, generators, objects, optimizer_loading
 from . import arrays, pickled, plain_data, tensors
+from .paths import Path, in_state_dict, is_submodule_key, name, text
 
-Path = tuple[Any, ...]
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype}
 _MAX_CREDENTIAL = 1 << 13  # characters; longer text is data
-_TABLES = (("_parameters",), ("_buffers",), ("_modules",))
 GROUPS = ".param_groups"  # ends the name of the root that stands for an optimizer's groups
 _MAX_DEPTH = 100  # steps from a root, after which the walk gives up
 # How much of one attribute each save may read before a warning names it.
@@ -370,25 +369,6 @@ def below(nodes: Mapping[Path, Node], path: Path) -> Iterator[Path]:
         yield from below(nodes, (*path, key))
 
 
-def is_structure(path: Path) -> bool:
-    """Whether it leads from a root to a weight, a buffer or a submodule, through submodules alone."""
-    return (
-        len(path) > 1
-        and isinstance(path[-1], tuple)
-        and path[-1][:1] in _TABLES
-        and all(map(is_submodule_key, path[1:-1]))
-    )
-
-
-def in_state_dict(path: Path) -> bool:
-    return "" in path
-
-
-def name(path: Path) -> str:
-    """Of the attribute or the key; for an item of a list, that of the list."""
-    return next((key for key in reversed(path) if isinstance(key, str) and key), "")
-
-
 def is_a_credential(path: Path, value: Any) -> bool:
     return isinstance(value, str | bytes) and len(value) < _MAX_CREDENTIAL and _holds_a_credential(name(path), value)
 
@@ -396,10 +376,6 @@ def is_a_credential(path: Path, value: Any) -> bool:
 @lru_cache(4096)
 def _holds_a_credential(name: str, text: str | bytes) -> bool:
     return bool(credentials.found_in({name: text}))
-
-
-def text(path: Path) -> str:
-    return ".".join(str(key[-1] if isinstance(key, tuple) and key else key) for key in path if key != "")
 
 
 def _is_key(key: Any) -> bool:
@@ -422,10 +398,6 @@ def _is_one_value(value: Any, context: Context) -> bool:
 
 def _is_immutable(table: Node) -> bool:
     return isinstance(table.value, tuple | frozenset) and not table.detail.inner_ids
-
-
-def is_submodule_key(key: Any) -> bool:
-    return isinstance(key, tuple) and key[:1] == ("_modules",)
 
 
 def _storage_address(tensor: Any) -> int:

@@ -13,8 +13,9 @@ import xxhash
 
 from ...upstream import fsdp_api, torch_api
 from .. import classes, devices
-from . import arrays, graph, plain_data, tensors
-from .graph import Kind, Node, Path, below, in_state_dict
+from . import arrays, graph, paths, plain_data, tensors
+from .graph import Kind, Node, below
+from .paths import Path, in_state_dict
 
 Nodes = dict[Path, Node]
 Entries = dict[Path, dict[str, Any]]
@@ -34,7 +35,7 @@ class Record:
 
     def leave_out(self, path: Path, reason: str) -> None:
         """The name is the same for all items of a list, and for all layers of a model."""
-        self.left_out[reason].add(re.sub(r"\.\d+(?=\.|$)", ".*", graph.text(path)))
+        self.left_out[reason].add(re.sub(r"\.\d+(?=\.|$)", ".*", paths.text(path)))
 
 
 def fingerprint_of(path: Path, node: Node) -> Any:
@@ -128,13 +129,13 @@ def option_of(container: Any) -> Any:
 
 
 def pack_tables(record: Record, nodes: Nodes) -> None:
-    if paths := [path for path, entry in record.entries.items() if entry["kind"] in (Kind.ROW, Kind.TABLE)]:
+    if found := [path for path, entry in record.entries.items() if entry["kind"] in (Kind.ROW, Kind.TABLE)]:
         contents = [
-            nodes[path].value if nodes[path].kind == Kind.ROW else plain_data.items(nodes[path].value) for path in paths
+            nodes[path].value if nodes[path].kind == Kind.ROW else plain_data.items(nodes[path].value) for path in found
         ]
         packed = torch.frombuffer(plain_data.packed(contents), dtype=torch.uint8)
         record.tensors[key := tensors.key(packed)] = packed
-        for index, path in enumerate(paths):
+        for index, path in enumerate(found):
             record.entries[path] |= {"key": key, "index": index}
 
 

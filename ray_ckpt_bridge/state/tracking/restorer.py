@@ -15,8 +15,9 @@ import torch
 from ...core.errors import ResumeError
 from ...upstream import fsdp_api, torch_api
 from .. import classes, devices, generators, objects, optimizer_loading
-from . import arrays, clocks, graph, pickled, plain_data, tensors
-from .graph import Kind, Path
+from . import arrays, clocks, graph, paths, pickled, plain_data, tensors
+from .graph import Kind
+from .paths import Path
 from .records import Entries, Nodes
 
 _ABSENT: Any = object()
@@ -64,7 +65,7 @@ class Restorer:
         try:
             done = self.done[path] = self._restore(path, live)
         except _NoTarget:
-            if live is _ABSENT and (path[:-1] not in self._nodes or graph.in_state_dict(path)):
+            if live is _ABSENT and (path[:-1] not in self._nodes or paths.in_state_dict(path)):
                 raise
             self.unfit.append(path)
             return live
@@ -79,7 +80,7 @@ class Restorer:
                 raise _NoTarget
             return self._fill(path, live, node.keys if node.kind == Kind.CONTAINER else None)
         kind = entry["kind"]
-        if live is _ABSENT and node and graph.in_state_dict(path) and _is_no_copy(entry):
+        if live is _ABSENT and node and paths.in_state_dict(path) and _is_no_copy(entry):
             live = node.value
         if live is _ABSENT and entry.get("structure") and path in self.kept:
             live = self.kept[path].value
@@ -192,7 +193,7 @@ class Restorer:
             is_weight, is_named = isinstance(live, torch.nn.Parameter), path[0].startswith("state[")
             if is_named and not entry["shard"] and entry.get("built") == saved.shape != live.shape and entry["is_same"]:
                 raise ResumeError(
-                    f"{graph.text(path)} was saved with the shape {[*saved.shape]}, and this job builds it as "
+                    f"{paths.text(path)} was saved with the shape {[*saved.shape]}, and this job builds it as "
                     f"{[*live.shape]}. Build it as it was, or start a new run."
                 )
             if bool(entry["shard"]) == bool(fsdp_api.shard_kind(live)) and is_weight == entry["weight"]:

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from ...upstream import fsdp_api, torch_api
-from . import graph, tensors
-from .graph import Kind, Path
+from . import graph, paths, tensors
+from .graph import Kind
+from .paths import Path
 from .records import Entries, Nodes, Record, entry_of
 
 
@@ -72,7 +73,7 @@ def _forget(built_at: dict[int, Path], key: int, _: object) -> None:
 def _parts(nodes: Nodes) -> list[tuple[Path, graph.Node]]:
     """Of the models whose weights another file holds."""
     roots = {path[:1] for path, node in nodes.items() if len(path) == 1 and node.detail == Kind.WEIGHT}
-    return [(path, node) for path, node in nodes.items() if path[:1] in roots and graph.is_structure(path)]
+    return [(path, node) for path, node in nodes.items() if path[:1] in roots and paths.is_structure(path)]
 
 
 def _form(value: Any) -> Any:
@@ -90,9 +91,9 @@ def is_changed_by(entry: dict[str, Any]) -> bool:
 @contextmanager
 def left_out_of_loads(root: str, model: Any, entries: Entries) -> Iterator[None]:
     """Within it, `load_state_dict` passes over whatever changed its structure, and takes expanded buffers."""
-    paths = [path for path, entry in entries.items() if entry.get("structure")]
-    paths += [(*path, key) for path, entry in entries.items() for key in entry.get("deleted", ())]
-    names = {".".join(key[1] for key in path[1:]) for path in paths if path[0] == root and graph.is_structure(path)}
+    changed = [path for path, entry in entries.items() if entry.get("structure")]
+    changed += [(*path, key) for path, entry in entries.items() for key in entry.get("deleted", ())]
+    names = {".".join(key[1] for key in path[1:]) for path in changed if path[0] == root and paths.is_structure(path)}
     inner = torch_api.unwrapped(model)
 
     def is_changed(name: str) -> bool:

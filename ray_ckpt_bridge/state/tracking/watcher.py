@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import classes
-from . import clocks, graph, plain_data
-from .graph import Path
+from . import clocks, graph, paths, plain_data
+from .paths import Path
 
 _MAX_HOLDERS = 64  # that are watched, those nearest to the roots first
 _NUMBERS = (int, float, datetime)
@@ -76,7 +76,7 @@ class AttributeWatcher:
         restored, timestamp = self._restored.get(path, (None, None))
         if value is restored or (not timestamp and _is_no_placeholder(restored)):
             return timestamp
-        return clocks.detect(graph.name(path), value, since)
+        return clocks.detect(paths.name(path), value, since)
 
     def restored(self, path: Path, value: Any, timestamp: clocks.Timestamp | None) -> None:
         """Keep the verdict of the attempt that saved this number, which had sampled it for longer."""
