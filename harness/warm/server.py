@@ -25,16 +25,15 @@ from importlib.machinery import PathFinder
 from importlib.metadata import version
 
 MODULES = [
-    "ray.train.torch", "ray.train.huggingface.transformers", "ray.data", "ray.tune", "transformers.trainer",
-    "transformers.models.gpt2.modeling_gpt2", "torch.distributed.checkpoint", "torch._dynamo", "boto3", "pytest",
-    "boto3.s3.inject", "deepspeed", "peft", "trl.trainer.sft_trainer", "torchdata.stateful_dataloader",
-    "deepspeed.runtime.zero.muon.muon_optimizer", "cpuinfo", "pydantic.v1",
+    "ray.train.torch", "torch.distributed.checkpoint.state_dict", "torch._dynamo", "boto3", "boto3.s3.inject", "pytest",
+    "torchdata.stateful_dataloader", "pydantic.v1", "deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer",
+    "cpuinfo",
 ]  # fmt: skip
-TORCH_ONLY = [
-    "ray.train.torch", "torch.distributed.checkpoint.state_dict", "torch._dynamo", "boto3", "pytest",
-    "torchdata.stateful_dataloader", "pydantic.v1",
+TRANSFORMERS = [  # unless WARM_TRANSFORMERS=0
+    "ray.train.huggingface.transformers", "ray.data", "ray.tune", "transformers.trainer",
+    "transformers.models.gpt2.modeling_gpt2", "peft", "trl.trainer.sft_trainer",
 ]  # fmt: skip
-LIGHTNING = ["ray.train.lightning", "lightning.pytorch", "deepspeed"]  # with WARM_LIGHTNING=1
+LIGHTNING = ["ray.train.lightning", "lightning.pytorch"]  # with WARM_LIGHTNING=1
 PACKAGE = "ray_ckpt_bridge"
 
 
@@ -51,10 +50,10 @@ def fill_caches(with_transformers, with_the_package):
 
     with suppress(KeyError):  # or DeepSpeed compiles, for a minute, collectives that only inference on CPUs uses
         sys.modules["deepspeed.ops"].__compatible_ops__["deepspeed_shm_comm"] = False
+    remember("cpuinfo", "get_cpu_info")  # DeepSpeed asks it, and it starts two interpreters
+    call("cpuinfo:get_cpu_info")
     if with_transformers:
         remember("accelerate.utils.imports", "_is_package_available")  # it reads metadata at every step
-        remember("cpuinfo", "get_cpu_info")  # DeepSpeed asks it, and it starts two interpreters
-        call("cpuinfo:get_cpu_info")
         call("transformers.conversion_mapping:get_checkpoint_conversion_mapping", "gpt2")
     if with_the_package:
         package = importlib.import_module(PACKAGE)
@@ -133,7 +132,7 @@ def main(path):
     # An older Ray reads the worker's job from the environment when it is imported.
     rays_too = tuple(map(int, version("ray").split(".")[:2])) >= (2, 61)
     with_transformers = os.environ.get("WARM_TRANSFORMERS") != "0"
-    modules = MODULES if with_transformers else TORCH_ONLY
+    modules = MODULES + TRANSFORMERS if with_transformers else MODULES
     modules = modules + LIGHTNING if os.environ.get("WARM_LIGHTNING") == "1" else modules
     for name in (name for name in modules if rays_too or not name.startswith("ray")):
         with suppress(ImportError, RuntimeError):  # an older stack lacks some

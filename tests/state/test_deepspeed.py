@@ -14,7 +14,6 @@ from harness.cluster import ROOT
 from harness.jobs.loops import network
 from harness.s3 import free_port
 from ray_ckpt_bridge import CheckpointStore, ConfigurationError, restore
-from tests.needs import need_programs
 from tests.state.test_stored_code import MakesAFolder
 from tests.store.saving import read_tree, save
 
@@ -23,7 +22,6 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    need_programs("g++")
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_SIZE": "1", "DS_ACCELERATOR": "cpu"}
     env |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -7,7 +7,6 @@ from harness.jobs.cues import digest, note, wipe
 from harness.jobs.recipes import build, fsdp, scored, zero
 from harness.jobs.worker import On, crash_at, train
 from ray_ckpt_bridge import export, restore
-from tests.needs import need_programs
 
 BY_SCORE = {"checkpoint_score_attribute": "eval_score", "checkpoint_score_order": "min"}
 
@@ -23,8 +22,6 @@ LAYOUTS = {"ddp": dict, "fsdp2": lambda: fsdp(2, "SHARDED_STATE_DICT"), "zero2":
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_rank_ends_with_the_best_weights_after_a_restart_on_empty_disks(job, name):
     layout = LAYOUTS[name]
-    if name.startswith("zero"):
-        need_programs("g++")
 
     def work():
         wipe()

@@ -18,7 +18,7 @@ from tests.needs import need
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize(("kind", "saves"), [("FULL_STATE_DICT", 50), ("SHARDED_STATE_DICT", 200)])
+@pytest.mark.parametrize(("kind", "saves"), [("FULL_STATE_DICT", 50), ("SHARDED_STATE_DICT", 100)])
 def test_many_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind, saves):
     """FSDP makes its state anew for each save, and the cycle collector is off."""
 

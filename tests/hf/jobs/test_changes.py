@@ -10,7 +10,6 @@ from harness.jobs.cues import note, wipe
 from harness.jobs.recipes import arguments, build, gpt2, lora, rows, zero
 from harness.jobs.worker import crash_at, train
 from tests.hf.jobs.attempts import attempt
-from tests.needs import need_programs
 
 
 def test_other_arguments_are_warned_of_on_another_world_size(begun):
@@ -23,7 +22,6 @@ def test_other_arguments_are_warned_of_on_another_world_size(begun):
 
 @pytest.mark.parametrize(("stage", "bf16"), [(1, True), (3, False)])
 def test_a_zero_resize_is_exact_and_brings_each_shard_to_one_node(job, proxy, stage, bf16):
-    need_programs("g++")
 
     def work():
         from deepspeed import utils
@@ -56,7 +54,6 @@ def test_another_model_is_an_error(begun):
 
 
 def test_an_adapter_on_another_base_is_an_error_where_zero3_has_split_it(job):
-    need_programs("g++")
 
     def split(is_other):
         import deepspeed

@@ -15,7 +15,6 @@ from harness.jobs.resizing import ELASTIC, TOLERANCE, by_step, distance, keep_we
 from harness.jobs.worker import On, crash_at, train, train_alone
 from ray_ckpt_bridge import Checkpointer, ConfigurationError
 from ray_ckpt_bridge.cluster.ray import resizing
-from tests.needs import need_programs
 
 
 def until_ray_asks(control):
@@ -79,7 +78,6 @@ def test_a_stuck_save_does_not_block_a_resize(job, cluster):
 
 @pytest.mark.cluster
 def test_what_could_not_be_resized_is_refused_before_the_first_step(job):
-    need_programs("g++")
 
     def attempt(name, start):
         with pytest.raises(ConfigurationError) as refusal:

@@ -14,7 +14,6 @@ import pytest
 
 from harness.cluster import ROOT, WARM
 from ray_ckpt_bridge import CheckpointStore, cli
-from tests.needs import need_programs
 
 pytestmark = pytest.mark.cluster
 
@@ -45,8 +44,6 @@ def example(job, script, *extra, **settings):
     ],
 )
 def test_an_example_trains(job, script, layout, file):
-    if layout.startswith("zero"):
-        need_programs("g++")
     hook = {"worker_process_setup_hook": "harness.jobs.recipes.allow_fsdp_on_cpus"} if script == "fsdp.py" else None
     example(job, EXAMPLES / script, runtime_env=hook)
 

@@ -10,7 +10,6 @@ from harness.jobs.cues import digest, note, rank
 from harness.jobs.recipes import build, fsdp, zero
 from ray_ckpt_bridge import NotFiniteError
 from tests.local_runs import LocalRun, Stopped, at, spoil, stop, unchecked
-from tests.needs import need_programs
 
 FAMILIES = {
     "fsdp": [partial(fsdp, 1, "SHARDED_STATE_DICT"), partial(fsdp, 2, "SHARDED_STATE_DICT")],
@@ -46,7 +45,6 @@ def try_a_notice_in_an_evaluation(run, make):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_under_sharding(job, family):
-    need_programs("g++")
     shared = job.folder
 
     def work():

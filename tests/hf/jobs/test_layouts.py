@@ -9,7 +9,7 @@ from harness.jobs.cues import digest, note, rank, whole_state, wipe
 from harness.jobs.recipes import build, fsdp, gpt2, lora, zero
 from harness.jobs.worker import crash_at, note_uninterrupted, train
 from ray_ckpt_bridge import export, restore
-from tests.needs import need_programs, some_on_ray
+from tests.needs import some_on_ray
 
 
 def sft():
@@ -101,8 +101,6 @@ LAYOUTS = {
 def test_a_killed_job_resumes_exactly(job, proxy, name):
     make, wrapper, layout, stored = LAYOUTS[name]
     has_plain_weights = layout not in ("zero3", "fsdp-sharded")
-    if layout.startswith("zero"):
-        need_programs("g++")
 
     def work():
         note_uninterrupted(make)
@@ -113,7 +111,7 @@ def test_a_killed_job_resumes_exactly(job, proxy, name):
             torch.save(final, job_folder / "final.pt")
 
     job_folder = job.folder
-    done = job.submit(work, max_failures=1).succeeded(timeout=800)  # DeepSpeed compiles at its first start
+    done = job.run(work, max_failures=1)
 
     assert done.steps == [*range(1, 10), *range(9, 13)]
     assert wrapper in done.notes("wrapper")[0]
@@ -164,7 +162,6 @@ def test_weights_alone_are_stored_and_a_restart_names_the_remedy(job):
 
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
 def test_all_ranks_load_shards_at_once_under_zero3(job, proxy, jobs, suffix):
-    need_programs("g++")
 
     def publish():
         if rank() == 0:

@@ -20,7 +20,6 @@ from harness.jobs.resizing import TOLERANCE, by_step, distance, keep_weights, no
 from harness.jobs.stateful_recipes import Drifting
 from harness.jobs.worker import On
 from ray_ckpt_bridge import prepare_trainer
-from tests.needs import need_programs
 
 WORKERS = (2, 3, 2, 1)
 BEST = {"scores": {6: 1.0}, "load_best_model_at_end": True}  # which 3 workers saved, and 1 loads
@@ -161,8 +160,6 @@ def resized(nodes, s3, tmp_path_factory):
     def chain(family):
         folder, jobs, starts = tmp_path_factory.mktemp(family), [], {}
         cases = FAMILIES[family]
-        if family == "zero":
-            need_programs("g++")
         for turn, workers in enumerate(WORKERS, 1):
 
             def work(turn=turn, starts=starts):

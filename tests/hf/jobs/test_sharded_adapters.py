@@ -16,7 +16,6 @@ from harness.jobs.stateful_recipes import RECIPES, Drifting
 from harness.jobs.worker import On
 from ray_ckpt_bridge import CheckpointStore, ResumeError
 from tests.hf.jobs.attempts import attempt, begin, finish, outcome
-from tests.needs import need_programs
 
 
 def adalora(**changes):
@@ -117,8 +116,6 @@ def tried(nodes, s3, tmp_path_factory):
                 try_layout(layout)
             try_the_limits(layouts[-1])
 
-        if family == "zero":
-            need_programs("g++")
         nodes.wipe()
         return Job(nodes, s3, tmp_path_factory.mktemp(family)).submit(work).wait(800)
 

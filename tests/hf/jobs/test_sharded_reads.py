@@ -12,7 +12,6 @@ from harness.jobs.cues import note
 from harness.jobs.recipes import build, fsdp, gpt2, zero
 from harness.jobs.worker import note_uninterrupted, train, train_alone
 from ray_ckpt_bridge import restore
-from tests.needs import need_programs
 
 
 def fetched(proxy):
@@ -49,7 +48,6 @@ def test_sharded_fsdp_fetches_each_shard_about_once_and_on_another_size_too(job,
 
 
 def test_restore_under_zero_fetches_each_shard_once(job, proxy):
-    need_programs("g++")
     job.submit(lambda: train_alone(build(max_steps=1, **zero(2)))).succeeded(timeout=800)
     job.cluster.wipe()
     done = job.run(lambda: train_alone(build(max_steps=2, **zero(2)), resume_from_checkpoint=restore()))

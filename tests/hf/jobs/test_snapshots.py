@@ -23,7 +23,6 @@ from ray_ckpt_bridge.cluster.run import current_run
 from ray_ckpt_bridge.state import memory
 from tests.hf.jobs.test_agents import fetched, wait_for_their_end
 from tests.local_runs import spoil
-from tests.needs import need_programs
 
 
 def start(*steps, **options):
@@ -86,8 +85,6 @@ def test_snapshots_are_invisible_and_only_the_newest_stays_on_two_nodes(jobs):
     "layout", ["ddp", "fsdp1-full", "fsdp1-sharded", "fsdp2-full", "fsdp2-sharded", "zero2", "zero3"]
 )
 def test_each_node_is_lost_in_turn_and_no_weight_comes_from_the_store(job, proxy, layout):
-    if layout.startswith("zero"):
-        need_programs("g++")
 
     def make():
         return build(**LAYOUTS.get(layout, dict)(), save_steps=8, max_steps=9)

@@ -25,7 +25,6 @@ from ray_ckpt_bridge.state import memory
 from ray_ckpt_bridge.state.staging import stager
 from ray_ckpt_bridge.store.transfer.upload import block_hashes
 from ray_ckpt_bridge.upstream import serialization_api
-from tests.needs import need_programs
 
 
 def in_zero3(**changes):
@@ -58,7 +57,6 @@ def large_files(step):
 
 
 def test_files_that_are_written_after_the_next_steps_equal_those_written_at_once(job):
-    need_programs("g++")
 
     def work():
         write_staged, later = engine.write_staged, threading.Event()

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.needs import need_programs
 from tests.release.stored_runs import assert_resumes_on_ray
 
 pytestmark = pytest.mark.cluster
@@ -19,5 +18,4 @@ def test_sharded_fsdp_goes_on(jobs):
 
 
 def test_zero3_goes_on(jobs):
-    need_programs("g++")
     assert assert_resumes_on_ray(jobs("trainer-zero3")).kept == [20]

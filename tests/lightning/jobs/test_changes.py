@@ -7,7 +7,6 @@ from harness.jobs.cues import note, rank
 from harness.jobs.lightning_recipes import Net, Steps, build, fit, pl
 from harness.jobs.ray_data import ROWS, batches, datasets
 from ray_ckpt_bridge.lightning import RayTrainReportCallback, prepare_trainer
-from tests.needs import need_programs
 
 
 def stop_at(step):
@@ -58,7 +57,6 @@ def test_a_finished_run_takes_no_step_and_state_that_is_not_saved_is_found(job):
 
 def test_deepspeed_saves_only_between_its_own_steps(job):
     """With 5 batches to an epoch and 2 to a step, it holds gradients at the first epoch's end."""
-    need_programs("g++")
     settings = {"limit_train_batches": 5, "max_epochs": 3}
 
     def train(**options):

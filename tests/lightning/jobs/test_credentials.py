@@ -6,7 +6,6 @@ from harness.jobs import cues
 from harness.jobs.lightning_recipes import Net, Steps, build, fit
 from ray_ckpt_bridge import Checkpointer
 from ray_ckpt_bridge.lightning import RayTrainReportCallback
-from tests.needs import need_programs
 
 SECRET = "s3cr3t-value"
 
@@ -18,7 +17,6 @@ class Tuned(Net):
 
 
 def test_none_is_stored_from_any_disk_or_shard_and_the_job_resumes(job):
-    need_programs("g++")
 
     def crash(done):
         if done == 3 and cues.rank() == 1 and cues.first_time("crash"):

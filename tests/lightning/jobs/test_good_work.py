@@ -10,13 +10,11 @@ from harness.jobs.lightning_recipes import build, fit
 from ray_ckpt_bridge import NotFiniteError
 from ray_ckpt_bridge.lightning import RayTrainReportCallback
 from tests.local_runs import LocalRun, Stopped, lightning_at, spoil, stop, unchecked
-from tests.needs import need_programs
 
 STRATEGIES = ["ddp", "fsdp-sharded", "zero2", "deepspeed"]
 
 
 def test_under_each_strategy(job):
-    need_programs("g++")
     shared = job.folder
 
     def train(run, strategy, *callbacks):

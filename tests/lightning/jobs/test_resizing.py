@@ -17,7 +17,6 @@ from harness.jobs.resizing import ELASTIC
 from ray_ckpt_bridge.cluster.ray import resizing
 from ray_ckpt_bridge.lightning import RayTrainReportCallback
 from tests.local_runs import LocalRun, Stopped, lightning_at, stop
-from tests.needs import need_programs
 
 
 class Steady(Net):
@@ -116,8 +115,6 @@ def by_step(jobs, name):
 
 @pytest.mark.parametrize("cases", [CASES, DEEPSPEED], ids=["torch", "deepspeed"])
 def test_two_then_three_then_one_worker_end_as_two_would(job, cases):
-    if cases is DEEPSPEED:
-        need_programs("g++")
 
     def until(step, **options):
         return lambda: [train(name, *case, step, **options) for name, case in cases.items()]

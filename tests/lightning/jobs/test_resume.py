@@ -12,7 +12,6 @@ from harness.jobs.lightning_recipes import RECIPES, Net, Steps, build, fit, pl
 from ray_ckpt_bridge import restore
 from ray_ckpt_bridge.lightning import RayTrainReportCallback
 from tests.lightning.jobs import cases
-from tests.needs import need_programs
 
 
 def note_plain(strategy="ddp", **settings):
@@ -30,8 +29,6 @@ def note_plain(strategy="ddp", **settings):
     ],
 )
 def test_a_killed_job_resumes_exactly_within_an_epoch_and_at_its_end(job, tmp_path, strategy, layout, workers):
-    if strategy == "deepspeed":
-        need_programs("g++")
     epoch = {2: 3, 3: 2}[workers]
     within, end = epoch + 1, 3 * epoch  # the steps of the saves that are resumed
 

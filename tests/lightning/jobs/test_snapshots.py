@@ -8,7 +8,6 @@ from harness.jobs import snapshots
 from harness.jobs.cues import die, first_time, note, rank
 from harness.jobs.lightning_recipes import Net, Steps, build, fit, recipe
 from ray_ckpt_bridge.lightning import RayTrainReportCallback
-from tests.needs import need_programs
 
 
 def lose_a_node(step):
@@ -20,8 +19,6 @@ def lose_a_node(step):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp-sharded", "zero2"])
 def test_a_fit_goes_on_from_snapshots_within_and_between_epochs(job, strategy):
-    if strategy == "zero2":
-        need_programs("g++")
 
     def work():
         if first_time("plain"):

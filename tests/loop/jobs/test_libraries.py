@@ -18,7 +18,6 @@ from harness.jobs import loops
 from harness.jobs.cues import digest, note, rank, whole_state
 from ray_ckpt_bridge import Checkpointer, ConfigurationError, restore
 from tests.local_runs import LocalRun, Stopped
-from tests.needs import need_programs
 
 ROWS = 22
 
@@ -151,8 +150,6 @@ def train(make, name=None, stop_at=None, seen=None):
 
 @pytest.mark.parametrize("ways", [WAYS, ENGINES], ids=["torch", "deepspeed"])
 def test_they_resume_exactly_and_give_each_row_once_on_other_workers(job, ways):
-    if ways is ENGINES:
-        need_programs("g++")
 
     def on_two():
         for name, make in ways.items():
@@ -202,7 +199,6 @@ def test_a_resize_keeps_the_partitioned_optimizers_state(job):
 
 
 def test_an_engine_amid_accumulation_is_not_due_and_refuses_a_save(job):
-    need_programs("g++")
 
     def work():
         state, _, loader, step = deepspeed_engine(2, accumulation=2)

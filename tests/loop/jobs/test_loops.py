@@ -28,7 +28,7 @@ from harness.jobs.cues import (
 )
 from harness.jobs.loops import loop_state, steps_of
 from ray_ckpt_bridge import BridgeError, Checkpointer, restore
-from tests.needs import need_programs, some_on_ray
+from tests.needs import some_on_ray
 
 
 def everything(state):
@@ -233,7 +233,6 @@ def test_of_two_drivers_on_one_name_the_older_stops_for_good(job):
 def test_the_example_trains_on_ray(job, example):
     """The first has the loader of Ray's quick start, and trains on from a save on an epoch's last batch."""
     script, storage = ROOT / f"examples/{example}.py", job.storage
-    need_programs(*["g++"] * (example == "deepspeed_loop"))
 
     def launch(make_trainer):
         for epochs in (1, 2)[example != "plain_loop" :]:
