@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import uuid
 from collections import UserDict
+from unittest.mock import patch
 
 import pandas
 import pytest
@@ -11,6 +12,7 @@ import torch
 from sortedcontainers import SortedKeyList
 
 from ray_ckpt_bridge import Checkpointer, ConfigurationError, ResumeError
+from ray_ckpt_bridge.state import classes
 from tests.loop.test_outside_ray import resumed, saved
 
 
@@ -114,3 +116,14 @@ def test_what_an_accelerator_prepares_later_is_refused(tmp_path):
 def test_a_loader_is_not_said_to_be_left_out(tmp_path, caplog):
     saved(tmp_path, {"model": torch.nn.Linear(1, 1), "loader": torch.utils.data.DataLoader(range(4))})
     assert "Saved step 1" in caplog.text and "Left out" not in caplog.text
+
+
+def test_the_class_of_many_created_objects_is_searched_for_once(tmp_path):
+    with Checkpointer(tmp_path, {"model": (model := torch.nn.Linear(1, 1))}) as checkpoints:
+        checkpoints.resume()
+        model.seen = [Progress(number) for number in range(20)]
+        checkpoints.save(1)
+    with patch.object(classes, "find_loaded", wraps=classes.find_loaded) as search:
+        resumed(tmp_path, {"model": (again := torch.nn.Linear(1, 1))})
+    assert again.seen == model.seen
+    assert search.call_count == 1

@@ -5,7 +5,7 @@ import enum
 from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cached_property, partial
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -45,6 +45,7 @@ class Restorer:
         self.kept: Nodes = {}  # objects that were taken out of the job since, and take their places again
         self.creates_weights = False  # whether a weight that training made takes the place of the one that is there
         self.done: dict[Path, Any] = {}
+        self._classes: dict[str, Any] = dict(_COMMON)  # by name, as each search reads all of the process's classes
         self._tables: list[Any] = []  # all that were packed, once one is needed
         self._keys_below: dict[Path, dict[Any, None]] = defaultdict(dict)  # the keys that lead to an entry
         for path in entries:
@@ -107,7 +108,7 @@ class Restorer:
         if kind in (Kind.ROW, Kind.TABLE):
             self._tables[:] = self._tables or plain_data.unpacked(self._read(path, None).numpy().tobytes())
             saved = self._tables[entry["index"]]
-            return saved if kind == Kind.ROW else _refilled(_container(entry, live), saved)
+            return saved if kind == Kind.ROW else _refilled(self._container(entry, live), saved)
         if kind == Kind.PICKLED:
             data = self._read(path, None).numpy().tobytes()
             return pickled.into(
@@ -127,7 +128,7 @@ class Restorer:
         if kind == Kind.ARRAY:
             return arrays.restore(entry, live, self._read(path, None))
         if kind == Kind.MEMBER:
-            return _class(entry, live, lambda found: issubclass(found, enum.Enum))[entry["name"]]
+            return self._class(entry, live, lambda found: issubclass(found, enum.Enum))[entry["name"]]
         if kind == Kind.STATEFUL:
             return self._stateful(path, entry, live)
         if kind == Kind.OBJECT:
@@ -137,7 +138,7 @@ class Restorer:
                     torch_api.prune_nothing(live, key[1])
                 _delete(live, key)
             return self._fill(path, live, None)
-        live = _container(entry, live)
+        live = self._container(entry, live)
         if entry["items"] is not None:
             return _refilled(live, entry["items"])
         self.done[path] = live
@@ -211,12 +212,12 @@ class Restorer:
         if entry["weight"]:
             return torch.nn.Parameter(created, entry["trained"])
         if "class" in entry:
-            created = created.as_subclass(_class(entry, live, lambda found: issubclass(found, torch.Tensor)))
+            created = created.as_subclass(self._class(entry, live, lambda found: issubclass(found, torch.Tensor)))
         return created.requires_grad_(entry["trained"])
 
     def _stateful(self, path: Path, entry: dict[str, Any], live: Any) -> Any:
         if not _is_saved_class(entry, live):
-            kind = _class(entry, live, generators.TYPES.__contains__)
+            kind = self._class(entry, live, generators.TYPES.__contains__)
             created = {numpy.random.Generator: numpy.random.default_rng}.get(kind, kind)
             live = created() if entry["host"] else created(self._device)
         self.done[path] = live
@@ -232,19 +233,48 @@ class Restorer:
                 if isinstance(node.value, torch.nn.Module) and _is_saved_class(entry, node.value):
                     return copy.deepcopy(node.value)
             raise _NoTarget
-        held = frozenset().union(*(classes.packages_of(type(node.value)) for node in self._nodes.values()))
 
         def is_allowed(found: type) -> bool:
             is_namespace = found in (Namespace, SimpleNamespace)
-            return is_namespace or objects.has_state_dict(found) or classes.is_walked(found, held)
+            return is_namespace or objects.has_state_dict(found) or classes.is_walked(found, self._packages)
 
-        kind = _class(entry, None, is_allowed)
+        kind = self._class(entry, None, is_allowed)
         created = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
         if isinstance(created, torch.nn.Module):
             torch.nn.Module.__init__(created)
         elif isinstance(created, torch.optim.Optimizer):
             torch.optim.Optimizer.__init__(created, [{"params": []}], {})
         return created
+
+    @cached_property
+    def _packages(self) -> frozenset[str]:
+        """Those of the objects that the job holds."""
+        return frozenset().union(*(classes.packages_of(type(node.value)) for node in self._nodes.values()))
+
+    def _class(self, entry: dict[str, Any], live: Any, is_allowed: Callable[[type], bool]) -> Any:
+        name = entry["class"]
+        if _is_saved_class(entry, live):
+            found: Any = type(live)
+        else:
+            found = self._classes[name] = self._classes.get(name) or classes.find_loaded(name)
+        if found is None or not is_allowed(found):
+            raise _NoTarget
+        return found
+
+    def _container(self, entry: dict[str, Any], live: Any) -> Any:
+        """`live` if it is of the saved class, or else an empty container of that class."""
+        if _is_saved_class(entry, live):
+            if entry.get("option_changed") and isinstance(live, deque):
+                deque.__init__(live, [*live][: entry["option"]], entry["option"])
+            elif entry.get("option_changed") and isinstance(live, defaultdict):
+                live.default_factory = classes.FACTORIES.get(entry["option"])
+            return live
+        kind = self._class(entry, None, lambda found: issubclass(found, dict | list | tuple | deque | set | frozenset))
+        if issubclass(kind, tuple):
+            return torch.Size() if kind is torch.Size else tuple.__new__(kind)
+        if kind is defaultdict:
+            return defaultdict(classes.FACTORIES.get(entry["option"]))
+        return deque(maxlen=entry["option"]) if kind is deque else kind.__new__(kind)
 
     def _is_incomplete(self, path: Path) -> bool:
         """Whether the path, or anything below it, was not saved."""
@@ -265,30 +295,6 @@ def _was_pruned(module: Any, key: Any, saved_keys: Collection[Any]) -> bool:
 
 def _is_saved_class(entry: dict[str, Any], value: Any) -> bool:
     return classes.name_of(torch_api.final_class(value)) == entry["class"]
-
-
-def _class(entry: dict[str, Any], live: Any, is_allowed: Callable[[type], bool]) -> Any:
-    name = entry["class"]
-    found = type(live) if _is_saved_class(entry, live) else _COMMON.get(name) or classes.find_loaded(name)
-    if found is None or not is_allowed(found):
-        raise _NoTarget
-    return found
-
-
-def _container(entry: dict[str, Any], live: Any) -> Any:
-    """`live` if it is of the saved class, or else an empty container of that class."""
-    if _is_saved_class(entry, live):
-        if entry.get("option_changed") and isinstance(live, deque):
-            deque.__init__(live, [*live][: entry["option"]], entry["option"])
-        elif entry.get("option_changed") and isinstance(live, defaultdict):
-            live.default_factory = classes.FACTORIES.get(entry["option"])
-        return live
-    kind = _class(entry, None, lambda found: issubclass(found, dict | list | tuple | deque | set | frozenset))
-    if issubclass(kind, tuple):
-        return torch.Size() if kind is torch.Size else tuple.__new__(kind)
-    if kind is defaultdict:
-        return defaultdict(classes.FACTORIES.get(entry["option"]))
-    return deque(maxlen=entry["option"]) if kind is deque else kind.__new__(kind)
 
 
 def _refilled(container: Any, items: list[Any]) -> Any:
