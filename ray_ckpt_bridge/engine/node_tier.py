@@ -151,7 +151,7 @@ class NodeTier:
             parent = group.decide("find the last commit", lambda: holders.whole_manifest(nodes, first).parent)
             uncommitted = Uncommitted(nodes, first, run.next_name(old.step), parent, saves[first].label)
             self._after = self.pending = first
-            node = Hold(self, first, uncommitted.label).hand_over("", [], None)  # so that a notice can move it here
+            node = Hold(self, first, uncommitted.label).own_node()  # so that a notice can move it here
             group.agree("find the agents", node, lambda nodes: self.holding.use([*filter(None, nodes)]))
         saved = renamed(saved, uncommitted.new_name if uncommitted else head, with_parent=not label.is_checkpoint)
         name = uncommitted.new_name if uncommitted and label.is_checkpoint else found.name
@@ -192,8 +192,12 @@ class Hold:
     def hand_over(self, folder: str, files: Sequence[tuple[FileEntry, Path]], run: Remote | None) -> Node | None:
         try:
             return self._tier.holding.hand_over(self._name, self._label, folder, files, run)
-        except (BridgeError, OSError, AttributeError):
+        except (BridgeError, OSError):
             return None
+
+    def own_node(self) -> Node | None:
+        """Start this node's agent if need be, and ask its address, without giving it any file."""
+        return self.hand_over("", [], None)
 
     def publish(self, manifest: Manifest, nodes: Sequence[Node | None], keep_alive: Callable[[], None]) -> None:
         """On rank 0."""

@@ -1,6 +1,5 @@
 """Files in anonymous memory. They count against the container's limit, and go with their last process."""
 
-import fcntl
 import io
 import os
 import shutil
@@ -14,6 +13,7 @@ from ...core.errors import BridgeError
 from ...core.manifest import MIB
 from ...core.units import human_size
 from ...state import memory
+from ...upstream import python_api
 
 MARGIN = 0.1  # of the node's memory, below Ray's threshold, that stays free
 SMALL = MIB
@@ -30,7 +30,7 @@ def create(size: int = 0) -> BinaryIO:
     """`size` is about how much will be written."""
     if size > SMALL and size > (spare := memory.room(MARGIN)):
         raise BridgeError(f"{human_size(size)} of memory are needed, and the node can spare {human_size(spare)}")
-    return open(os.memfd_create("ray-ckpt", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", buffering=0)
+    return open(python_api.memfd_create("ray-ckpt"), "r+b", buffering=0)
 
 
 def is_in_memory(file: BinaryIO) -> bool:
@@ -86,7 +86,7 @@ class MemoryFolder:
         with self._lock:
             self._is_stopped = True
             for file in self._files:
-                fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+                python_api.forbid_growth(file.fileno())
 
     def close(self, *, is_held: bool) -> None:
         """`is_held` says that another process has taken the files over."""
