@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Annotated, NoReturn
 
@@ -80,7 +81,9 @@ def _run(arguments: list[str]) -> int:
             command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)
             message, code = f"{error.format_message().rstrip('.')}. See `{command} --help`.", Exit.USAGE
         elif os.environ.get(DEBUG):
-            raise
+            for line in redacted(traceback.format_exc(), *_values(arguments)).splitlines():
+                output.note(line)
+            return code_for(error) if isinstance(error, BridgeError) else Exit.UNEXPECTED
         elif isinstance(error, BridgeError):
             message, code = str(error), code_for(error)
         else:

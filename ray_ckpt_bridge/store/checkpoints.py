@@ -272,7 +272,7 @@ class CheckpointStore(RunFolder):
         It lists every file, unless `quick`, which looks only for the attempts' uploads.
         """
         found = garbage.find(self.remote, arguments.switch(quick, "quick"))
-        if not dry_run:
+        if not arguments.switch(dry_run, "dry_run"):
             garbage.collect(self.remote, found)
         return found
 
@@ -283,7 +283,8 @@ class CheckpointStore(RunFolder):
 
         A run that looks live is refused, unless `force`.
         """
-        if not (arguments.switch(force, "force") or dry_run):
+        dry_run, force = arguments.switch(dry_run, "dry_run"), arguments.switch(force, "force")
+        if not (force or dry_run):
             heartbeat.refuse_if_live(self.remote)
         plan = plan_repair(self.remote, self.run.list, lambda found: self.verify(found, quick=quick, progress=progress))
         return plan if dry_run else apply_repair(self.remote, plan)

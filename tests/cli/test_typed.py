@@ -129,5 +129,11 @@ def test_a_bug_is_one_line_unless_debugging(cli, run, monkeypatch):
     monkeypatch.setattr(CheckpointStore, "list", lambda self: 1 / 0)
     cli("ls", run.uri).fails(70, "ZeroDivisionError", "RAY_CKPT_DEBUG")
     monkeypatch.setenv("RAY_CKPT_DEBUG", "1")
-    with pytest.raises(ZeroDivisionError):
-        cli("ls", run.uri)
+    code, _, err = cli("ls", run.uri)
+    assert code == 70 and err.startswith("Traceback") and "1 / 0" in err
+
+
+def test_debugging_changes_no_exit_code(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_CKPT_DEBUG", "1")
+    code, _, err = cli("show", tmp_path / "none")
+    assert code == 3 and err.startswith("Traceback")

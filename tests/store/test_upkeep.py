@@ -61,6 +61,12 @@ def test_abandoned_multipart_uploads_are_aborted_and_live_ones_are_not(proxied):
     assert [len(proxied.backend.open_uploads(upload.key)) for upload in (old, live)] == [0, 1]
 
 
+@pytest.mark.parametrize("method", ["repair", "collect_garbage"])
+def test_text_for_dry_run_is_refused(store, method):
+    with pytest.raises(ConfigurationError, match="dry_run='false'"):
+        getattr(store, method)(dry_run="false")
+
+
 def test_repair_takes_lost_and_damaged_checkpoints_off_the_list(run, store, tmp_path):
     good, flipped, broken, gone = (save(run, tmp_path, step=step) for step in range(4))
     run.write("users own/x", b"1")
