@@ -87,9 +87,9 @@ class Resize(TrainerCallback, Part):
             self._batch_sampler.start = batching.begins_at(batching.position(self._step, self._length).epoch)
             accelerate_api.use_batch_sampler(loader, self._batch_sampler)
         if self._run.host.rank == 0 and (batching.now != before.now or (before.since and not self.counts_rows)):
-            self._log_change(before, batching)
+            self._log_change(before, batching, is_a_shard=is_a_shard)
 
-    def _log_change(self, before: Batching, after: Batching) -> None:
+    def _log_change(self, before: Batching, after: Batching, *, is_a_shard: bool) -> None:
         old, new = before.now, after.now
         how = f"{new.replicas} worker(s) and gradient_accumulation_steps={new.accumulation}"
         if not self.counts_rows:
@@ -98,7 +98,8 @@ class Resize(TrainerCallback, Part):
                 "Trainer finds its own place in the data, so some rows may be repeated or skipped."
             )
         elif old.batch == new.batch:
-            logger.info(f"The global batch stays {new.batch} rows, now with {how}. Each step trains the same rows.")
+            rows = "" if is_a_shard else " Each step trains the same rows."  # Ray Data deals in an order of its own
+            logger.info(f"The global batch stays {new.batch} rows, now with {how}.{rows}")
         elif self._last_step > self._step:
             logger.warning(
                 f"The global batch goes from {old.batch} to {new.batch} rows, with {how}. Progress is counted in "
