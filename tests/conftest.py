@@ -19,6 +19,8 @@ os.environ.update(  # the trackers call nobody
     **{f"WANDB_X_DISABLE_{each}": "true" for each in ("STATS", "META", "MACHINE_INFO")},
 )
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and torch's idle threads spin on cores that others need
+os.environ["GC_THRESHOLD"] = "50000"  # at Python's 700, the collector takes a tenth of each import of torch
+gc.set_threshold(int(os.environ["GC_THRESHOLD"]))
 
 
 @pytest.fixture(scope="session")

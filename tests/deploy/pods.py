@@ -19,7 +19,7 @@ from tests.deploy.rendering import environment, only
 
 LOCAL = ROOT / "k8s/overlays/local"
 BESIDE = "10.77.0.1"
-IMAGE = ("PATH", "PYTHONPATH", "WARM_SOCKET")
+IMAGE = ("PATH", "PYTHONPATH", "WARM_SOCKET", "GC_THRESHOLD")
 MACHINE = ("DISKS", "RAY_worker_niceness")  # a pod has its own share of the processors
 OFFLINE = ("HOME", "HF_HUB_OFFLINE")  # a file in HOME keeps Ray from asking for cloud metadata
 

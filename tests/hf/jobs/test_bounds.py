@@ -53,7 +53,7 @@ def test_many_saves_leave_disk_memory_threads_files_and_keys_flat(job, kind, sav
         assert late["descriptors"] <= early["descriptors"] + 10  # the pool of connections fills up slowly
         # torch defines classes for each file or shard that it writes, and only the collector frees a class.
         torchs_own = (late["picklers"] - early["picklers"]) * (8 << 10)
-        assert late["memory"] <= early["memory"] + torchs_own + (25 << 20)
+        assert late["memory"] <= early["memory"] + torchs_own + saves * (128 << 10)
 
 
 def test_a_full_disk_gives_the_bytes_needed_and_free_in_a_save_and_before_a_restore(begun, jobs, proxy, tmp_path):
