@@ -117,12 +117,13 @@ class CpuDeepSpeed(rays.RayDeepSpeedStrategy):
             return super()._setup_model_and_optimizer(*args)
 
 
-def zero(stage):
+def zero(stage, **settings):
     buckets = {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000, "stage3_prefetch_bucket_size": 10_000}
     config = {
         "zero_optimization": {"stage": stage, **buckets, "stage3_param_persistence_threshold": 0},
         "zero_allow_untested_optimizer": True,
         "train_micro_batch_size_per_gpu": 4,
+        **settings,
     }
     return CpuDeepSpeed(config=config, process_group_backend="gloo")
 
@@ -155,7 +156,7 @@ def build(strategy, *callbacks, **settings):
     usual = {"accumulate_grad_batches": 2, "default_root_dir": "out", "enable_model_summary": False, **quiet}
     return pl.Trainer(
         accelerator=ACCELERATOR,
-        strategy=STRATEGIES[strategy]() if strategy else "auto",
+        strategy=STRATEGIES.get(strategy, strategy)() if strategy else "auto",
         plugins=[rays.RayLightningEnvironment() if ray.is_initialized() else LocalEnvironment()] if strategy else None,
         callbacks=list(callbacks),
         **{**usual, **settings},

@@ -22,6 +22,7 @@ from ..state.hyperparameters import Settings
 from ..state.step_probe import StepProbe
 from ..store.catalog import StoredCheckpoint
 from ..store.checkpoints import CheckpointStore
+from . import unfit_settings
 from .background import Background
 from .node_tier import NodeTier, Recovered
 from .optimizer_settings import OptimizerSettings
@@ -56,6 +57,7 @@ class Engine:
         keep: int | None,
     ) -> None:
         """`group` is from `run.begin_stage`, and `keep` is how many steps stay in `folder` on each disk."""
+        unfit_settings.refuse_a_late_writer(job)
         self._run, self._group, self._job, self._keep = run, group, job, keep
         in_background = options.background and run.host.reports_late
         self._options = replace(options, background=in_background, staged=in_background and options.staged)
@@ -134,7 +136,7 @@ class Engine:
             try:
                 checked = with_state(draft, check_weights(group))
             except NotFiniteError:
-                disk.drop(step)
+                disk.remove(step)
                 raise
             with self._tier.sending_early(group, name, draft, staged) if is_staged else nullcontext():
                 if is_staged:
@@ -295,6 +297,7 @@ class Engine:
     def go_on_from(self, start: Start) -> None:
         """After the comparisons, as it applies deliberate changes, such as a new rate."""
         with self._group.together():
+            unfit_settings.require_resizable(self._job, self._run.host)
             self._settings.load(start)
             self._weights.load(start)
 
@@ -305,6 +308,8 @@ class Engine:
 
     def before_training(self, loaded: Manifest | bool) -> None:
         """In the place of `go_on_from`. `loaded` is what the framework has loaded: true if that is unknown."""
+        with self._group.together():
+            unfit_settings.require_resizable(self._job, self._run.host)
         self._weights.before_training(loaded)
 
     def check_next_steps(self, start: Start, obstacle: str | None = None) -> None:

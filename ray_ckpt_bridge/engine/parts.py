@@ -113,6 +113,14 @@ class Job(Part, ABC):
     def scalers(self) -> dict[str, Any]:
         return {}
 
+    def deepspeed_settings(self) -> list[tuple[dict[str, Any], Any]]:
+        """The configuration of each DeepSpeed engine, and its optimizer once that is built."""
+        return []
+
+    def why_it_cannot_be_resized(self) -> str | None:
+        """A reason of this framework's own."""
+        return None
+
     @abstractmethod
     def walk(self, context: graph.Context) -> Nodes:
         """All objects in which training may change something."""

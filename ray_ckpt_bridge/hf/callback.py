@@ -113,6 +113,6 @@ class RayTrainReportCallback(TrainerCallback):
         session = self._session = Session(run, args, model, dataset, self._options.timeout)
         session.start_engine(args, replace(self._options, background=False, on_divergence=None, snapshot_every=None))
         session.follow(model, kwargs.get("optimizer"), kwargs.get("lr_scheduler"))
-        session.check_settings(args, state, model, kwargs.get("optimizer"))
+        session.check_settings(args, state, model)
         session.job.best.take_from_trainer(state)
         return session

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster.group import Group
-from ..cluster.hosts.host import Host, Retention
+from ..cluster.hosts.host import Retention
 from ..core import layouts, versions
 from ..core.errors import ConfigurationError, ResumeError
 from ..core.log import logger
 from ..state import load_checks, models
 from ..store.installed import installed_versions
-from ..upstream import deepspeed_api, fsdp_api, torch_api
+from ..upstream import fsdp_api, torch_api
 from . import transformers_api
 
 
@@ -20,14 +20,6 @@ def refuse_bad_versions() -> None:
     for mix in versions.bad_mixes(installed_versions()):
         if mix.fatal:
             raise ConfigurationError(str(mix))
-
-
-def refuse_a_late_writer(args: Any) -> None:
-    if setting := transformers_api.late_writer(args):
-        raise ConfigurationError(
-            f"With {setting}, DeepSpeed goes on writing after a save has returned, so a checkpoint could be stored "
-            f"unfinished. Remove {setting} from the DeepSpeed configuration; prepare_trainer uploads in the background."
-        )
 
 
 def refuse_a_broken_save(model: Any, world_size: int) -> None:
@@ -81,28 +73,6 @@ def check_settings(args: Any, state: Any, retention: Retention, world_size: int)
         logger.warning(
             f"Ray ranks checkpoints by {retention.key}, but some steps are saved without being evaluated. Those have "
             "no score and rank lowest. Make save_steps a multiple of eval_steps."
-        )
-
-
-def check_elastic(args: Any, model: Any, optimizer: Any, host: Host, *, prepared: bool, keeps_rows: bool) -> None:
-    """For a job that Ray may resize, which must not find out after its first lost node."""
-    reason = transformers_api.why_it_cannot_reshard(args, torch_api.innermost(optimizer))
-    if not reason and transformers_api.expected_layout(args) in layouts.ZERO:
-        if not prepared:
-            reason = "ZeRO's shards are converted only under ray_ckpt_bridge.prepare_trainer"
-        elif not deepspeed_api.can_convert():
-            reason = "this DeepSpeed is too old to convert its shards"
-    if host.may_be_alone and fsdp_api.fails_on_one_rank(model):
-        reason = "FSDP1 fails on one worker where a wrapped layer is frozen, as under LoRA, and FSDP2 does not"
-    if reason:
-        raise ConfigurationError(
-            f"This job is elastic, but could not resume on another number of workers: {reason}. Change that, or give "
-            "ScalingConfig one number of workers."
-        )
-    if not keeps_rows:
-        logger.warning(
-            "This job is elastic, and a resize may repeat or skip rows. Keeping them needs prepare_trainer, a recent "
-            "Transformers and a loader that docs/data.md lists."
         )
 
 

@@ -46,6 +46,7 @@ class TrainerJob(Job):
         self.model_path = models.loaded_from(model)
         self.reader, self.mesh = transformers_api.expected_layout(args), transformers_api.mesh(args)
         self._own_way = transformers_api.saved_its_own_way(type(trainer)) if trainer else set()
+        self._deepspeed = transformers_api.deepspeed_config(args)
         self._stored_as: str | None = None  # the layout of the save before
 
         layout, retention = transformers_api.expected_layout(args), run.host.retention
@@ -105,6 +106,18 @@ class TrainerJob(Job):
 
     def schedulers(self) -> dict[str, Any]:
         return {roots.SCHEDULER: self.scheduler} if self.scheduler else {}
+
+    def deepspeed_settings(self) -> list[tuple[dict[str, Any], Any]]:
+        return [(self._deepspeed, self.optimizer)] if self._deepspeed else []
+
+    def why_it_cannot_be_resized(self) -> str | None:
+        if not self.manifest.resumable:
+            return "save_only_model=True stores nothing to resume from"
+        if self.reader == layouts.UNKNOWN and not self._deepspeed:
+            return "its way of sharding ties each file to one rank"
+        if self.reader in layouts.ZERO and not self._trainer:
+            return "ZeRO's shards are converted only under ray_ckpt_bridge.prepare_trainer"
+        return None
 
     def scalers(self) -> dict[str, Any]:
         return {"scaler": scaler} if (scaler := getattr(self.optimizer, "scaler", None)) else {}

@@ -114,7 +114,7 @@ class PreparedSession(Session):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         group, start, resumed = self._group, self.start, state.global_step > 0
-        self.check_settings(args, state, self._trainer.model, kwargs["optimizer"], keeps_rows=self.resize.can_keep_rows)
+        self.check_settings(args, state, self._trainer.model, keeps_rows=self.resize.can_keep_rows)
         self.job.best.point_to(state)
         self.extra.set_up_from(Path(self.data.folder) if resumed else None, start)
         if resumed:

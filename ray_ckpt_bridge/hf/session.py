@@ -6,6 +6,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ..cluster.run import Run
+from ..core.log import logger
 from ..core.manifest import Manifest
 from ..engine.engine import Engine
 from ..engine.options import Options
@@ -25,7 +26,6 @@ class Session(TrainerCallback):
     def __init__(self, run: Run, args: Any, model: Any, dataset: Any, timeout: float, trainer: Any = None) -> None:
         """`trainer` is given if it is prepared."""
         checks.refuse_bad_versions()
-        checks.refuse_a_late_writer(args)
         self._run, self._trainer, self.prepared = run, trainer, trainer is not None
         self._group = run.begin_stage(timeout)
         self.job = TrainerJob(run, self._group, args, model, dataset, trainer=trainer)
@@ -40,7 +40,7 @@ class Session(TrainerCallback):
         """The Trainer makes these, and replaces them, before its first step."""
         self.job.model, self.job.optimizer, self.job.scheduler = model, optimizer, scheduler
 
-    def check_settings(self, args: Any, state: Any, model: Any, optimizer: Any, *, keeps_rows: bool = False) -> None:
+    def check_settings(self, args: Any, state: Any, model: Any, *, keeps_rows: bool = False) -> None:
         host, group = self._run.host, self._group
 
         def check() -> None:
@@ -48,8 +48,11 @@ class Session(TrainerCallback):
                 checks.check_callback_alone(args, state, model, self.engine.count_disks(), group.size)
             checks.check_settings(args, state, host.retention, group.size)
             self.job.best.check_settings(state, host.retention)
-            if host.is_elastic:
-                checks.check_elastic(args, model, optimizer, host, prepared=self.prepared, keeps_rows=keeps_rows)
+            if host.is_elastic and not keeps_rows:
+                logger.warning(
+                    "This job is elastic, and a resize may repeat or skip rows. Keeping them needs prepare_trainer, a "
+                    "recent Transformers and a loader that docs/data.md lists."
+                )
 
         group.decide("check the settings", check)
 

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,7 +16,7 @@ from packaging.version import Version
 
 from ..core.mesh import Mesh
 from ..state.models import is_adapted
-from ..upstream import accelerate_api
+from ..upstream import accelerate_api, deepspeed_api
 from ..upstream.patching import patched
 
 _VERSION = Version(transformers.__version__).release
@@ -77,7 +76,7 @@ def _distributed_type() -> str:
     return _text(accelerate_api.shared_state().get("distributed_type", ""))
 
 
-def _deepspeed_config(args: Any) -> dict[str, Any]:
+def deepspeed_config(args: Any) -> dict[str, Any]:
     return getattr(getattr(args, "hf_deepspeed_config", None), "config", {})
 
 
@@ -85,11 +84,8 @@ def expected_layout(args: Any) -> str:
     """The layout that the Trainer's settings call for."""
     kind = _distributed_type()
     if kind == "DEEPSPEED" or args.deepspeed:
-        config = _deepspeed_config(args)
-        zero = config.get("zero_optimization", {})
-        # With these, a rank writes or reads other shards than its own.
-        regrouped = zero.get("mics_shard_size", -1) > 0 or zero.get("elastic_checkpoint") or "tensor_parallel" in config
-        return f"zero{zero['stage']}" if zero.get("stage") in (1, 2, 3) and not regrouped else "unknown"
+        stage = (config := deepspeed_config(args)).get("zero_optimization", {}).get("stage")
+        return f"zero{stage}" if stage in (1, 2, 3) and not deepspeed_api.regroups(config) else "unknown"
     if kind == "FSDP":
         state_dict = str(getattr(accelerate_api.shared_state().get("fsdp_plugin"), "state_dict_type", ""))
         return "fsdp-full" if "FULL" in state_dict else "fsdp-sharded" if "SHARDED" in state_dict else "unknown"
@@ -177,36 +173,6 @@ def converts_on_save(model: Any) -> bool:
 def unsaved_scaler(holder: Any) -> Any:
     """The fp16 scaler, if one is in use and the Trainer does not save it. `holder` is the Trainer or its optimizer."""
     return getattr(getattr(holder, "accelerator", holder), "scaler", None) if FORGETS_THE_SCALER else None
-
-
-def late_writer(args: Any) -> str | None:
-    """The setting, if any, with which DeepSpeed returns from a save before its files are whole."""
-    config = _deepspeed_config(args)
-    if ((config.get("zero_optimization") or {}).get("offload_optimizer") or {}).get("super_offload"):
-        return None  # which makes DeepSpeed wait for its writer
-    if (writer := (config.get("checkpoint") or {}).get("writer")) is not None:
-        return "checkpoint.writer.decoupled" if writer.get("decoupled") else None
-    return "datastates_ckpt" if config.get("datastates_ckpt", False) is not False else None
-
-
-def why_it_cannot_reshard(args: Any, optimizer: Any) -> str | None:
-    """What keeps this job's checkpoints from loading on another number of workers. `optimizer` is the innermost."""
-    layout, zero = expected_layout(args), _deepspeed_config(args).get("zero_optimization", {})
-    if getattr(args, "save_only_model", False):
-        return "save_only_model=True stores nothing to resume from"
-    if layout == "unknown":
-        is_replicated = (
-            bool(args.deepspeed) and not zero.get("stage") and "tensor_parallel" not in _deepspeed_config(args)
-        )
-        return None if is_replicated else "its way of sharding ties each file to one rank"
-    if not layout.startswith("zero"):
-        return None
-    if any((zero.get(part) or {}).get("device") == "nvme" for part in ("offload_optimizer", "offload_param")):
-        return "DeepSpeed does not convert state that is offloaded to NVMe"
-    is_adam = re.fullmatch(r"(Fused|DeepSpeedCPU)?AdamW?", type(optimizer).__name__)
-    if not is_adam or any(group.get("amsgrad") for group in optimizer.param_groups):
-        return f"DeepSpeed converts only the state of plain Adam and AdamW, and not this {type(optimizer).__name__}'s"
-    return None
 
 
 @contextmanager

@@ -149,6 +149,10 @@ class LightningJob(Job):
     def schedulers(self) -> dict[str, Any]:
         return _numbered("scheduler", [each.scheduler for each in self._trainer.lr_scheduler_configs])
 
+    def deepspeed_settings(self) -> list[tuple[dict[str, Any], Any]]:
+        trainer, is_deepspeed = self._trainer, self.reader in layouts.LIGHTNING_ZERO
+        return [(trainer.strategy.config, next(iter(trainer.optimizers), None))] if is_deepspeed else []
+
     def scalers(self) -> dict[str, Any]:
         return {"scaler": scaler} if (scaler := lightning_api.scaler(self._trainer)) else {}
 

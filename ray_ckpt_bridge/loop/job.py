@@ -121,6 +121,9 @@ class LoopJob(Job):
     def schedulers(self) -> dict[str, Any]:
         return self._named.schedulers | self.loaded_schedulers()
 
+    def deepspeed_settings(self) -> list[tuple[dict[str, Any], Any]]:
+        return [(deepspeed_api.config_of(each), each.optimizer) for each in self._named.engines.values()]
+
     def loaded_optimizers(self) -> dict[str, Any]:
         return self._named.shared_optimizers | self._of_engines("optimizer")
 

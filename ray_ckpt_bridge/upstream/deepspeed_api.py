@@ -72,6 +72,26 @@ def parts_of(engine: Any) -> list[Any]:
     return [each for each in (*engine.module.modules(), *optimizers, engine.lr_scheduler) if each is not None]
 
 
+def config_of(engine: Any) -> dict[str, Any]:
+    """Also if it was given as a path."""
+    return engine._config._param_dict
+
+
+def late_writer(config: dict[str, Any]) -> str | None:
+    """The setting, if any, with which DeepSpeed returns from a save before its files are whole."""
+    if ((config.get("zero_optimization") or {}).get("offload_optimizer") or {}).get("super_offload"):
+        return None  # which makes DeepSpeed wait for its writer
+    if (writer := (config.get("checkpoint") or {}).get("writer")) is not None:
+        return "checkpoint.writer.decoupled" if writer.get("decoupled") else None
+    return "datastates_ckpt" if config.get("datastates_ckpt", False) is not False else None
+
+
+def regroups(config: dict[str, Any]) -> bool:
+    """Whether a rank writes or reads other shards than its own."""
+    zero = config.get("zero_optimization") or {}
+    return bool(zero.get("mics_shard_size", -1) > 0 or zero.get("elastic_checkpoint") or "tensor_parallel" in config)
+
+
 def save(engine: Any, folder: Path) -> None:
     """Collective. The tag is the one that Lightning gives it."""
     engine.save_checkpoint(str(folder), tag="checkpoint")
@@ -158,11 +178,23 @@ class Shard:
     settings: Any = None  # what does not depend on the number of ranks
 
 
-def can_convert() -> bool:
+def why_it_cannot_convert(config: dict[str, Any], optimizer: Any) -> str | None:
+    """What keeps such an engine's checkpoints from loading on another number of ranks."""
     from deepspeed import DeepSpeedEngine
 
+    zero, inner = config.get("zero_optimization") or {}, torch_api.innermost(optimizer)
+    if not zero.get("stage") and "tensor_parallel" not in config:
+        return None
+    if regroups(config):
+        return "its way of sharding ties each file to one rank"
+    if any((zero.get(part) or {}).get("device") == "nvme" for part in ("offload_optimizer", "offload_param")):
+        return "DeepSpeed does not convert state that is offloaded to NVMe"
+    is_adam = re.fullmatch(r"(Fused|DeepSpeedCPU)?AdamW?", type(inner).__name__)
+    if not is_adam or any(group.get("amsgrad") for group in inner.param_groups):
+        return f"DeepSpeed converts only the state of plain Adam and AdamW, and not this {type(inner).__name__}'s"
     needed = ("_get_all_ckpt_names", "_get_all_zero_checkpoints", "_get_zero_param_shapes")
-    return all(hasattr(DeepSpeedEngine, name) for name in needed)
+    is_recent = all(hasattr(DeepSpeedEngine, name) for name in needed)
+    return None if is_recent else "this DeepSpeed is too old to convert its shards"
 
 
 def _keys(state: dict[str, Any]) -> tuple[str, str]:

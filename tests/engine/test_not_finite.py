@@ -14,6 +14,7 @@ from ray_ckpt_bridge.lightning import RayTrainReportCallback
 from ray_ckpt_bridge.state import finite
 from tests.local_runs import at, lightning_at, spoil, unchecked
 from tests.release import stored_runs
+from tests.store.saving import write_tree
 
 
 def save_twice(folder, state, between, **options):
@@ -91,6 +92,18 @@ def test_the_trainer_keeps_its_last_finite_checkpoint(run, prepared, model):
     with pytest.raises(NotFiniteError, match="Step 4 was not committed"):
         run.train(partial(build, model(), save_steps=2, max_steps=6), at("step_end", 3, spoil), prepared=prepared)
     assert run.steps == [2]
+
+
+@pytest.mark.parametrize("prepared", [True, False])
+def test_a_refused_save_takes_no_file_of_the_users_with_it(run, prepared):
+    def make(output_dir):
+        write_tree(run.disk, {"checkpoint-4/mine.gguf": b"mine"})
+        return build(output_dir=output_dir, save_steps=2, max_steps=6)
+
+    with pytest.raises(NotFiniteError):
+        run.train(make, at("step_end", 3, spoil), prepared=prepared)
+    assert not (run.disk / "checkpoint-4").exists()
+    assert [path.read_bytes() for path in run.disk.rglob("mine.gguf")] == [b"mine"]
 
 
 @pytest.mark.parametrize("prepared", [True, False])

@@ -31,6 +31,7 @@ NAMES = [
     ("deepspeed_api", "deepspeed/runtime/zero", "ds_tensor ds_numel ds_id ds_process_group"),
     ("deepspeed_api", "deepspeed/checkpoint/constants.py", "frozen_param_fragments frozen_param_shapes param_shapes"),
     ("deepspeed_api", "deepspeed/runtime/engine.py", "_get_all_ckpt_names _get_all_zero_checkpoints dp_world_size"),
+    ("deepspeed_api", "deepspeed/runtime/engine.py", "_param_dict"),
     ("deepspeed_api", "deepspeed/runtime/zero", "ds_zero_partition_groups dynamic_loss_scale"),
     ("fsdp_api", "torch/distributed/fsdp", "_handle _is_flat_param _fsdp_flattened _local_shard _full_param_padded"),
     ("fsdp_api", "torch/distributed/fsdp", "_fqns _numels _shard_param_infos intra_param_start_idx FSDPModule"),

@@ -266,13 +266,8 @@ class Disk:
                 self._remove(step)
         self.clear_scratch()
 
-    def drop(self, step: int) -> None:
-        """A save that was refused, which the Trainer's own resume would otherwise find."""
-        if self.leads:
-            shutil.rmtree(self.folder(step), ignore_errors=True)
-
     def remove(self, step: int) -> None:
-        """A folder that only a resume has needed."""
+        """A folder that only a resume has needed, or a refused save, which the Trainer's own resume would find."""
         if self.leads:
             with suppress(OSError):
                 self._remove(step)
