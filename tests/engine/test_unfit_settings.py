@@ -34,6 +34,20 @@ def test_the_writers_of_deepspeed_that_return_early_are_known(config, setting):
     assert deepspeed_api.late_writer(config) == setting
 
 
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"zero_optimization": {"stage": 3, "mics_shard_size": 2}}, "ties each file to one rank"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "ties each file to one rank"),
+        ({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}, "NVMe"),
+        ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, "None"),
+        ({}, "None"),
+    ],
+)
+def test_the_shards_that_cannot_be_converted_are_known(config, words):
+    assert words in str(deepspeed_api.why_it_cannot_convert(config, torch.optim.AdamW(network().parameters())))
+
+
 def loop(folder, config, optimizer):
     import deepspeed
 
