@@ -1,4 +1,4 @@
-"""How long `ray-ckpt` takes to answer, as a whole process: `--help`, and `ls` of 1,000 checkpoints on MinIO.
+"""How long `ray-ckpt` takes to answer, as a whole process: `--help`, `ls` of 1,000 checkpoints, `report` of 2,000.
 
 Run it as `python -m benchmarks.cli`, with `minio` on PATH.
 """
@@ -21,7 +21,7 @@ from ray_ckpt_bridge.core.manifest import FileEntry, Manifest, block_size_for
 from ray_ckpt_bridge.store.records import ray_list
 from ray_ckpt_bridge.store.records.ray_list import RayList
 
-TARGETS = {"help": 0.5, "ls": 3.0}  # seconds
+TARGETS = {"help": 0.5, "ls": 3.0, "report": 5.0}  # seconds
 # What DDP on 8 ranks saves of a model with 125M parameters. Sizes decide how many hashes a manifest has.
 SIZES = {
     "model.safetensors": 500_000_000,
@@ -43,6 +43,8 @@ def measure(checkpoints: int = 1000, repeats: int = 7) -> dict[str, Any]:
         with S3Server(folder, "minio") as server:
             _fill(server, "run", checkpoints)
             results["ls"] = _timed(["ls", server.uri("run")], env, repeats, lines=checkpoints + 1)
+            _fill(server, "long", 2 * checkpoints)  # with no history, so that the report must read manifests
+            results["report"] = _timed(["report", server.uri("long"), "--json"], env, repeats, lines=10)
     return {
         "checkpoints": checkpoints,
         "repeats": repeats,
@@ -53,7 +55,7 @@ def measure(checkpoints: int = 1000, repeats: int = 7) -> dict[str, Any]:
 
 
 def _fill(server: S3Server, prefix: str, count: int) -> None:
-    """Manifests and Ray's snapshot, which is all that `ls` reads."""
+    """Manifests and Ray's list, which is all that `ls` reads."""
     claim = names.Claim(1, "0123456789abcdef")
     files = [
         FileEntry(path, size, 0, block_size_for(size), ["0" * 32] * -(-size // block_size_for(size)))
