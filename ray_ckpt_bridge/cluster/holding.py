@@ -66,7 +66,7 @@ class Holding:
         if is_checkpoint:
             holders.ask_all(self._at(addresses), "expect", name, addresses)
 
-    def keepers(self) -> dict[str, list[str]]:
+    def holders_by_node(self) -> dict[str, list[str]]:
         """For each node with workers, the addresses of its agent and of the one that keeps its second copy."""
         partners = pairing.pair(self._zones, self.draining)
         return {node: [self._addresses[each] for each in (node, partners.get(node)) if each] for node in self._zones}
@@ -75,7 +75,9 @@ class Holding:
         """Copy each file that fewer than `copies` nodes hold, apart from draining ones. Returns the bytes."""
         with self._copying:
             listings = holders.ask_all(self._all(), "list")
-            partners = {each[0]: each[1] for each in self.keepers().values() if each[1:] and each[1] in listings}
+            partners = {
+                each[0]: each[1] for each in self.holders_by_node().values() if each[1:] and each[1] in listings
+            }
             draining = {self._addresses.get(node) for node in self.draining}
             held = holders.merged(listings).get(name)
             routes: dict[tuple[str, str], list[str]] = defaultdict(list)

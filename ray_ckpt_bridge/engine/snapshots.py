@@ -63,7 +63,7 @@ class _Running:
     began: float = field(default_factory=time.monotonic)
     is_written: threading.Event = field(default_factory=threading.Event)
     is_cancelled: bool = False
-    keepers: list[str] = field(default_factory=list)  # once it is whole: the agents that hold this rank's files
+    holders: list[str] = field(default_factory=list)  # once it is whole: the agents that hold this rank's files
     done: "futures.Future[None]" = field(init=False)
 
 
@@ -111,7 +111,7 @@ class Snapshots:
     @property
     def has_a_refuge(self) -> bool:
         """On rank 0: whether a node that is not draining can take the others' files."""
-        return any(each[1:] for each in self._nodes.holding.keepers().values())
+        return any(each[1:] for each in self._nodes.holding.holders_by_node().values())
 
     def forbid(self, reason: str) -> None:
         """Any rank may call it alone. On rank 0, those that were taken go at once."""
@@ -206,8 +206,8 @@ class Snapshots:
         assert running
 
         def put(file: str, content: Callable[[], bytes | None]) -> None:
-            if running.keepers and (data := content()):
-                holding.put(running.keepers, running.name, file, data)
+            if running.holders and (data := content()):
+                holding.put(running.holders, running.name, file, data)
 
         def record(file: str, content: Callable[[], bytes | None]) -> None:
             with suppress(RuntimeError):  # training has ended
@@ -268,10 +268,10 @@ class Snapshots:
             self._took = paused + stored
             logger.debug(f"Snapshot of step {draft.step}: paused {paused:.3f} s, kept in {stored:.3f} s")
             self._run.events.emit("snapshot", step=draft.step, paused=paused, stored=stored, size=manifest.size)
-            keepers = holding.keepers()
-            return [keepers[node[0]] for _, node in answers]
+            holders = holding.holders_by_node()
+            return [holders[node[0]] for _, node in answers]
 
-        running.keepers = group.scatter("keep a snapshot", [[vars(entry) for entry in entries], node], publish)
+        running.holders = group.scatter("keep a snapshot", [[vars(entry) for entry in entries], node], publish)
 
     def _write(self, group: Group, running: _Running, captured: Captured) -> tuple[Manifest, list[str]]:
         """Rank 0 gets the manifest without its files, and each rank the paths that it keeps."""

@@ -69,8 +69,10 @@ def shows_rows(iterator: Any) -> bool:
 # The stages of a pass.
 
 
-def batches(iterable: Any, digest: Digest, sift: Callable[[Iterator[Any]], Iterator[Any]] | None = None) -> Batches:
-    """One pass: each batch, with `digest` of its block before it was collated. `sift` changes the blocks before that.
+def batches(
+    iterable: Any, digest: Digest, block_filter: Callable[[Iterator[Any]], Iterator[Any]] | None = None
+) -> Batches:
+    """One pass: each batch, with `digest` of its block before it was collated. `block_filter` comes first.
 
     Both run in Ray's prefetching thread. With a `DatasetCheckpointConfig`, `digest` gets only the column of IDs.
     """
@@ -94,8 +96,10 @@ def batches(iterable: Any, digest: Digest, sift: Callable[[Iterator[Any]], Itera
             return giving(batch)
 
         stages._blocks_to_batches, stages.yield_batch_context = digested, give
-        if sift:
-            stages._resolve_block_refs = lambda refs: map(ResolvedBlock, sift(each.block for each in resolve(refs)))
+        if block_filter:
+            stages._resolve_block_refs = lambda refs: map(
+                ResolvedBlock, block_filter(each.block for each in resolve(refs))
+            )
         return stages
 
     with closing(iterable.iterator_gen()) as items:

@@ -1,4 +1,4 @@
-"""The digests of a Ray Data shard's rows, their record, and how the remaining rows are dealt out."""
+"""The digests of a Ray Data shard's rows, their record, and how the remaining rows are divided."""
 
 import datetime
 import decimal
@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from ray.data.block import BlockAccessor
 
 from ray_ckpt_bridge.cluster.ray import shards
-from ray_ckpt_bridge.cluster.ray.rows import dealing, digests, record
+from ray_ckpt_bridge.cluster.ray.rows import balancing, digests, record
 from ray_ckpt_bridge.upstream import ray_data_api
 from ray_ckpt_bridge.upstream.patching import patched
 
@@ -126,22 +126,22 @@ def test_the_ids_that_release_bf25e56_stored_are_read_as_digests(tmp_path, ids):
     assert shards.are_recorded_in(tmp_path)
 
 
-def deal(blocks, given, is_split):
+def balance(blocks, given, is_split):
     """Each rank's blocks, and how many given rows were not met."""
-    dealer = dealing.Dealer(len(blocks), is_split)
+    balancer = balancing.Balancer(len(blocks), is_split)
 
     def table(rows):
         return pa.table({"x": pa.array(rows, pa.int64())})
 
-    def play(rank):
-        player = dealing.Player(lambda method, *args: getattr(dealer, method)(rank, *args), None)
-        dealer.join(rank, digests.of_table(table(given[rank])))
-        return [block["x"].to_pylist() for block in player.sift(map(table, blocks[rank]))], player.unmet
+    def read(rank):
+        reader = balancing.BalancedReader(lambda method, *args: getattr(balancer, method)(rank, *args), None)
+        balancer.join(rank, digests.of_table(table(given[rank])))
+        return [block["x"].to_pylist() for block in reader.filter(map(table, blocks[rank]))], reader.unmet
 
-    with patched(dealing, ray=Objects), ThreadPoolExecutor(len(blocks)) as threads:
-        hands, unmet = zip(*threads.map(play, range(len(blocks))), strict=True)
-    assert len({tuple(map(len, hand)) for hand in hands}) == len(set(unmet)) == 1
-    return hands, unmet[0]
+    with patched(balancing, ray=Objects), ThreadPoolExecutor(len(blocks)) as threads:
+        shares, unmet = zip(*threads.map(read, range(len(blocks))), strict=True)
+    assert len({tuple(map(len, share)) for share in shares}) == len(set(unmet)) == 1
+    return shares, unmet[0]
 
 
 class Objects:
@@ -160,11 +160,11 @@ RANKS = st.lists(st.tuples(st.lists(SOME, max_size=4), SOME), min_size=1, max_si
 @given(RANKS)
 def test_the_ranks_share_the_rows_that_are_left_evenly(ranks):
     blocks, taken = zip(*ranks, strict=True)
-    hands, unmet = deal(blocks, taken, is_split=True)
-    rows, dealt = (sum(map(counted, each), Counter()) for each in (blocks, hands))
+    shares, unmet = balance(blocks, taken, is_split=True)
+    rows, assigned = (sum(map(counted, each), Counter()) for each in (blocks, shares))
     left = rows - counted(taken)
-    assert dealt <= left
-    assert left.total() - dealt.total() < len(ranks)
+    assert assigned <= left
+    assert left.total() - assigned.total() < len(ranks)
     assert unmet == (counted(taken) - rows).total()
 
 
@@ -172,7 +172,7 @@ def test_the_ranks_share_the_rows_that_are_left_evenly(ranks):
 @given(RANKS)
 def test_ranks_that_read_the_whole_dataset_keep_their_own_rows_and_end_together(ranks):
     blocks, taken = zip(*ranks, strict=True)
-    hands, _ = deal(blocks, taken, is_split=False)
+    shares, _ = balance(blocks, taken, is_split=False)
     left = [counted(own) - Counter(rows) for own, rows in ranks]
-    assert all(counted(hand) <= own for hand, own in zip(hands, left, strict=True))
-    assert counted(hands[0]).total() == min(own.total() for own in left)
+    assert all(counted(share) <= own for share, own in zip(shares, left, strict=True))
+    assert counted(shares[0]).total() == min(own.total() for own in left)

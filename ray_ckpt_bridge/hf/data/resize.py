@@ -98,7 +98,7 @@ class Resize(TrainerCallback, Part):
                 "Trainer finds its own place in the data, so some rows may be repeated or skipped."
             )
         elif old.batch == new.batch:
-            rows = "" if is_a_shard else " Each step trains the same rows."  # Ray Data deals in an order of its own
+            rows = "" if is_a_shard else " Each step trains the same rows."  # Ray Data has an order of its own
             logger.info(f"The global batch stays {new.batch} rows, now with {how}.{rows}")
         elif self._last_step > self._step:
             logger.warning(

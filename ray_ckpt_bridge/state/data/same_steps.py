@@ -1,6 +1,6 @@
 """Give another number of ranks the batches that the first ranks' `DistributedSampler`s made, step by step.
 
-A step's batches are dealt out as they were. If they do not fill every rank's accumulation, the largest are split, and
+A step's batches go to the ranks as they were. If they do not fill every rank's accumulation, the largest are split, and
 each part's loss is weighted by its share of the rows. So the mean over a step's rows stays what it was.
 """
 
@@ -64,7 +64,7 @@ class SameSteps:
     def _pieces(self, step: int) -> tuple[_Piece, ...]:
         """This rank's."""
         sizes = tuple(len(span) for span in self._spans(step) for _ in range(self._first.replicas))
-        return _dealt(sizes, self._size)[self._rank :: self._size]
+        return _split_batches(sizes, self._size)[self._rank :: self._size]
 
     def __len__(self) -> int:
         return self._steps and (self._steps - 1) * self._accumulation + len(self._pieces(self._steps - 1))
@@ -91,7 +91,7 @@ class SameSteps:
 
 
 @cache
-def _dealt(sizes: tuple[int, ...], ranks: int) -> tuple[_Piece, ...]:
+def _split_batches(sizes: tuple[int, ...], ranks: int) -> tuple[_Piece, ...]:
     spans = [(batch, 0, size) for batch, size in enumerate(sizes)]
     while len(spans) % ranks and (largest := max(spans, key=lambda span: span[2] - span[1]))[2] - largest[1] > 1:
         (batch, start, stop), at = largest, spans.index(largest)

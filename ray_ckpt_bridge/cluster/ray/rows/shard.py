@@ -20,7 +20,7 @@ from ....upstream import ray_data_api
 from ....upstream.ray_data_api import Batches
 from ...group import Group
 from ...run import Run, keeping_random_state
-from . import dealing, digests, record
+from . import balancing, digests, record
 from .record import Pass
 
 MAX_ROWS = 20_000_000  # that all ranks record of a pass, unless the job has named a column of IDs
@@ -38,7 +38,7 @@ class Shard:
         self._is_lost = False  # whether that checkpoint had no record
         self._was_peeked_at = False
         self._resumes = count()
-        self._dealer: Any = None
+        self._balancer: Any = None
 
     @property
     def is_in_a_pass(self) -> bool:
@@ -119,7 +119,7 @@ class Shard:
         if self._host.rank == 0 or not ray_data_api.is_split(iterator):
             ray_data_api.set_pass_number(iterator, now.number)
 
-    def _batches(self, iterable: Any, now: Pass, sift: Any = None) -> Batches:
+    def _batches(self, iterable: Any, now: Pass, block_filter: Any = None) -> Batches:
         def digest(block: Any) -> numpy.ndarray | None:
             if not (now.obstacle or now.column) and len(now.rows) > MAX_ROWS // self._host.size:
                 now.obstacle = f"a pass records at most {MAX_ROWS:,} rows, unless you {_NAME_IDS}"
@@ -129,7 +129,7 @@ class Shard:
                 now.obstacle = f"they have no form in Arrow ({type(error).__name__}), unless you {_NAME_IDS}"
                 return None
 
-        return ray_data_api.batches(iterable, digest, sift)
+        return ray_data_api.batches(iterable, digest, block_filter)
 
     # The rest of a saved pass.
 
@@ -147,7 +147,7 @@ class Shard:
                     now.is_ordered = False
                     if now.column or group.decide("sample the dataset", partial(_gives_the_same_rows, iterator)):
                         return self._leave_out(
-                            iterable, now, group.decide("start the dealer", partial(self._hire, now))
+                            iterable, now, group.decide("start the balancer", partial(self._start_balancer, now))
                         )
             finally:
                 done.set()
@@ -179,27 +179,27 @@ class Shard:
                 return batches
             stride = min(2 * stride, 64)
 
-    def _hire(self, now: Pass) -> str:
-        name, self._dealer = dealing.start(self._host.size, now.is_split)
+    def _start_balancer(self, now: Pass) -> str:
+        name, self._balancer = balancing.start(self._host.size, now.is_split)
         return name
 
     def _leave_out(self, iterable: Any, now: Pass, name: str) -> Batches:
-        dealer, rank, iterator = ray.get_actor(name), self._host.rank, ray_data_api.iterator_of(iterable)
+        balancer, rank, iterator = ray.get_actor(name), self._host.rank, ray_data_api.iterator_of(iterable)
 
         def ask(method: str, *args: Any) -> Any:
-            return ray.get(getattr(dealer, method).remote(rank, *args))
+            return ray.get(getattr(balancer, method).remote(rank, *args))
 
-        def sift(blocks: Iterator[Any]) -> Iterator[Any]:
+        def block_filter(blocks: Iterator[Any]) -> Iterator[Any]:
             with ray_data_api.keeping_the_remainder(iterator) if now.is_split and rank == 0 else nullcontext():
                 blocks = chain([*islice(blocks, 1)], blocks)
-            yield from player.sift(blocks)
+            yield from reader.filter(blocks)
 
         ask("join", numpy.array(now.rows, digests.DIGEST))
-        player = dealing.Player(ask, now.column)
-        yield from self._batches(iterable, now, sift)
-        if player.unmet:
+        reader = balancing.BalancedReader(ask, now.column)
+        yield from self._batches(iterable, now, block_filter)
+        if reader.unmet:
             self._warn(
-                f"{player.unmet:,} rows that the shard {self._name!r} had given before the resume did not come again. "
+                f"{reader.unmet:,} rows that the shard {self._name!r} had given before the resume did not come again. "
                 "If they came in another form, as after a random transform, this pass has trained on them twice. To "
                 f"have them recognised, {_NAME_IDS}."
             )
