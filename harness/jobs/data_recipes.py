@@ -20,7 +20,7 @@ def masking(seed=None):
 
 
 class Augmenting(torch.utils.data.Dataset):
-    """HostGenerators from each global generator, from one of its own, and from one that it makes on first use."""
+    """Draws from each global generator, from one of its own, and from one that it makes on first use."""
 
     def __init__(self):
         self.rows, self.own, self.late = rows(), random.Random(0), None

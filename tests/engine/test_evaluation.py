@@ -20,7 +20,7 @@ def every_evaluation_is_long(monkeypatch):
 
 
 class Masking:
-    """HostGenerators from a generator of its own and from the global one, in training and in evaluation."""
+    """Draws from a generator of its own and from the global one, in training and in evaluation."""
 
     def __init__(self):
         self.generator = torch.Generator().manual_seed(1)
