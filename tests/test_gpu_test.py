@@ -25,6 +25,7 @@ def test_every_case_passes_on_the_cpu():
 
 def test_without_a_gpu_it_names_the_remedy(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu"])
+    monkeypatch.setenv("TEST_DEVICE", "cpu")  # main() sets it, and later tests' jobs would inherit it
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match=r"sees no GPU.*DEVICE=cpu"):
         gpu.main()
