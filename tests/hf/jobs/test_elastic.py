@@ -56,6 +56,7 @@ def test_a_node_leaves_and_returns(job, cluster):
     assert done.kept == job.steps()
     assert done.lines("about to change the number of workers")
     assert done.lines("WARNING") == []
+    assert [each["outcome"] for each in job.store.report().attempts[1:]] == ["resize", "finished"]
 
 
 @pytest.mark.cluster
