@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import threading
 from contextlib import suppress
 
 import psutil
 
 from harness.agents import process_of
-from harness.jobs.cues import die
+from harness.jobs.cues import die, note
+from harness.s3 import wait_until
 from ray_ckpt_bridge.cluster.held import holders
 from ray_ckpt_bridge.cluster.run import current_run
 from ray_ckpt_bridge.core import interval
@@ -28,12 +30,24 @@ def only_at(steps, *, wait=True):
     Engine.snapshot, interval.Interval.is_due = snapshot, lambda self, now: False
 
 
+def _listings(site):
+    addresses = [each for key, each in site.notes({}).items() if key.startswith("agent ") and each]
+    return holders.ask_all([holders.peer_at(each, site.secret()) for each in addresses], "list")
+
+
 def held():
     """By name, what all agents of this job hold, with the addresses for each key."""
+    return {name: each.holders for name, each in holders.merged(_listings(current_run().agent.site)).items()}
+
+
+def note_when_uploads_are_stopped():
+    """From a thread, once no agent is to finish an upload any more."""
     site = current_run().agent.site
-    addresses = [each for key, each in site.notes({}).items() if key.startswith("agent ") and each]
-    agents = [holders.peer_at(each, site.secret()) for each in addresses]
-    return {name: each.holders for name, each in holders.merged(holders.ask_all(agents, "list")).items()}
+
+    def are_stopped():
+        return not any(is_open for listing in _listings(site).values() for _, is_open, _ in listing.values())
+
+    threading.Thread(target=lambda: (wait_until(are_stopped, "the stop"), note("stopped")), daemon=True).start()
 
 
 def memory_files(process):

@@ -47,8 +47,7 @@ def finish(name: str, upload: Upload, own: Peer, agents: list[Peer]) -> None:
             pass
         deadline.start()
         while not stop.is_set() and (first := next((each for each in agents if _can_commit(each, name)), None)):
-            if first == own:
-                _upload(name, upload, agents)
+            if first == own and _upload(name, upload, agents):
                 holders.ask_all(agents, "drop", [name])
             stop.wait(1)
     except BridgeError as error:
@@ -64,11 +63,12 @@ def _can_commit(agent: Peer, name: str) -> bool:
     return is_open and join(name, names.MANIFEST) in keys
 
 
-def _upload(name: str, upload: Upload, agents: list[Peer]) -> None:
+def _upload(name: str, upload: Upload, agents: list[Peer]) -> bool:
+    """Says whether the checkpoint is committed. If not, the next attempt needs the nodes' copy."""
     run, saved = upload.open_run(), names.parse(name)
     assert saved
     if names.MANIFEST in run.children(name):
-        return
+        return True
     found = holders.merged(holders.ask_all(agents, "list"))
     source = holders.open_held({name: found[name].holders} if name in found else {}, agents[0].secret)
     manifest = holders.whole_manifest(source, name)
@@ -76,6 +76,8 @@ def _upload(name: str, upload: Upload, agents: list[Peer]) -> None:
     garbage.abort_uploads(run, name)
     commit.announce(run, saved.claim, name, manifest.folder, {entry.path: entry.size for entry in manifest.files})
     copy_files(source.below(folder), run.below(folder), manifest.files, no_progress, upload.stop)
-    if not upload.stop.is_set():
-        commit.commit(run, saved.claim, name, manifest)
-        logger.info(f"Saved step {manifest.step} from the nodes' copy, as its workers had died: {run.uri(name)}")
+    if upload.stop.is_set():
+        return False
+    commit.commit(run, saved.claim, name, manifest)
+    logger.info(f"Saved step {manifest.step} from the nodes' copy, as its workers had died: {run.uri(name)}")
+    return True

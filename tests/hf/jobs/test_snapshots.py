@@ -314,6 +314,35 @@ def test_the_next_attempt_commits_a_checkpoint_that_was_cut_short_with_its_best(
     assert done.lines("damaged or lost") == []
 
 
+@pytest.mark.parametrize("last_request", ["optimizer.pt", "manifest.json"])
+def test_an_agent_that_is_stopped_just_short_of_its_commit_keeps_the_checkpoint(
+    job, proxy, uninterrupted, last_request
+):
+    def work():
+        start()
+        if not first_time("attempt"):
+            wait_for_signal("restart")
+            snapshots.note_when_uploads_are_stopped()
+        train(build(), when_held(5, lambda: (wait_for_signal("die"), die())))
+
+    def of_the_first_attempt(file):
+        return lambda path: "checkpoint_a000001" in path and path.endswith(file)
+
+    workers = proxy.inject("stall", "PUT", of_the_first_attempt("optimizer.pt"))
+    agents = proxy.hold("PUT", of_the_first_attempt(last_request))
+    running = job.submit(work, max_failures=1)
+    workers.wait()
+    job.signal("die")
+    agents.wait()
+    time.sleep(0.5)  # for its other files
+    job.signal("restart")
+    running.wait_for(lambda: running.notes("stopped"))
+    agents.release()
+    done = running.succeeded()
+    assert resumed(done) == [["Resuming from step 4", "a checkpoint whose upload was cut short"]]
+    assert (done.weights, job.steps(), job.store.verify(job.store.get(4))) == (uninterrupted, [4, 8, 12], [])
+
+
 @pytest.mark.parametrize("attempt", [1, 2], ids=["the last upload", "a recovered upload"])
 def test_a_notice_moves_a_checkpoint_while_training_waits_for_its_upload(job, proxy, attempt):
     """Only rank 0's node has the weights, until it is warned."""
