@@ -117,14 +117,13 @@ class Engine:
     def store(self, step: int, *, last: bool = False) -> None:
         """Make a checkpoint of what the ranks have written, or staged, for this step."""
         run, disk, background = self._run, self._disk, self._background
-        for part in self._parts:
-            part.finish(Save(step, disk.folder(step), self._staging))
         self.wait_for_previous_save()
         self.refuse_starting_over(step)
         run.progress += 1
         name = self._tier.next_name(step)
         with self._group.together(), background.group.together():
-            (draft, staged, check_weights, _), is_staged = self._capture(step, name, self._weights.require)
+            save = Save(step, disk.folder(step), self._staging)
+            (draft, staged, check_weights, _), is_staged = self._capture(save, name, self._weights.require)
             files = disk.link_for_upload(step, is_whole=not is_staged)  # training goes on from here
         hold = self._nodes.begin(name) if self._nodes else None
 
@@ -169,9 +168,7 @@ class Engine:
         def capture(save: Save, name: str) -> Captured:
             write(save)
             self._save_parts(save)
-            for part in self._parts:
-                part.finish(save)
-            return self._capture(step, name, self._weights.require_of_a_snapshot)[0]
+            return self._capture(save, name, self._weights.require_of_a_snapshot)[0]
 
         is_asked = self._options.snapshot_every != "auto"
         reason = obstacle(is_asked, self._staging.is_forced) or self._staging.obstacle()
@@ -190,9 +187,13 @@ class Engine:
         if step is not None and step != self._held:
             self._disk.remove(step)
 
-    def _capture(self, step: int, name: str, require_finite: RequireFinite) -> tuple[Captured, bool]:
-        """Once all is written or staged. It also says whether any rank has staged something."""
-        check_weights, staged = self._checking_weights(step, require_finite), self._staging.take()
+    def _capture(self, save: Save, name: str, require_finite: RequireFinite) -> tuple[Captured, bool]:
+        """Once the framework's files are written or staged. It also says whether any rank has staged something."""
+        # Before the ranks next meet, so that those with nothing to copy read their weights while the others copy.
+        step, check_weights = save.step, self._checking_weights(save.step, require_finite)
+        for part in self._parts:
+            part.finish(save)
+        staged = self._staging.take()
         notes = {key: value for part in self._parts for key, value in part.rank_notes().items()}
         notes, is_staged = self._group.scatter(f"store step {step}", [notes, bool(staged)], _gather_notes)
         draft = with_state(self._describe(name, step), {"ranks": notes})

@@ -24,6 +24,7 @@ from packaging.version import Version
 from .patching import patched_in_this_thread
 
 _RECORDS = [f"torch.distributed.checkpoint.{name}" for name in ("metadata", "filesystem", "storage")]
+_NO_STORAGES = {bool, int, float, str, tuple, dict, OrderedDict, type}  # most of what a pickler asks about
 
 
 class Opaque:
@@ -163,7 +164,8 @@ def records_of(value: Any) -> tuple[list[tuple[Any, ...]], dict[str, torch.Tenso
             identify: Any = cls.persistent_id
 
             def persistent_id(self: Any, each: Any) -> Any:
-                if (identity := identify(self, each)) and (name := f"data/{identity[2]}") not in storages:
+                identity = None if type(each) in _NO_STORAGES else identify(self, each)
+                if identity and (name := f"data/{identity[2]}") not in storages:
                     storage = getattr(each, "_untyped_storage", each)
                     storages[name] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
                 return identity
