@@ -11,7 +11,7 @@ import time
 from importlib.util import find_spec
 
 # What every case needs, by the name that is imported.
-LIBRARIES = ("torch", "transformers", "accelerate", "ray", "boto3", "pyarrow", "xxhash", "psutil")
+LIBRARIES = ("torch", "transformers", "accelerate", "ray", "boto3", "pyarrow", "xxhash", "zlib_ng", "psutil")
 
 
 def refuse(missing):
