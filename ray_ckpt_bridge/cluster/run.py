@@ -137,9 +137,16 @@ class Run:
         )
 
     def join(self, group: Group) -> None:
-        """Probe the store and claim the run, the first time. All ranks call it."""
-        if self._translate is not None:
-            return
+        """Before any use of the store. All ranks call it, from the training thread."""
+        if self._translate is None:
+            self._join_for_the_first_time(group)
+        self.agent.copy_environment()
+        if connection := getattr(self.store(None).remote.backend, "connection", None):
+            with suppress(Exception):  # its first request names the fault
+                connection.client()  # which reads the environment too
+
+    def _join_for_the_first_time(self, group: Group) -> None:
+        """Probe the store and claim the run."""
         translate, claim = group.decide("claim the run", lambda: self._take(group))
         with group.together():
             remote = self._remote(QUICK_TIMEOUT, translate, group)

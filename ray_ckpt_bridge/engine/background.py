@@ -72,6 +72,7 @@ class Background:
     ) -> None:
         """`upload` gives the manifest on rank 0. `then` runs after a commit, and does not hold up its report."""
         save = self._pending = _Pending(name, time.monotonic() - paused_since if paused_since else 0)
+        self._run.agent.copy_environment()
 
         def timed_upload() -> Manifest | None:
             try:

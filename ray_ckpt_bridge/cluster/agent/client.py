@@ -55,12 +55,17 @@ class Agent:
     def __init__(self, site: Site | None) -> None:
         self.site, self._due = site, time.monotonic() + _START
         self._has_warned = False
+        self.copy_environment()
         if site:
             try:
                 self._connect(wait=False).close()  # from now on, the agent stays for this worker
             except OSError:
                 if site.is_first:
                     self._start()
+
+    def copy_environment(self) -> None:
+        """For later calls. Only the training thread may read it, as Accelerate empties it there for moments."""
+        self._environment = dict(os.environ)
 
     def run(self, work: Transfer[T], size: int, remote: Remote, progress: Progress, stop: threading.Event) -> T:
         """Do a transfer of `size` bytes. It may be begun twice."""
@@ -104,7 +109,7 @@ class Agent:
         assert self.site
         if secret := self.site.secret():
             with self._or_else(), self._connect() as connection:
-                store = run and (dict(os.environ), os.getcwd(), _packed(run.backend))
+                store = run and (self._environment, os.getcwd(), _packed(run.backend))
                 connection.send(("hold", (self.site.host, secret), name, label, len(files), pieces, timeout, store))
                 for file in files:
                     send_handle(connection, file.fileno(), self._process)
@@ -152,7 +157,7 @@ class Agent:
         with self._connect() as connection:
             if in_a_helper:
                 connection.send(("helper",))
-            connection.send(("transfer", dict(os.environ), os.getcwd(), packed))
+            connection.send(("transfer", self._environment, os.getcwd(), packed))
             process = self._process
             try:
                 process = _receive(connection)[1]

@@ -1,20 +1,24 @@
 """The agents of real jobs: how long they live, and what a resume then reads from the store."""
 
 import json
+import os
 import shutil
+import threading
 from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from accelerate.utils import clear_environment
 
 from harness.agents import lie, process_of, with_agents
 from harness.jobs.cues import node_number, note, rank, wait_for_signal
 from harness.jobs.recipes import build, gpt2
-from harness.jobs.worker import crash_at, note_uninterrupted, train, train_alone
+from harness.jobs.worker import On, crash_at, note_uninterrupted, train, train_alone
 from harness.s3 import wait_until
-from ray_ckpt_bridge import restore
+from ray_ckpt_bridge import RayTrainReportCallback, restore
+from ray_ckpt_bridge.cluster.disks import redacting
 from ray_ckpt_bridge.cluster.run import current_run
 
 
@@ -86,3 +90,27 @@ def test_a_node_that_has_the_checkpoint_gives_it_and_one_that_lies_costs_only_ti
     restored, read = resumed(lambda: train_alone(large(4), resume_from_checkpoint=restore()), wiped=[1, 2])
     assert 0.99 < read < 1.01
     assert (restored.steps, restored.weights) == ([4], first.expected)
+
+
+@pytest.mark.parametrize("has_agents", [True, False])
+def test_an_upload_keeps_its_credentials_while_accelerate_empties_the_environment(job, has_agents):
+    """It does so for a moment whenever it prepares a model or enters autocast. Here that lasts for a whole upload."""
+
+    def work():
+        if has_agents:
+            secret = os.environ.pop("AWS_SECRET_ACCESS_KEY")  # a script may set it after the agent has started
+            with_agents()
+            os.environ["AWS_SECRET_ACCESS_KEY"] = secret
+        is_empty, copies, trainer = threading.Event(), redacting.copies, build(max_steps=5)
+        redacting.copies = lambda *arguments: is_empty.wait() and copies(*arguments)
+
+        def upload(control):
+            with clear_environment():
+                os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+                is_empty.set()
+                trainer._session.engine._background.wait()
+
+        train(trainer, RayTrainReportCallback(timeout=20), On("step_begin", 4, upload))
+
+    done = job.run(work)
+    assert (job.steps(), done.lines("WARNING")) == ([4, 5], [])
