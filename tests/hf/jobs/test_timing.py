@@ -10,7 +10,6 @@ import ray
 from harness.jobs.cues import node_number, note, rank, wait_for_signal
 from harness.jobs.recipes import build
 from harness.jobs.worker import On, note_uninterrupted, train
-from harness.s3 import wait_until
 from ray_ckpt_bridge import RayTrainReportCallback
 
 
@@ -77,15 +76,19 @@ def test_metrics_reach_rays_prometheus_endpoint(begun, proxy):
                 if 'run="run"' in labels and any(f'"{worker}"' in labels for worker in running.notes("worker")):
                     name = " ".join([name, *re.findall(r'outcome="(\w+)"', labels)])
                     found[name] = found.get(name, 0) + float(value)
-        return found if found.get("pause_seconds_count") == 2 else None
-
-    found = wait_until(scrape, "the metrics", 60)
-    begun.signal("scraped")
-    running.succeeded()
+        return {name: found.get(name) for name in expected}
 
     new = begun.store.list()[-2:]
-    assert found["saved_bytes_total"] == sum(each.size for each in new)
-    assert found["upload_seconds_count"] == 2
-    assert found["resume_checks_total exact"] == 1
-    assert found["retries_total"] == found["fallbacks_total"] == 1
-    assert found["last_commit_timestamp_seconds"] == new[-1].contents.created.timestamp()
+    expected = {
+        "saved_bytes_total": sum(each.size for each in new),
+        "last_commit_timestamp_seconds": new[-1].contents.created.timestamp(),
+        **dict.fromkeys(["pause_seconds_count", "upload_seconds_count"], 2),
+        **dict.fromkeys(["resume_checks_total exact", "retries_total", "fallbacks_total"], 1),
+    }
+    # Ray takes in a worker's metrics one by one, so a scrape may find only some of them.
+    deadline = time.monotonic() + 60
+    while (found := scrape()) != expected and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert found == expected
+    begun.signal("scraped")
+    running.succeeded()
