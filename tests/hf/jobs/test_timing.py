@@ -3,6 +3,7 @@
 import re
 import time
 import urllib.request
+from contextlib import suppress
 
 import pytest
 import ray
@@ -10,6 +11,7 @@ import ray
 from harness.jobs.cues import node_number, note, rank, wait_for_signal
 from harness.jobs.recipes import build
 from harness.jobs.worker import On, note_uninterrupted, train
+from harness.s3 import wait_until
 from ray_ckpt_bridge import RayTrainReportCallback
 
 
@@ -86,9 +88,8 @@ def test_metrics_reach_rays_prometheus_endpoint(begun, proxy):
         **dict.fromkeys(["resume_checks_total exact", "retries_total", "fallbacks_total"], 1),
     }
     # Ray takes in a worker's metrics one by one, so a scrape may find only some of them.
-    deadline = time.monotonic() + 60
-    while (found := scrape()) != expected and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert found == expected
+    with suppress(TimeoutError):  # the assertion shows what differs
+        wait_until(lambda: scrape() == expected, "the metrics", 60)
+    assert scrape() == expected
     begun.signal("scraped")
     running.succeeded()
