@@ -94,7 +94,7 @@ def test_a_node_that_has_the_checkpoint_gives_it_and_one_that_lies_costs_only_ti
 
 @pytest.mark.parametrize("has_agents", [True, False])
 def test_an_upload_keeps_its_credentials_while_accelerate_empties_the_environment(job, has_agents):
-    """It does so for a moment whenever it prepares a model or enters autocast. Here that lasts for a whole upload."""
+    """It does so for a moment when it wraps a model for DDP, for one. Here that lasts for a whole upload."""
 
     def work():
         if has_agents:
