@@ -193,7 +193,7 @@ class Group:
             if now - reminded > _REMINDER and self.rank == 0:
                 reminded = now
                 logger.info(f"Waiting for rank {some(absent())} to {purpose}.")
-            time.sleep(max(self._poll_interval, min(0.05, (now - began) / 20)))
+            time.sleep(max(self._poll_interval, min(0.05, (now - began) / 100)))
 
     def _raise_if_failed(self) -> None:
         for key in {self._own + _FAILED, self._prefix + _FAILED}:

@@ -92,9 +92,9 @@ class Engine:
 
     # The save: `writing`, and then `store`.
 
-    def expect_saves(self, obstacle: Callable[[bool], str | None] = lambda is_forced: None) -> None:
+    def expect_saves(self) -> None:
         """Before training. Unless something will keep saves from being staged, their memory is taken ahead of them."""
-        if self._options.staged and not obstacle(self._staging.is_forced):
+        if self._options.staged:
             self._staging.expect()
 
     @contextmanager
@@ -104,8 +104,9 @@ class Engine:
         self.pause_begins()
         self.refuse_starting_over(step)
         self._remove_the_restored_snapshot()
-        self._staging.begin(is_allowed=may_stage and bool(self._options.staged) and not self._triggers.is_urgent)
+        may_stage = may_stage and bool(self._options.staged) and not self._triggers.is_urgent
         with self._group.together(), self._disk.writing(step, self._job.size) as folder:
+            self._staging.begin(step, is_allowed=may_stage)
             yield (save := Save(step, folder, self._staging))
             self._save_parts(save)
 

@@ -4,7 +4,7 @@ A resume calls, in this order: `open`; `loading_weights`, around a load before t
 `restore_structure`; `loading_optimizers`; `load`; and, after the job's own set-up, `set_up` and `restore`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -105,21 +105,21 @@ class Objects(Part):
     # The save.
 
     def finish(self, save: Save) -> None:
-        with self._staging(save), self._group.together(), disk_errors(save.folder, 0, "write a checkpoint"):
+        with self._group.together(), disk_errors(save.folder, 0, "write a checkpoint"):
             agree = partial(self._agree, save.step)
             record = self._held or self._record(save, agree)
             self._refuse_what_is_lost(record, save.step)
-            record.own = self._own(agree, record)
+            own = {"gradients": self.gradients.record(), "earlier": self.repeats.add_to(record)}
+            record.own = {name: each for name, each in own.items() if each}
             facts = {"world_size": self._group.size, "max_steps": self._job.max_steps(), **self._facts(record)}
-            self._has_files = files.write(
-                save.folder, self._group.rank, record, facts, self._places, agree, self.file_of
-            )
+            self._has_files, stored_elsewhere = self._compare_ranks(record, agree)
+            if self._has_files:
+                with save.staging_files(layouts.is_training_state):
+                    file = save.folder / self.file_of(self._group.rank)
+                    files.write(file, record, facts, self._places, stored_elsewhere)
         self._constants = {name: each for name, each in record.constants.items() if not self._is_models(name)}
         if self._group.rank == 0:
             self._name_what_is_left_out(record)
-
-    def _staging(self, save: Save) -> Any:
-        return save.staging.deferring(save.folder, layouts.is_training_state)
 
     def _facts(self, record: Record) -> dict[str, Any]:
         return {}
@@ -149,15 +149,24 @@ class Objects(Part):
         """While it is held, a save stores the objects as they are now."""
         self._held = records.frozen(self._record(None, partial(self._agree, 0))) if is_held else None
 
-    def _own(self, agree: Callable[..., Any], record: Record) -> dict[str, Any]:
-        own = {
-            "replicas": replicas.differing(found, self._group.rank, agree)
-            if (found := self._job.replicas()) is not None
-            else {},
-            "gradients": self.gradients.record(),
-            "earlier": self.repeats.add_to(record),
-        }
-        return {name: each for name, each in own.items() if each}
+    def _compare_ranks(self, record: Record, agree: Callable[..., Any]) -> tuple[bool, Collection[str]]:
+        """Whether any rank has something to store, and the keys of the tensors that this rank need not store.
+
+        The replicas in which this rank differs from rank 0 are added to `record`.
+        """
+        rank, found = self._group.rank, self._job.replicas() or {}
+        digests = replicas.digests(found)
+        keys = [] if rank else [*record.tensors, *self._places]
+
+        def decide(ranks: list[Any]) -> list[Any]:
+            has_state, summaries = zip(*ranks, strict=True)
+            return [any(has_state), keys, digests if len({*summaries}) > 1 else None]
+
+        offer = [bool(record.entries or record.slices or record.own), replicas.summary(digests)]
+        has_state, rank_0s_keys, rank_0s = agree("the rest of the state", offer, decide)
+        if rank_0s is not None and (differing := replicas.differing(found, digests, rank_0s)):
+            record.own["replicas"] = differing
+        return has_state or rank_0s is not None, {*rank_0s_keys} if rank else self._places
 
     def _refuse_what_is_lost(self, record: Record, step: int) -> None:
         if record.refused:

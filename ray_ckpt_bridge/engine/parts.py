@@ -1,7 +1,8 @@
 """What an adapter gives the engine: its `Job`, and any further `Part`s of a checkpoint."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,10 @@ class Save:
     step: int
     folder: Path
     staging: Staging
+
+    def staging_files(self, is_wanted: Callable[[str], bool]) -> AbstractContextManager[None]:
+        """Within it, the files with these paths are staged, if this save is."""
+        return self.staging.intercepting(self.folder, is_wanted) if self.staging.is_on else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,10 @@ class Job(Part, ABC):
     def deepspeed_settings(self) -> list[tuple[dict[str, Any], Any]]:
         """The configuration of each DeepSpeed engine, and its optimizer once that is built."""
         return []
+
+    def why_it_cannot_be_staged(self, is_forced: bool) -> str | None:
+        """Such as code that may read the files at once. `is_forced` is the user's word that none does."""
+        return None
 
     def why_it_cannot_be_resized(self) -> str | None:
         """A reason of this framework's own."""

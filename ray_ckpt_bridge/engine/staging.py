@@ -2,9 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, Protocol
 
 from ..cluster.group import Group
@@ -24,6 +22,8 @@ class Job(Protocol):
     def modules(self) -> dict[str, Any]: ...
     def optimizers(self) -> dict[str, Any]: ...
 
+    def why_it_cannot_be_staged(self, is_forced: bool) -> str | None: ...
+
 
 class Staging(Stager):
     def __init__(self, group: Group, node: str, job: Job, *, is_forced: bool) -> None:
@@ -31,14 +31,14 @@ class Staging(Stager):
         super().__init__(self._explain_once)
         self._group, self._node, self._job, self.is_forced = group, node, job, is_forced
         self._has_explained = self._is_expected = False
-        self._is_on: bool | None = False  # for this save; None until the ranks have agreed
+        self.is_on = False  # for this save
         self._reserving: threading.Thread | None = None
         self._last: needs.Need | None = None
         if layouts.gathers_copies(job.manifest.layout):
             self.live = lambda: needs.live_storages(job.modules().values(), job.optimizers().values())
 
     def expect(self) -> None:
-        self._is_expected = serialization_api.can_save_later()
+        self._is_expected = not (self._job.why_it_cannot_be_staged(self.is_forced) or self.obstacle())
 
     def step_ended(self) -> None:
         """Once the optimizers have their state, a thread takes the memory for the first save."""
@@ -48,9 +48,28 @@ class Staging(Stager):
                 self._reserving = threading.Thread(target=self.reserve, args=[size], name="ray-ckpt-reserve")
                 self._reserving.start()
 
-    def begin(self, *, is_allowed: bool) -> None:
+    def begin(self, step: int, *, is_allowed: bool) -> None:
+        """All ranks meet here, before any of them writes. The save is staged unless some rank cannot stage it."""
+        self._prepare()
+        question = None
+        if is_allowed:
+            obstacle = self._job.why_it_cannot_be_staged(self.is_forced) or self.obstacle()
+            more = 0 if obstacle else self.lacks(self._need())
+            question = [obstacle, self._node, more, buffers.room(more)]
+        reason = self._group.agree(f"write step {step}", question, lambda ranks: all(ranks) and _why_not(ranks))
+        self.is_on = reason is None
+        if reason:
+            super().close()
+            if self._group.rank == 0:
+                self._explain_once(reason)
+
+    def begin_a_snapshot(self) -> None:
+        """The ranks have agreed on it already."""
+        self._prepare()
+        self.is_on = True
+
+    def _prepare(self) -> None:
         self._wait_for_the_reserve()
-        self._is_on = None if is_allowed else False
         super().take()  # drops what is left of a save that was never stored
 
     def obstacle(self) -> str | None:
@@ -64,30 +83,9 @@ class Staging(Stager):
         """The memory that such a save would add."""
         return max(0, need.copied - self.capacity) + need.taken_over
 
-    def begin_a_snapshot(self) -> None:
-        """The ranks have agreed on it already."""
-        self.begin(is_allowed=True)
-        self._is_on = True
-
-    def deferring(
-        self, folder: Path, defers: Callable[[str], bool], obstacle: str | None = None
-    ) -> AbstractContextManager[None]:
-        """All ranks call it. Within it, the files that `defers` are staged, unless any rank has an `obstacle`."""
-        if self._is_on is None:
-            obstacle = obstacle or self.obstacle()
-            need = needs.Need() if obstacle else self._need()
-            more = self.lacks(need)
-            reason = self._group.agree("stage a save", [obstacle, self._node, more, buffers.room(more)], _why_not)
-            self._is_on = not reason
-            if reason:
-                super().close()
-                if self._group.rank == 0:
-                    self._explain_once(reason)
-        return self.intercepting(folder, defers) if self._is_on else nullcontext()
-
     def take(self) -> Staged:
         staged = super().take()
-        if self._is_on:
+        if self.is_on:
             self._last = needs.Need(staged.copied, staged.taken_over)
         return staged
 

@@ -17,7 +17,7 @@ from ..state.tracking import graph
 from ..state.tracking.records import Nodes
 from ..store.catalog import StoredCheckpoint
 from ..store.installed import installed_versions
-from . import transformers_api
+from . import readers, transformers_api
 from .best import Best
 from .extra_state import roots
 from .resume import fingerprint, progress
@@ -109,6 +109,9 @@ class TrainerJob(Job):
 
     def deepspeed_settings(self) -> list[tuple[dict[str, Any], Any]]:
         return [(self._deepspeed, self.optimizer)] if self._deepspeed else []
+
+    def why_it_cannot_be_staged(self, is_forced: bool) -> str | None:
+        return readers.obstacle(self._trainer, is_forced)
 
     def why_it_cannot_be_resized(self) -> str | None:
         if not self.manifest.resumable:

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +130,7 @@ class PreparedSession(Session):
                 self.engine.check_next_steps(start, fingerprint.obstacle(start.manifest, self.job.manifest))
         self.engine.before_training(self._loaded or resumed)
         if args.save_strategy != "no":
-            self.engine.expect_saves(partial(readers.obstacle, self._trainer))
+            self.engine.expect_saves()
         order = start.manifest.state.get("gradient_order") if start else None
         self.job.buckets = Buckets(self._trainer.model_wrapped, order, resumed=resumed, rank=group.rank)
 
@@ -202,7 +201,7 @@ class PreparedSession(Session):
 
         def write(save: Save) -> None:
             job.trainer_state, job.control, job.optimizer = state, trainer.control, trainer.optimizer
-            with transformers_api.saving_unseen(trainer, save.folder.parent), readers.staging(trainer, save):
+            with transformers_api.saving_unseen(trainer, save.folder.parent), save.staging_files(readers.is_large):
                 save_checkpoint()
 
         def obstacle(is_asked: bool, is_forced: bool) -> str | None:
@@ -219,7 +218,7 @@ class PreparedSession(Session):
         # No on_save follows a save that other code asks for, and the last is waited for.
         may_stage = self.is_between_steps and control.should_save and not is_over(state, control)
         with self.engine.writing(state.global_step, may_stage=may_stage) as save:
-            with transformers_api.writing_in_place(save.folder, self._group.rank), readers.staging(self._trainer, save):
+            with transformers_api.writing_in_place(save.folder, self._group.rank), save.staging_files(readers.is_large):
                 yield
             self.evaluation.save(save.folder)
         self.job.best.follow(state)

@@ -1,20 +1,13 @@
 """Who may read a checkpoint's folder as soon as the Trainer has saved. For them, it must be written at once."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 from transformers import TrainerCallback
 
 from ..core import layouts
 from ..engine.options import ASK_FOR_SNAPSHOTS
-from ..engine.parts import Save
 from ..state import models
 from . import transformers_api
-
-
-def staging(trainer: Any, save: Save) -> AbstractContextManager[None]:
-    """Within it, the save's large files are staged, if nothing may read them."""
-    return save.staging.deferring(save.folder, is_large, obstacle(trainer, save.staging.is_forced))
 
 
 def is_large(path: str) -> bool:

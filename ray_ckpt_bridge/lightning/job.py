@@ -79,13 +79,12 @@ class LightningJob(Job):
 
     def write(self, save: Save, record: dict[str, Any], *, between_epochs: bool) -> None:
         """This rank's record, and Lightning's own file."""
-        trainer, obstacle = self._trainer, lightning_api.own_way_of_saving(self._trainer, save.staging.is_forced)
         rank_state.write(save.folder, self._rank, record)
-        with (
-            save.staging.deferring(save.folder, layouts.is_lightnings, obstacle),
-            _without_credentials(trainer.strategy),
-        ):
-            lightning_api.save(trainer, save.folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
+        with save.staging_files(layouts.is_lightnings), _without_credentials(self._trainer.strategy):
+            lightning_api.save(self._trainer, save.folder / layouts.LIGHTNING_FILE, between_epochs=between_epochs)
+
+    def why_it_cannot_be_staged(self, is_forced: bool) -> str | None:
+        return lightning_api.own_way_of_saving(self._trainer, is_forced)
 
     def snapshot_obstacle(self, is_asked: bool, is_forced: bool) -> str | None:
         """Lightning's file holds what its hooks add, so a snapshot must call them."""

@@ -157,7 +157,7 @@ class Session:
         else:
             self.engine.before_training(loaded=self._step > 0)
         self._boards.training_begins()
-        self.engine.expect_saves(lambda is_forced: lightning_api.own_way_of_saving(trainer, is_forced))
+        self.engine.expect_saves()
         if start and lightning_api.is_finished(trainer) and "validation" in saved:
             lightning_api.end_the_last_epoch(trainer)
         elif start and lightning_api.is_finished(trainer):

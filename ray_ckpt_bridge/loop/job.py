@@ -192,7 +192,7 @@ class LoopJob(Job):
                 f"Step {save.step} was not stored, as {name} is in the midst of accumulating gradients, which no "
                 "checkpoint of its shards holds. Save after a batch that ends an optimizer step."
             )
-        with save.staging.deferring(save.folder, layouts.is_training_state):
+        with save.staging_files(layouts.is_training_state):
             own = {"epochs": self.epochs.record(), "passes": self.passes.record(), **rank_state.random_state()}
             with keeping_random_state():
                 for path, shared in self._named.shared().items():

@@ -40,6 +40,7 @@ def of(
         leaves = dict(_leaves("", each.state_dict()))
         found[title] = sorted(leaves), leaves
 
+    now: dict[tuple[str, str], torch.Tensor] = {}
     later: dict[tuple[str, str], torch.Tensor] = {}
     values: dict[str, Leaves] = {title: {} for title in found}
     for title, (_, leaves) in found.items():
@@ -49,18 +50,17 @@ def of(
             elif (local := tensors.local_values(each)) is None or not local.numel():
                 continue
             elif name.endswith("/step") and local.numel() == 1:
-                values[title][name] = local.to(torch.float64, copy=True)
-            elif local.device.type == "cpu" and not local.is_sparse and (copy := copy_of(local)) is not None:
+                values[title][name] = float(local)
+            elif (copy := copy_of(local)) is not None:
                 later[title, name] = copy
             else:
-                values[title][name] = tensors.checksum(local)
-    values = {title: _as_numbers(each) for title, each in values.items()}  # once all sums are launched
-    forms = {title: _short(form) for title, (form, _) in found.items()}
+                now[title, name] = local
+    sums, forms = tensors.checksums(now), {title: form for title, (form, _) in found.items()}
 
     def finish() -> Digests:
-        for (title, name), copy in later.items():
-            values[title][name] = tensors.checksum(copy)
-        return {title: f"{forms[title]}:{_short(sorted(_as_numbers(values[title]).items()))}" for title in values}
+        for (title, name), total in (sums | tensors.checksums(later)).items():
+            values[title][name] = total
+        return {title: f"{_short(forms[title])}:{_short(sorted(values[title].items()))}" for title in values}
 
     return finish
 
@@ -89,10 +89,6 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _form(local: torch.Tensor) -> tuple[Any, ...]:
     return local.numel(), str(local.dtype)
-
-
-def _as_numbers(values: Leaves) -> Leaves:
-    return {name: each.item() if isinstance(each, torch.Tensor) else each for name, each in values.items()}
 
 
 def _short(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Whether the trained weights have stopped being finite. What was not finite before training does not count."""
 
+import cmath
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ def counts(weights: Weights) -> dict[str, Count]:
     """Only of the weights that hold any. A sum reads a tensor once and needs no memory; all are launched first."""
     sums = {name: (each.float() if each.element_size() == 1 else each).sum() for name, each in weights.items()}
     found = {}
-    for name in [name for name, total in sums.items() if not total.isfinite()]:
+    for name in [name for name, total in sums.items() if not cmath.isfinite(total.item())]:
         parts = [
             part.float() if part.element_size() == 1 else part for part in weights[name].reshape(-1).split(1 << 24)
         ]
@@ -56,7 +57,7 @@ class Baseline:
         """
         now, later = {}, {}
         for name, values, is_trained in _weights(modules, optimizers):
-            if is_trained and values.device.type == "cpu" and (copy := copy_of(values)) is not None:
+            if is_trained and (copy := copy_of(values)) is not None:
                 later[name] = copy
             elif is_trained:
                 now[name] = values

@@ -26,12 +26,13 @@ def is_generator(value: Any) -> bool:
 
 
 def to_json(value: Any) -> str:
-    """Encode anything that holds `States`, whose arrays become lists."""
-    return json.dumps(value, default=lambda array: array.tolist())
+    """Encode anything that holds `States`, whose arrays become lists, or hex if they hold bytes as torch's do."""
+    return json.dumps(value, default=lambda array: array.tobytes().hex() if array.dtype == "uint8" else array.tolist())
 
 
 def dump_states(generators: dict[str, Any]) -> str:
-    return to_json({name: _get_state(each) for name, each in generators.items()})
+    """Checkpoints hold this text and a resume compares it, so its form must stay as it is."""
+    return json.dumps({name: _get_state(each) for name, each in generators.items()}, default=lambda each: each.tolist())
 
 
 def load_states(generators: dict[str, Any], text: str) -> None:
@@ -52,7 +53,8 @@ def _set_states(generators: dict[str, Any], states: States) -> None:
         if isinstance(generator, numpy.random.Generator):
             generator.bit_generator.state = state
         elif isinstance(generator, torch.Generator):
-            generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
+            data = list(bytes.fromhex(state)) if isinstance(state, str) else state
+            generator.set_state(torch.tensor(data, dtype=torch.uint8, device="cpu"))
         elif hasattr(generator, "setstate"):
             generators[name].setstate((state[0], tuple(state[1]), state[2]))
         elif generator is not None:

@@ -4,7 +4,7 @@ That happens where DDP does not know of a weight, as after it was unfrozen, and 
 its own share of the weights. The ranks compare samples; the digests at a resume cover every value.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -41,12 +41,8 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (bool, int, float)
 
 
-def differing(found: Replicas, rank: int, agree: Callable[..., Any]) -> Replicas:
-    """All ranks call it. Each tensor comes with whether it is on the host."""
-    digests = _digests(found)
-    if agree("the replicas", xxhash.xxh3_64_hexdigest(repr(digests).encode()), lambda each: len(set(each)) == 1):
-        return {}
-    first = agree("rank 0's replicas", None if rank else digests, lambda each: each[0])
+def differing(found: Replicas, own: Mapping[str, str], rank_0s: Mapping[str, str]) -> Replicas:
+    """By the two ranks' `digests`. Each tensor comes with whether it is on the host."""
     return {
         name: {
             key: (tensors.with_own_storage(tensors.values_of(each)), each.device.type == "cpu")
@@ -55,20 +51,21 @@ def differing(found: Replicas, rank: int, agree: Callable[..., Any]) -> Replicas
             for key, each in values.items()
         }
         for name, values in found.items()
-        if first.get(name) != digests[name]
+        if rank_0s.get(name) != own[name]
     }
 
 
-def _digests(found: Replicas) -> dict[str, str]:
-    held = (each for values in found.values() for each in values.values() if torch.is_tensor(each))
-    samples = {id(each): tensors.sample(tensors.values_of(each)) for each in held}
-    for device in {each.device for each in samples.values()} - {torch.device("cpu")}:  # one copy from each
-        there = {key: each for key, each in samples.items() if each.device == device}
-        samples |= zip(there, torch.cat([*there.values()]).cpu().split([*map(len, there.values())]), strict=True)
+def summary(digests: Mapping[str, str]) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(digests).encode())
+
+
+def digests(found: Replicas) -> dict[str, str]:
+    held = (each for values in found.values() for each in values.values() if isinstance(each, torch.Tensor))
+    samples = tensors.samples({id(each): tensors.values_of(each) for each in held})
     return {
         name: xxhash.xxh3_64_hexdigest(
             b"".join(
-                key.encode() + (samples[id(each)].numpy().tobytes() if id(each) in samples else repr(each).encode())
+                key.encode() + (samples[id(each)] if id(each) in samples else repr(each).encode())
                 for key, each in sorted((str(key), each) for key, each in values.items())
             )
         )

@@ -54,7 +54,7 @@ def plain_name(name: str) -> str:
 
 
 def _without_inner_wrappers(name: str) -> str:
-    return re.sub(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", "", name)
+    return _INNER_WRAPPERS.sub("", name)
 
 
 def unwrapped(model: Any) -> Any:
@@ -145,6 +145,7 @@ _COMPOSABLE_STATE = "__composable_api_state_key"  # of `fully_shard`; the names 
 _OPTIMIZER_INTERNALS = re.compile(
     r"defaults|state|param_groups|step|_optimizer_\w+|_zero_grad_profile_name|_warned_\w+|_opt_called|_step_count"
 )
+_INNER_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _WRAPPERS = {
     "DataParallel",
     "DistributedDataParallel",

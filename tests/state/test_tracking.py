@@ -16,6 +16,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from ray_ckpt_bridge.core import layouts
 from ray_ckpt_bridge.state.tracking import changes, clocks, files, graph, tensors
 from ray_ckpt_bridge.state.tracking.restorer import Restorer
 
@@ -62,7 +63,8 @@ class Attempt:
 
     def save(self, folder):
         self.record = self.changes.record(self.walk(), lambda *_: False, alone)
-        files.write(folder, 0, self.record, {"world_size": 1}, {}, alone)
+        if self.record.entries:
+            files.write(folder / layouts.loop_rank_file(0), self.record, {"world_size": 1}, {}, ())
         return self
 
     def resume(self, folder):

@@ -133,14 +133,16 @@ class Disk:
 
     @contextmanager
     def writing(self, step: int, size: Callable[[], int]) -> Iterator[Path]:
-        """An empty folder, so that a save neither mixes with an older one nor rewrites its files. All ranks call it."""
+        """An empty folder, so that a save neither mixes with an older one nor rewrites its files.
+
+        The leader empties it, so the ranks must meet within the block before any of them writes.
+        """
         folder = self.folder(step)
         if self.leads:
             with disk_errors(self.output, 1 << 12, "write checkpoints"):
                 self._remove(step)
                 self._written_files.note(step)
                 folder.mkdir()
-        self._group.agree(f"write step {step}")
         with self.naming_a_full_disk(step, size):
             yield folder
 

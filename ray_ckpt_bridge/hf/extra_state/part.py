@@ -20,7 +20,7 @@ from ...state.tracking import files, graph, paths, slices, tensors
 from ...state.tracking.records import Record
 from ...state.tracking.restorer import Restorer
 from ...upstream import fsdp_api
-from .. import readers, transformers_api
+from .. import transformers_api
 from ..schedule import is_between_epochs
 from . import loadable, roots
 
@@ -79,9 +79,6 @@ class ExtraState(TrainerCallback, Objects):
     def finish(self, save: Save) -> None:
         if not getattr(self._trainer.args, "save_only_model", False):
             super().finish(save)
-
-    def _staging(self, save: Save) -> Any:
-        return readers.staging(self._trainer, save)
 
     def _record(self, save: Save | None, agree: Callable[..., Any]) -> Record:
         if save and roots.holds_the_adapter(self._trainer):

@@ -103,9 +103,9 @@ class Buffer:
         """Each copy has a storage of its own size. All are complete when it returns."""
         copies, at = [], self._start
         for tensor in tensors:
-            if count := tensor.numel() * tensor.element_size():
-                flat = torch.frombuffer(self._memory, dtype=torch.uint8, count=count, offset=at)
-                copies.append(flat.view(tensor.dtype).view(tensor.shape))
+            if count := tensor.numel():
+                flat = torch.frombuffer(self._memory, dtype=tensor.dtype, count=count, offset=at)
+                copies.append(flat if tensor.dim() == 1 else flat.view(tensor.shape))
             else:
                 copies.append(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
             at += _padded(tensor)

@@ -96,10 +96,12 @@ class Stager:
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The staged copy of a tensor in host memory, if this save has staged that tensor unchanged."""
-        size = tensor.numel() * tensor.element_size()
-        for copies in self.staged.copies.values() if size and tensor.is_contiguous() else ():
-            if (copy := copies.get(tensor.data_ptr())) is not None and copy.nbytes >= size:
-                return copy.view(-1).view(torch.uint8)[:size].view(tensor.dtype)
+        for copies in self.staged.copies.values():
+            copy = copies.get(tensor.data_ptr()) if tensor.is_cpu and not tensor.is_sparse else None
+            if copy is not None and tensor.is_contiguous() and 0 < tensor.nbytes <= copy.nbytes:
+                flat = copy.view(-1)
+                is_longer = tensor.nbytes < copy.nbytes
+                return (flat.view(torch.uint8)[: tensor.nbytes] if is_longer else flat).view(tensor.dtype)
         return None
 
     def take(self) -> Staged:

@@ -1,6 +1,6 @@
 """The ranks' records in a checkpoint's folder. A tensor that rank 0 or a weights file already holds is stored once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
@@ -37,26 +37,12 @@ def weights_in(folder: Path, staged: Weights) -> tuple[Locations, list[list[int]
     return places, [*map(list, shapes)]
 
 
-def write(
-    folder: Path,
-    rank: int,
-    record: Record,
-    facts: dict[str, Any],
-    places: Locations,
-    agree: Any,
-    file_of: Callable[[int], str] = layouts.loop_rank_file,
-) -> bool:
-    """All ranks call it; only rank 0's `places` and `facts` are read back. Returns whether any rank had state."""
-    offer = [bool(record.entries or record.slices or record.own), [*record.tensors, *places] if rank == 0 else []]
-    any_has_state, first = agree("the rest of the state", offer, lambda all: [any(e[0] for e in all), all[0][1]])
-    if any_has_state:
-        elsewhere = set(first) if rank else places
-        own = {key: tensors.with_own_storage(local) for key, local in record.tensors.items() if key not in elsewhere}
-        file = folder / file_of(rank)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        contents = {"entries": record.entries, "slices": record.slices, "tensors": own, "places": places}
-        torch.save({**facts, **contents, "own": record.own, "devices": devices.order(), "is_compact": True}, file)
-    return bool(any_has_state)
+def write(file: Path, record: Record, facts: dict[str, Any], places: Locations, elsewhere: Collection[str]) -> None:
+    """Without the tensors whose keys are `elsewhere`. Only rank 0's `places` and `facts` are read back."""
+    own = {key: tensors.with_own_storage(local) for key, local in record.tensors.items() if key not in elsewhere}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    contents = {"entries": record.entries, "slices": record.slices, "tensors": own, "places": places}
+    torch.save({**facts, **contents, "own": record.own, "devices": devices.order(), "is_compact": True}, file)
 
 
 class SavedRecords:

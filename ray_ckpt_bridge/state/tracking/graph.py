@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -169,14 +169,14 @@ class Walk:
         context.constant = {id(each.value): each for each in found if _is_immutable(each)}
         if not context.is_compact:
             return nodes
-        weights, rows = self._whole_weights(), [table.detail.inner_ids for table in found]
+        weights, rows = cache(self._whole_weights), [table.detail.inner_ids for table in found]
         for path, node in [*nodes.items()]:
             if path not in nodes:
                 continue
             if node.kind in (Kind.CONTAINER, Kind.TABLE) and any(id(node.value) in ids for ids in rows):
                 node = Node(Kind.ROW, node.value)
             elif node.kind in (Kind.TENSOR, Kind.OPAQUE) and _may_be_a_view(path, node.value):
-                node = _as_view_of_weight(node, weights.get(_storage_address(node.value), {}))
+                node = _as_view_of_weight(node, weights().get(_storage_address(node.value), {}))
             if node is not nodes[path]:
                 for inner in [*below(nodes, path)][1:]:
                     del nodes[inner]
@@ -274,9 +274,9 @@ class Walk:
         return node
 
     def _is_skipped_name(self, key: Any) -> bool:
-        return isinstance(key, str) and any(
-            names and names.fullmatch(key) for names in (deepspeed_api.HOOKS, self._names)
-        )
+        if not isinstance(key, str):
+            return False
+        return bool(deepspeed_api.HOOKS.fullmatch(key) or (self._names and self._names.fullmatch(key)))
 
     def _add_stateful(self, path: Path, value: Any) -> None:
         """The object's state counts as a copy, except for the weights and the objects with state that it refers to."""

@@ -1,6 +1,9 @@
 """A rank's local values of any tensor, and digests of them."""
 
-from typing import Any
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 import xxhash
@@ -9,6 +12,10 @@ from ...upstream import fsdp_api, torch_api
 
 _WIDTH = 4093  # a prime, so that no layer's rows line up with it
 _SAMPLED = 1024
+_BATCH = 64  # tensors, which bounds the memory that reading them takes
+_CAN_BE_JOINED = (torch.float32, torch.bfloat16, torch.float16)  # by `torch.cat`, on any device and release
+
+K = TypeVar("K")
 
 
 def local_values(tensor: Any) -> torch.Tensor | None:
@@ -89,24 +96,53 @@ def device_digest(local: torch.Tensor) -> str:
     return f"{local.dtype}{list(local.shape)}{key(torch.cat([sums, data[whole:]]))}"
 
 
-def checksum(local: torch.Tensor) -> torch.Tensor:
-    """One number, on its device, that is the same on any device. It reads each byte once, and waits for nothing."""
+def checksums(found: Mapping[K, torch.Tensor]) -> dict[K, int]:
+    """A number for each that is the same on any device. Each byte is read once, on its device."""
+    sums = []
+    for keys in _in_batches(found):
+        terms = [_terms(found[each]) for each in keys]
+        lengths = [each.numel() for each in terms]
+        factors = torch.arange(max(lengths), device=terms[0].device) * 0x1E3779B97F4A7C16 + 0x2545F4914F6CDD1D
+        mixed = torch.cat(terms) * torch.cat([factors[:length] for length in lengths])
+        mixed ^= mixed >> 29
+        sums.append((keys, torch.stack([each.sum() for each in mixed.split(lengths)])))
+    return {name: total for keys, totals in sums for name, total in zip(keys, totals.tolist(), strict=True)}
+
+
+def _terms(local: torch.Tensor) -> torch.Tensor:
+    """The sum of each whole row of 64-bit words, then the other words, and then the other bytes."""
     data = _bytes(local)
     data = data.clone() if data.storage_offset() % 8 else data
-    words, rest = (
-        (data[:end].view(torch.int64), data[end:]) if (end := len(data) - len(data) % 8) else (data[:0].long(), data)
-    )
-    whole = len(words) - len(words) % _WIDTH
-    terms = torch.cat([words[:whole].view(-1, _WIDTH).sum(1), words[whole:], rest.long()])
-    mixed = terms * (torch.arange(len(terms), device=terms.device) * 0x1E3779B97F4A7C16 + 0x2545F4914F6CDD1D)
-    return (mixed ^ (mixed >> 29)).sum()
+    size, row = data.numel(), 8 * _WIDTH
+    rows, words, rest = data.split_with_sizes([size - size % row, size % row - size % 8, size % 8])
+    terms = [rows.view(torch.int64).view(-1, _WIDTH).sum(1)] if size >= row else []
+    terms += [words.view(torch.int64)] if size % row >= 8 else []
+    return torch.cat([*terms, rest.long()] if size % 8 or not size else terms)
 
 
-def sample(local: torch.Tensor) -> torch.Tensor:
-    """The bytes of about a thousand values from all over it, on its device."""
+def samples(found: Mapping[K, torch.Tensor]) -> dict[K, bytes]:
+    """Of each, about a thousand values from all over it."""
+    parts, taken = {name: _sample(each) for name, each in found.items()}, dict[K, bytes]()
+    for keys in _in_batches(parts):
+        data = io.BytesIO(_bytes(torch.cat([parts[name] for name in keys])).cpu().numpy().tobytes())
+        taken |= {name: data.read(parts[name].numel() * parts[name].element_size()) for name in keys}
+    return taken
+
+
+def _sample(local: torch.Tensor) -> torch.Tensor:
+    step = local.numel() // _SAMPLED | 1
     if local.is_sparse or not local.is_contiguous():
-        return _bytes(local)[:: local.numel() // _SAMPLED | 1]
-    return _bytes(local.view(-1)[:: local.numel() // _SAMPLED | 1])
+        return _bytes(local)[::step].clone()
+    values = local.view(-1)[::step]
+    return values if local.dtype in _CAN_BE_JOINED else _bytes(values)
+
+
+def _in_batches(found: Mapping[K, torch.Tensor]) -> Iterator[list[K]]:
+    """Each of one device and dtype. A call into torch takes longer than reading a small tensor does."""
+    kinds = defaultdict(list)
+    for name, each in found.items():
+        kinds[each.device, each.dtype].append(name)
+    return (keys[at : at + _BATCH] for keys in kinds.values() for at in range(0, len(keys), _BATCH))
 
 
 def with_own_storage(local: torch.Tensor) -> torch.Tensor:
