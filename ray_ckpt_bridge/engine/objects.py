@@ -154,7 +154,7 @@ class Objects(Part):
 
         The replicas in which this rank differs from rank 0 are added to `record`.
         """
-        rank, found = self._group.rank, self._job.replicas() or {}
+        rank, found = self._group.rank, self._job.replicas() if self._group.size > 1 else {}
         digests = replicas.digests(found)
         keys = [] if rank else [*record.tensors, *self._places]
 

@@ -134,9 +134,9 @@ class Job(Part, ABC):
     def walk(self, context: graph.Context) -> Nodes:
         """All objects in which training may change something."""
 
-    def replicas(self) -> Replicas | None:
-        """What this part saves from rank 0 alone. None if it compares the ranks itself."""
-        return None
+    def replicas(self) -> Replicas:
+        """What this part saves from rank 0 alone, without comparing the ranks."""
+        return {}
 
     @abstractmethod
     def reload(self, start: Start) -> Any:

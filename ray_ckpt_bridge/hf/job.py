@@ -128,13 +128,9 @@ class TrainerJob(Job):
     def walk(self, context: graph.Context) -> Nodes:
         return roots.walk(self._trainer, self._trainer._named_state, context)
 
-    def replicas(self) -> replicas.Replicas | None:
+    def replicas(self) -> replicas.Replicas:
         only_buffers = not layouts.is_replicated(self.manifest.layout)
-        return (
-            replicas.of(self.modules(), self.optimizers(), only_buffers=only_buffers)
-            if self.manifest.world_size > 1
-            else None
-        )
+        return replicas.of(self.modules(), self.optimizers(), only_buffers=only_buffers)
 
     def reload(self, start: Start) -> None:
         self._trainer._load_again(str(start.folder))

@@ -39,8 +39,8 @@ EVALUATES_APART = hasattr(transformers.Trainer, "_determine_best_metric")
 
 STAGING_IS_TESTED = (4, 57) <= _VERSION < (6,)
 
-# The integrations that upload checkpoints in `on_save`, each with the attribute that says whether it does.
 _CHANGED_BY_A_SAVE = ("total_flos", "best_model_checkpoint", "stateful_callbacks")  # in the TrainerState
+# The integrations that upload checkpoints in `on_save`, each with the attribute that says whether it does.
 _LOGS_CHECKPOINTS = {
     "WandbCallback": ("_log_model", "checkpoint"),
     "MLflowCallback": ("_log_artifacts", True),

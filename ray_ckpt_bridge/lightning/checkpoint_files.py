@@ -65,9 +65,8 @@ class CheckpointFiles(Part):
                 stored = start.folder / folder / _stored_name(callback, path)
                 for file in [stored] if stored.is_file() else filter(Path.is_file, stored.rglob("*")):
                     (target := path / file.relative_to(stored)).parent.mkdir(parents=True, exist_ok=True)
-                    partial_file = target.with_name(
-                        f".{target.name}.{self._trainer.global_rank}"
-                    )  # nodes may share the disk
+                    # Nodes may share the disk.
+                    partial_file = target.with_name(f".{target.name}.{self._trainer.global_rank}")
                     os.replace(shutil.copy(file, partial_file), target)
 
 

@@ -177,13 +177,9 @@ class LightningJob(Job):
             found.add_scheduler((name,), each)
         return found.finish()
 
-    def replicas(self) -> replicas.Replicas | None:
+    def replicas(self) -> replicas.Replicas:
         only_buffers = self.manifest.layout != layouts.LIGHTNING_DDP
-        return (
-            replicas.of(self.modules(), self.optimizers(), only_buffers=only_buffers)
-            if self.manifest.world_size > 1
-            else None
-        )
+        return replicas.of(self.modules(), self.optimizers(), only_buffers=only_buffers)
 
     def device(self) -> torch.device:
         return self._trainer.strategy.root_device

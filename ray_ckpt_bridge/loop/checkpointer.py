@@ -194,9 +194,8 @@ class Checkpointer:
                 yield save.folder
                 random = rank_state.random_state()
             engine.store(step)
-            rank_state.put_back_random_state(
-                random, self._group.rank, self._group.size, step
-            )  # pickling may have drawn
+            # Pickling may have drawn from the generators.
+            rank_state.put_back_random_state(random, self._group.rank, self._group.size, step)
             self._step = step
 
     def _free_what_was_loaded(self, engine: Engine) -> None:

@@ -152,15 +152,15 @@ class LoopJob(Job):
             found.add_scheduler((name,), each)
         return found.finish()
 
-    def replicas(self) -> Any:
-        engines = self._named.engines
-        return replicas.of(engines, {}, only_buffers=True) if engines and self._group.size > 1 else None
+    def replicas(self) -> replicas.Replicas:
+        return replicas.of(self._named.engines, {}, only_buffers=True)
 
     def probe(self) -> StepProbe:
         return StepProbe(self.modules().values(), self.optimizers().values())
 
     def cause_of(self, kind: str) -> str | None:
-        held = {id(each) for own in self.optimizers().values() for each in graph.weights_of(torch_api.innermost(own))}
+        inner = map(torch_api.innermost, self.optimizers().values())
+        held = {id(each) for own in inner for each in torch_api.weights_of(own)}
         trained = (
             f"{title}.{name}"
             for title, module in self._named.modules.items()

@@ -65,9 +65,8 @@ class Baseline:
         return lambda: sorted(name for name, count in (found | counts(later)).items() if self._is_new(name, count))
 
     def _is_new(self, name: str, count: Count) -> bool:
-        if (
-            before := self._counts.get(name)
-        ) is None:  # training created this weight, and infinities in it may be a mask
+        before = self._counts.get(name)
+        if before is None:  # training created this weight, and infinities in it may be a mask
             return count.nans > 0
         return count.nans > before.nans or sum(count) > sum(before)
 
@@ -108,8 +107,8 @@ def _weights_of(optimizer: Any) -> list[Any]:
     """None of DeepSpeed's optimizer, which holds padded copies of the model's weights."""
     if deepspeed_api.flattens(optimizer):
         return []
-    groups = getattr(torch_api.innermost(optimizer), "param_groups", ())
-    return [weight for group in groups for weight in group["params"] if not torch.nn.parameter.is_lazy(weight)]
+    weights = torch_api.weights_of(torch_api.innermost(optimizer))
+    return [weight for weight in weights if not torch.nn.parameter.is_lazy(weight)]
 
 
 def can_be_read(values: torch.Tensor) -> bool:

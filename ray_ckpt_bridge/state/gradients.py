@@ -12,7 +12,6 @@ import torch
 from ..core.errors import ConfigurationError
 from ..upstream import deepspeed_api, fsdp_api, torch_api
 from .tracking import tensors
-from .tracking.graph import weights_of
 
 _WATCHED = 8  # gradients of each optimizer
 
@@ -50,7 +49,7 @@ class Gradients:
         ]
 
     def record(self) -> dict[str, dict[int, torch.Tensor]]:
-        found = {name: dict(enumerate(weights_of(self._optimizers[name]))) for name in self.pending()}
+        found = {name: dict(enumerate(torch_api.weights_of(self._optimizers[name]))) for name in self.pending()}
         if any(fsdp_api.is_flattened(weight) for weights in found.values() for weight in weights.values()):
             raise ConfigurationError(
                 f"{next(iter(found))} has gradients that it has not stepped with, and FSDP1's cannot be saved. Save "
@@ -67,7 +66,7 @@ class Gradients:
 
     def load(self, saved: Mapping[str, Mapping[int, torch.Tensor]]) -> None:
         for name in saved.keys() & self._optimizers.keys():
-            for at, weight in enumerate(weights_of(self._optimizers[name])):
+            for at, weight in enumerate(torch_api.weights_of(self._optimizers[name])):
                 if at in saved[name] and saved[name][at].is_sparse:
                     weight.grad = saved[name][at].to(weight.device, copy=True)
                 elif at in saved[name] and fsdp_api.local_part(weight).shape == saved[name][at].shape:

@@ -31,7 +31,7 @@ def _states(optimizers: Mapping[str, Any]) -> dict[str, tuple[dict[Any, Any], An
         f"{title}.state[{index}]": (inner.state, weight)
         for title, inner in ((title, torch_api.innermost(each)) for title, each in optimizers.items())
         if isinstance(inner, torch.optim.Optimizer) and not torch_api.is_partitioning(inner)
-        for index, weight in enumerate(weight for group in inner.param_groups for weight in group["params"])
+        for index, weight in enumerate(torch_api.weights_of(inner))
     }
 
 

@@ -123,7 +123,7 @@ class SharedOptimizer(Shared):
             for title, module in reversed([*modules.items()])
             for name, weight in torch_api.named_tensors(module).items()
         }
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = torch_api.weights_of(optimizer)
         self._optimizer = optimizer
         self._weights = {named.get(id(weight), str(index)): weight for index, weight in enumerate(weights)}
 
@@ -218,9 +218,7 @@ class PartitionedOptimizer(SharedOptimizer):
         return True, True
 
     def _owned(self) -> dict[str, Any]:
-        held = {
-            id(each) for group in torch_api.holder_of_state(self._optimizer).param_groups for each in group["params"]
-        }
+        held = {*map(id, torch_api.weights_of(torch_api.holder_of_state(self._optimizer)))}
         return {name: weight for name, weight in self._weights.items() if id(weight) in held}
 
     def load(self, folder: Path, rank: int, kept: Any, is_shared: bool) -> None:

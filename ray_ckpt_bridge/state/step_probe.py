@@ -114,7 +114,7 @@ def _choose(modules: Iterable[Any], optimizers: list[Any]) -> dict[str, Any]:
     names = {id(weight): name for name, weight in named.items()}
     kinds, held = [], set()
     for index, optimizer in enumerate(optimizers):
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = torch_api.weights_of(optimizer)
         kinds.append(
             {names.get(id(each), f"weight {at} of optimizer {index}"): each for at, each in enumerate(weights)}
         )

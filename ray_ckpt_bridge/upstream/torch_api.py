@@ -50,10 +50,10 @@ def is_distributed() -> bool:
 
 def plain_name(name: str) -> str:
     """A weight's name without the wrappers for distribution, compilation and recomputation."""
-    return _without_inner_wrappers(re.sub(r"^(_orig_mod\.)?module\.", "", name))
+    return without_inner_wrappers(re.sub(r"^(_orig_mod\.)?module\.", "", name))
 
 
-def _without_inner_wrappers(name: str) -> str:
+def without_inner_wrappers(name: str) -> str:
     return _INNER_WRAPPERS.sub("", name)
 
 
@@ -72,7 +72,7 @@ def named_tensors(model: Any, *, buffers: bool = False) -> dict[str, Any]:
     """Its weights or its buffers, by names that no wrapper changes. A child that is called `module` keeps its name."""
     inner = unwrapped(model)
     found = inner.named_buffers(remove_duplicate=False) if buffers else inner.named_parameters()
-    return {_without_inner_wrappers(name): each for name, each in found}
+    return {without_inner_wrappers(name): each for name, each in found}
 
 
 def persistent_buffers(model: Any) -> dict[str, Any]:
@@ -116,6 +116,11 @@ def innermost(optimizer: Any) -> Any:
     while getattr(optimizer, "optimizer", None) is not None:
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    """In the order of its groups."""
+    return [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]
 
 
 def holder_of_state(optimizer: Any) -> Any:

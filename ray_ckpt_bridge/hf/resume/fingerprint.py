@@ -17,6 +17,7 @@ from ...core.units import some
 from ...state import models
 from ...state.hyperparameters import Settings
 from ...upstream import deepspeed_api, fsdp_api
+from ...upstream.torch_api import without_inner_wrappers
 from .. import transformers_api
 from . import progress
 
@@ -30,7 +31,6 @@ ARGUMENTS = (
     "tf32", "train_sampling_strategy", "warmup_ratio", "warmup_steps", "weight_decay",
 )  # fmt: skip
 _SHAPE_THE_BATCH = {"gradient_accumulation_steps", "per_device_train_batch_size"}
-_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _BASE = "base_weights"
 _ASPECTS = {
     "type": "architecture",
@@ -58,7 +58,7 @@ def fingerprint(model: Any, *, sharded: bool) -> dict[str, str]:
     if re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not os.path.exists(source):
         found["source"] = source.lower()  # a name on the Hub; a local path may change between attempts
     if not sharded:
-        weights = {_WRAPPERS.sub("", name): weight for name, weight in model.named_parameters()}
+        weights = {without_inner_wrappers(name): weight for name, weight in model.named_parameters()}
         found["shapes"] = _digest(sorted((name, list(getattr(w, "ds_shape", w.shape))) for name, w in weights.items()))
         # An adapter's checkpoint does not hold the weights under it, so they must be the same ones.
         frozen = [w for w in weights.values() if not w.requires_grad and w.dim() > 1 and type(w) is torch.nn.Parameter]
@@ -79,7 +79,8 @@ def _base_of(model: Any) -> Iterator[tuple[str, list[float]]]:
         values = _unpacked(split.local if split else fsdp_api.own_shard(weight))
         if values.numel() >= 16 and not values.is_meta and not (split and split.start is None):
             first = values.flatten()[:16]
-            yield _WRAPPERS.sub("", name), (first.bfloat16().float() if first.is_floating_point() else first).tolist()
+            first = first.bfloat16().float() if first.is_floating_point() else first
+            yield without_inner_wrappers(name), first.tolist()
 
 
 def _unpacked(values: Any) -> Any:

@@ -41,9 +41,8 @@ class SameSteps:
         self._loader, self.sampler, self._first = loader, loader.sampler, first
         self._accumulation, self._rank, self._size = accumulation, rank, size
         total = len(self.sampler.dataset)
-        self._rows = (
-            total // first.replicas if self.sampler.drop_last else -(-total // first.replicas)
-        )  # of each first rank
+        # Of each first rank.
+        self._rows = total // first.replicas if self.sampler.drop_last else -(-total // first.replicas)
         self._rows -= self._rows % first.rows if loader.drop_last else 0
         self._steps = -(-self._rows // (first.rows * first.accumulation))
 

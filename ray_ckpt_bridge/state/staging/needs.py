@@ -42,7 +42,7 @@ def live_storages(modules: Iterable[Any], optimizers: Iterable[Any]) -> set[int]
     """The addresses of those in host memory that training changes."""
     tensors = [each for module in modules for each in (*module.parameters(), *module.buffers())]
     for inner in map(torch_api.innermost, optimizers):
-        tensors += [weight for group in getattr(inner, "param_groups", ()) for weight in group["params"]]
+        tensors += torch_api.weights_of(inner)
         for weight, state in getattr(inner, "state", {}).items():
             tensors += [weight, *(state.values() if isinstance(state, dict) else ())]
     local = (fsdp_api.own_shard(each) for each in tensors if torch.is_tensor(each) and each.device.type == "cpu")

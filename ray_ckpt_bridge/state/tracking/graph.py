@@ -348,7 +348,8 @@ def children_of(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, torch.nn.Module):
         return torch_api.module_members(value)
     if isinstance(value, torch.optim.Optimizer):  # its state is keyed by its weights, and a scheduler wraps `step`
-        state = {index: value.state[each] for index, each in enumerate(weights_of(value)) if each in value.state}
+        weights = enumerate(torch_api.weights_of(value))
+        state = {index: value.state[each] for index, each in weights if each in value.state}
         return {**{key: each for key, each in vars(value).items() if key != "step"}, "state": state}
     if isinstance(value, MethodType):
         return {"__self__": value.__self__}
@@ -356,10 +357,6 @@ def children_of(value: Any) -> Mapping[Any, Any]:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     slots = [each for base in type(value).__mro__ for each in vars(base).get("__slots__", ()) if each[:2] != "__"]
     return {**{each: getattr(value, each) for each in slots if hasattr(value, each)}, **getattr(value, "__dict__", {})}
-
-
-def weights_of(optimizer: Any) -> list[Any]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def below(nodes: Mapping[Path, Node], path: Path) -> Iterator[Path]:

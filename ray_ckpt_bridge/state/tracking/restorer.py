@@ -94,11 +94,9 @@ class Restorer:
                 return arrays.map_again(entry, live)
             except (OSError, TypeError, ValueError):  # this node lacks the file, or has a shorter one
                 raise _NoTarget from None
-        is_shared = (
-            node and not tensors.is_lazy(live) and node.kind in (Kind.ALIAS, Kind.OPAQUE, Kind.ROW, Kind.VIEW)
-        )  # as a view of the weights is
+        is_shared = node and not tensors.is_lazy(live) and node.kind in (Kind.ALIAS, Kind.OPAQUE, Kind.ROW, Kind.VIEW)
         if is_shared and (kind != Kind.STATEFUL or generators.is_generator(live)):
-            live = _ABSENT  # so that nothing is written to it
+            live = _ABSENT  # so that nothing is written to it, as it may be a view of the weights
         if kind == Kind.PLAIN:
             return plain_data.value_of(entry, self.place)
         if kind == Kind.ALIAS:
@@ -167,7 +165,7 @@ class Restorer:
             vars(holder).update(new)
             if "state" not in new:
                 return holder
-            state = {graph.weights_of(holder)[index]: each for index, each in new["state"].items()}
+            state = {torch_api.weights_of(holder)[index]: each for index, each in new["state"].items()}
             holder.state = defaultdict(dict, state)
             return holder
         if keys is None:

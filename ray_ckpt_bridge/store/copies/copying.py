@@ -32,9 +32,7 @@ class Copy:
     copied: dict[str, int] = field(default_factory=dict)  # size by path below the destination
     present: dict[str, int] = field(default_factory=dict)  # those that were there already
     deleted: list[str] = field(default_factory=list)  # by a running job's retention, before they were copied
-    left: list[str] = field(
-        default_factory=list
-    )  # entries of the run's folder that are neither checkpoints nor records
+    left: list[str] = field(default_factory=list)  # in the run's folder, and neither checkpoints nor records
 
 
 def plan(run: RunFolder, one: StoredCheckpoint | None) -> Plan:

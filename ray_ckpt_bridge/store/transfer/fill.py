@@ -43,9 +43,8 @@ class Fill:
 
     def __call__(self, source: Source, progress: Progress, stop: threading.Event) -> int:
         """Returns the bytes that crossed the network."""
-        locks = {
-            block.entry.path: threading.Lock() for block in self.blocks
-        }  # two writers to a file spin in the kernel
+        # Two writers to a file spin in the kernel.
+        locks = {block.entry.path: threading.Lock() for block in self.blocks}
         fetched: list[int] = []
         errors: list[Exception] = []
 
