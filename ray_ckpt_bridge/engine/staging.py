@@ -38,7 +38,7 @@ class Staging(Stager):
             self.live = lambda: needs.live_storages(job.modules().values(), job.optimizers().values())
 
     def expect(self) -> None:
-        self._is_expected = not (self._job.why_it_cannot_be_staged(self.is_forced) or self.obstacle())
+        self._is_expected = not self._obstacle_to_a_save()
 
     def step_ended(self) -> None:
         """Once the optimizers have their state, a thread takes the memory for the first save."""
@@ -53,11 +53,10 @@ class Staging(Stager):
         self._prepare()
         question = None
         if is_allowed:
-            obstacle = self._job.why_it_cannot_be_staged(self.is_forced) or self.obstacle()
+            obstacle = self._obstacle_to_a_save()
             more = 0 if obstacle else self.lacks(self._need())
             question = [obstacle, self._node, more, buffers.room(more)]
-        reason = self._group.agree(f"write step {step}", question, lambda ranks: all(ranks) and _why_not(ranks))
-        self.is_on = reason is None
+        self.is_on, reason = self._group.agree(f"write step {step}", question, _decide)
         if reason:
             super().close()
             if self._group.rank == 0:
@@ -74,6 +73,9 @@ class Staging(Stager):
 
     def obstacle(self) -> str | None:
         return None if serialization_api.can_save_later() else "no test covers this torch"
+
+    def _obstacle_to_a_save(self) -> str | None:
+        return self._job.why_it_cannot_be_staged(self.is_forced) or self.obstacle()
 
     def need_for_a_snapshot(self) -> needs.Need:
         self._wait_for_the_reserve()
@@ -110,6 +112,14 @@ class Staging(Stager):
         if not self._has_explained:
             self._has_explained = True
             logger.info(f"Training waits while its files are written, as {reason}. staged=False silences this.")
+
+
+def _decide(ranks: list[Any]) -> tuple[bool, str | None]:
+    """Whether the save is staged, and why not. A rank that sent None may not stage it, which needs no reason."""
+    if None in ranks:
+        return False, None
+    reason = _why_not(ranks)
+    return reason is None, reason
 
 
 def _why_not(ranks: list[Any]) -> str | None:

@@ -165,8 +165,8 @@ class Restorer:
             vars(holder).update(new)
             if "state" not in new:
                 return holder
-            state = {torch_api.weights_of(holder)[index]: each for index, each in new["state"].items()}
-            holder.state = defaultdict(dict, state)
+            weights = torch_api.weights_of(holder)
+            holder.state = defaultdict(dict, {weights[index]: each for index, each in new["state"].items()})
             return holder
         if keys is None:
             for key, value in new.items():

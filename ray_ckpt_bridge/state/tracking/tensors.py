@@ -13,7 +13,7 @@ from ...upstream import fsdp_api, torch_api
 _WIDTH = 4093  # a prime, so that no layer's rows line up with it
 _SAMPLED = 1024
 _BATCH = 64  # tensors, which bounds the memory that reading them takes
-_CAN_BE_JOINED = (torch.float32, torch.bfloat16, torch.float16)  # by `torch.cat`, on any device and release
+_CAN_BE_JOINED = (torch.float32, torch.bfloat16, torch.float16)  # by `torch.cat`; others are joined as bytes
 
 K = TypeVar("K")
 
