@@ -274,3 +274,13 @@ def test_the_example_goes_on_from_an_epochs_last_batch(tmp_path, monkeypatch, ca
         True,
     ]
     assert [found.step for found in CheckpointStore(tmp_path / "resumed").list()] == [32, 64, 96]
+
+
+@pytest.mark.parametrize("has_changed", [False, True])
+def test_other_state_gets_a_file_only_if_some_has_changed(tmp_path, has_changed):
+    model = torch.nn.Linear(2, 2)
+    model.count = 0
+    with Checkpointer(tmp_path, {"model": model}) as checkpoints:
+        model.count += has_changed
+        checkpoints.save(1)
+    assert any(tmp_path.rglob("objects_*")) == has_changed
